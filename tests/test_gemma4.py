@@ -80,7 +80,7 @@ def test_shared_passes(backend, gemma, alone, monkeypatch):
 
     def counting(shape, segments, first_row, depth=None):
         members.append(len(segments) if depth is None else 0)
-        run(shape, segments, first_row, depth)
+        return run(shape, segments, first_row, depth)
 
     monkeypatch.setattr(runner, "run", counting)
     prompts = [tiny.prompt(length, seed=length) for length in (5, 18, 27)]

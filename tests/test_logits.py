@@ -46,7 +46,7 @@ def test_a_shortlist_draws_what_the_whole_vocabulary_would(given):
     answered = 0
     for seed in range(60):
         choose, numbers = random.Random(seed), np.random.RandomState(seed)
-        vocab, cap = choose.choice([30, 10_007, 18_001, 70_001]), choose.choice([None, None, 30.0])
+        vocab, cap = choose.choice([30, 12_007, 18_001, 70_001]), choose.choice([None, None, 30.0])
         output = numbers.normal(choose.choice([-9, 0, 0, 40]), choose.choice([0.5, 3, 6]), vocab + 5).astype(BF16)
         output[numbers.randint(vocab)], output[vocab:] = -np.inf, 200
         best = np.argsort(-output[:vocab].astype("f"))[:20].tolist()  # so that the adjustments matter
@@ -64,8 +64,8 @@ def test_a_shortlist_draws_what_the_whole_vocabulary_would(given):
             sampler.note(token)
         scores = plain_scores(output[:vocab], cap, options, prompt, reply, stop_id)
         uniforms = np.random.default_rng([seed, 0])
-        for _ in range(3):
-            token = sampler.choose_quickly(Logits(output, vocab, cap and SoftCap(cap)), reply)
+        for for_shortlist in (False, True, True):
+            token = sampler.choose_quickly(Logits(output, vocab, cap and SoftCap(cap), for_shortlist), reply)
             if token is None:
                 break
             answered += 1
@@ -84,7 +84,18 @@ def test_infinity_and_every_nan_are_noticed_except_in_padding(bits, level):
     for place in (0, 4000, 8999, 9000):
         output = np.random.RandomState(0).normal(level, 1, 9001).astype(BF16)
         output.view(np.uint16)[place] = bits
-        assert Logits(output, 9000, SoftCap(30)).is_finite == (place == 9000)
+        for for_shortlist in (False, True):
+            assert Logits(output, 9000, SoftCap(30), for_shortlist).is_finite == (place == 9000)
+
+
+@pytest.mark.parametrize("changed", [None, [3], [8999], [0, 281, 8992]])
+def test_a_shortlist_has_the_best_wherever_they_lie(changed):
+    for places in ([0, 1, 2], [3, 284, 565], [8991, 8992, 8999]):  # in a row, in a column, and past the last row
+        output = np.random.RandomState(0).uniform(1, 2, 9000).astype(BF16)
+        output[places] = [7, 9, 8]
+        ids = Logits(output, 9000).shortlist(3, changed and np.array(changed)).tolist()
+        assert ids == sorted(set(ids))
+        assert {*places, *(changed or ())} <= set(ids)
 
 
 @pytest.mark.parametrize("values", [[-3, -1, -2, -1], [-0.0, 0.0, -1], [1, 5, 5, -np.inf], [-np.inf, -7]])

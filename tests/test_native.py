@@ -28,14 +28,14 @@ def test_what_a_decode_step_moves_at_real_sizes(driver, load, tmp_path):
     llm = load(hollow_model(tmp_path / "model", words, groups="128:2559:0,128"))
     llm.logits(IDS)
     driver.zero_counts()
-    llm.logits([*IDS, 7])
-    assert (driver["decodes"], driver["prefills"], driver["posts"]) == (28, 0, 1)
+    steps = len(llm.generate([*IDS, 7], max_tokens=5, speculate=False).token_ids)
+    assert (driver["decodes"], driver["prefills"], driver["posts"]) == (28 * steps, 0, 5)
     if driver.kind == "card":
-        assert 0 < driver["to_device"] + driver["to_host"] <= 500_000
-        assert (driver["copies"], driver["unpinned"], driver["waits"]) == (4, 0, 1)
-        assert driver["requests"] == 4 + 28 + 1 + 1
+        assert 0 < driver["to_device"] + driver["to_host"] <= 500_000 * steps
+        assert (driver["copies"], driver["unpinned"], driver["waits"]) == (4 * steps, 0, steps)
+        assert driver["requests"] == (4 + 28 + 1 + 1) * steps
     else:
-        assert 0 < driver["synced"] <= 500_000
+        assert 0 < driver["synced"] <= 500_000 * steps
 
 
 def test_opening_and_closing_leaves_nothing(driver, compiled):

@@ -170,7 +170,7 @@ def test_a_reader_is_woken_only_when_the_next_pass_is_ready(llm, monkeypatch):
         original = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *x: seen.append(len(stream._task.outbox)) or original(*x))
 
-    note_undelivered(runner, "run")
+    note_undelivered(runner.embeddings, "bf16_row")
     note_undelivered(runner.stack, "run")
     list(stream)
     assert seen[-6:] == [1, 0] * 3

@@ -1,5 +1,7 @@
 """Rows in place and one stream: the same bytes as the usual route, or else they are not used."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 
@@ -55,6 +57,32 @@ def test_the_shortcuts_change_no_byte(driver, load, tmp_path, family):
         llm = load(folder, devices=devices)
         assert stack_of(llm).shortcuts == (BOTH if driver.kind == "card" and family != "gemma" else IN_PLACE)
         assert decoded_exactly(llm) == expected
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gemma3_text"])
+def test_steps_that_repeat_a_call_change_no_byte(driver, load, tmp_path, family):
+    """The reply outgrows the sliding window, and then the first decode group."""
+    folder = compile_model(tiny.write_checkpoint(tmp_path / "source", family), tmp_path / "model", "16:19,63:0")
+    llm = load(folder)
+    reply = llm.generate(IDS[:1], max_tokens=30, ignore_eos=True, speculate=False)
+    runner = engine_of(load(folder, skip_check=True)).runner
+    slot = runner.new_slot()
+    for token, following in pairwise([IDS[0], *reply.token_ids]):
+        runner.fill(slot, [token])
+        assert runner.post().best == following
+    for layer in runner.layout.kv_layers:
+        assert stack_of(llm).read_rows(layer, 0, 30).tobytes() == runner.stack.read_rows(layer, 0, 30).tobytes()
+
+
+@pytest.mark.parametrize("call", ["axclrtMemcpy", "axclrtEngineSetOutputBufferByIndex", "queued call"])
+def test_a_repeated_step_that_fails_spoils_nothing(card, load, compiled, cold, call):
+    llm, options = load(compiled), {"max_tokens": 12, "ignore_eos": True, "speculate": False}
+    ids = [IDS[0], *llm.generate(IDS[:1], **options).token_ids]
+    llm.reset()
+    card.fail(call, 25)
+    with pytest.raises(DeviceError, match="Running layer"):
+        llm.generate(IDS[:1], **options)
+    assert_close(llm.logits(ids), cold(ids))
 
 
 @pytest.mark.parametrize("fault", OFFSET_FAULTS)

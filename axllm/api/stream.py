@@ -118,8 +118,9 @@ class Stream(Iterator[Chunk]):
             self._engine.submit([task])
             self._started = True  # only now is an event sure to come
         elif self._wants_chunks and task.chunks_allowed - self._chunks_received <= _AHEAD // 2:
-            task.chunks_allowed = self._chunks_received + _AHEAD
-            worker.wake()
+            allowed_before, task.chunks_allowed = task.chunks_allowed, self._chunks_received + _AHEAD
+            if task.chunks_sent >= allowed_before:  # else it has not paused, and will see the new limit
+                worker.wake()
 
     def _receive_all(self) -> None:
         while not self._ended:

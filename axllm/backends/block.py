@@ -1,13 +1,14 @@
 """The consecutive layers on one device: loading their files, and the buffers that they share."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 
-from axllm.backends.decode_step import DecodeStep
 from axllm.backends.device_memory import MemoryPlan
-from axllm.backends.drivers.base import Buffer, Device, PreparedCall, Program, RowOutputs
+from axllm.backends.drivers.base import Buffer, Device, Program, RowOutputs
 from axllm.backends.drivers.card_stream import CardStream
+from axllm.backends.drivers.prepared import DriverCall, RowAddresses
 from axllm.backends.drivers.split_npu import SplitNpuError
+from axllm.backends.prepared_run import PreparedRun
 from axllm.backends.stack import POST, Call, model_name
 from axllm.backends.wiring import CACHE_OUTPUTS, CACHES, Binding, Wiring
 from axllm.errors import DeviceError, InputError
@@ -23,8 +24,8 @@ class Block:
         self.layers = [layer for layer in files if layer != POST]
         self.buffers: dict[str, Buffer] = {}
         self._programs: dict[int, Program] = {}  # those that stay loaded
-        self._calls: dict[tuple[int, Binding], PreparedCall] = {}  # of those programs
-        self._steps: dict[Hashable, DecodeStep] = {}
+        self._runs: dict[tuple[int, Binding], PreparedRun] = {}  # of those programs
+        self._steps: dict[Hashable, PreparedRun] = {}  # of all their layers
         self._masks: dict[int, bytes] = {}  # on the device, by layer type
         with device.borrowed():
             self.plan = MemoryPlan(device, files, budget)
@@ -58,7 +59,7 @@ class Block:
             self._needs_only_caches = not (reads_others or wiring.layout.per_layer_width)
             for layer, program in self._programs.items():
                 for binding in wiring.bindings(layer):
-                    self._calls[layer, binding] = self._prepare(layer, program, binding)
+                    self._runs[layer, binding] = self._prepare([(layer, program, binding)])
 
     def make_room_for_encoder(self, size: int, loaded: int) -> None:
         """Only while the device is borrowed."""
@@ -70,7 +71,7 @@ class Block:
             self._programs.pop(layer).unload()
 
     def _forget_prepared(self) -> None:
-        self._calls.clear()
+        self._runs.clear()
         self._steps.clear()
 
     @property
@@ -92,6 +93,12 @@ class Block:
                 write(buffer, 0, data)
             self._masks[layer_type] = data
 
+    def writers(self, call: Call) -> list[Callable[[], None]]:
+        """What `upload` does, for arrays that are updated in place."""
+        self._masks.clear()
+        arrays = {"input": call.hidden, "indices": call.indices} | {f"mask {n}": x for n, x in enumerate(call.masks)}
+        return [self.device.writer(self.buffers[key], array) for key, array in arrays.items()]
+
     def read_output(self, layer: int, like: Array) -> Array:
         data = self.device.read(self.buffer(layer, "output", True), 0, like.nbytes)
         return data.view(BF16).reshape(like.shape).copy()
@@ -104,36 +111,43 @@ class Block:
 
     def execute(self, layer: int, binding: Binding, row: int = 0) -> None:
         """`row` is the cache row for K and V, if they go in place."""
-        call = self._calls.get((layer, binding))
-        if not call and layer in self._programs:
-            call = self._calls[layer, binding] = self._prepare(layer, self._programs[layer], binding)
-        if call:
-            call(row)
+        prepared = self._runs.get((layer, binding))
+        if not prepared and layer in self._programs:
+            prepared = self._runs[layer, binding] = self._prepare([(layer, self._programs[layer], binding)])
+        if prepared:
+            prepared.run(row)
             return
         try:
-            self._prepare(layer, self._load_file(layer), binding)(row)
+            self._prepare([(layer, self._load_file(layer), binding)]).run(row)
         finally:
             self.device.unload_all_but(self._programs.values())  # also one that is half loaded
 
-    def decode_step(self, call: Call, sides: dict[int, int], queued: bool) -> DecodeStep:
+    def decode_step(self, call: Call, sides: dict[int, int], queued: bool) -> PreparedRun:
         """With rows in place. `sides` says which state buffer each recurrent layer reads."""
         key = (call.shape, call.depth, queued, *sides.values())
         if step := self._steps.get(key):
             return step
-        layout, stream, calls = self.wiring.layout, self.device.stream if queued else None, []
+        layout, parts = self.wiring.layout, []
         for layer in self.layers_in(call):
             group = call.shape.groups[layout.type_of[layer]]
             binding = Binding(group.number, sides.get(layer, 0), in_place=layout.specs[layer].kv_width > 0)
-            calls.append((layer, self._prepare(layer, self._programs[layer], binding, stream)))
-        step = self._steps[key] = DecodeStep(calls, stream)
+            parts.append((layer, self._programs[layer], binding))
+        step = self._steps[key] = self._prepare(parts, self.device.stream if queued else None)
         return step
 
     def layers_in(self, call: Call) -> list[int]:
         return self.layers if call.depth is None else [layer for layer in self.layers if layer < call.depth]
 
-    def _prepare(
-        self, layer: int, program: Program, binding: Binding, stream: CardStream | None = None
-    ) -> PreparedCall:
+    def _prepare(self, parts: list[tuple[int, Program, Binding]], stream: CardStream | None = None) -> PreparedRun:
+        """Each part is a layer, its program, and the buffers that it is to run with."""
+        in_place = [x.signature[binding.group] for layer, x, binding in parts if binding.in_place and layer != POST]
+        addresses = RowAddresses(sum(len(tensors.outputs) for tensors in in_place)) if in_place else None
+        calls = {layer: self._calls(layer, program, binding, addresses, stream) for layer, program, binding in parts}
+        return PreparedRun(calls, addresses, stream)
+
+    def _calls(
+        self, layer: int, program: Program, binding: Binding, addresses: RowAddresses | None, stream: CardStream | None
+    ) -> list[DriverCall]:
         group, side, by_row, in_place = binding
         tensors = program.signature[group]
         inputs = [self.buffer(layer, tensor.role, False, side, by_row) for tensor in tensors.inputs]
@@ -141,11 +155,11 @@ class Block:
         rows = None
         if in_place and layer == POST:
             inputs = [self.buffer(self.layers[-1], "output", True)]
-        elif in_place:
+        elif in_place and addresses:
             roles = [tensor.role for tensor in tensors.outputs]
             numbers = [roles.index(role) for role in CACHE_OUTPUTS]
             caches = [self.buffer(layer, role) for role in CACHES]
-            rows = RowOutputs(numbers, caches, tensors.outputs[numbers[0]].nbytes)
+            rows = RowOutputs(numbers, caches, tensors.outputs[numbers[0]].nbytes, addresses)
         program.bind(group, inputs, outputs, binding)
         return program.prepare(group, binding, rows, stream)
 

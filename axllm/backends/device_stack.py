@@ -8,13 +8,14 @@ from time import perf_counter
 import numpy as np
 
 from axllm.backends.block import Block, split_layers
-from axllm.backends.decode_step import RunError
 from axllm.backends.device_encoder import DeviceEncoder
 from axllm.backends.drivers.base import Buffer, Device
 from axllm.backends.headers import complete_types, model_files, model_headers
 from axllm.backends.layout import PER_LAYER_INPUT, Group
+from axllm.backends.prepared_run import RunError
 from axllm.backends.read_layout import read_layout
 from axllm.backends.recurrent_by_row import run_by_row
+from axllm.backends.repeated_step import RepeatedStep
 from axllm.backends.shared_kv import Mirror
 from axllm.backends.stack import POST, Call, Fault, Shortcut, Stack
 from axllm.backends.state import StateSides
@@ -32,6 +33,7 @@ class DeviceStack(Stack):
     backend = "native"
     needs_check = True
     _queued = False
+    _repeated: RepeatedStep | None = None  # while one call repeats the other
 
     def __init__(
         self, devices: Sequence[Device], model: Model, max_context: int | None, budget: int | None, progress: Progress
@@ -94,6 +96,11 @@ class DeviceStack(Stack):
             if spec.kv_source is not None and place not in seen:
                 seen.add(place)
                 self._mirrors[layer] = Mirror(self.layout, spec.kv_source, self._caches[layer])
+        if output := self.layout.post_output:
+            last = self._blocks[-1]
+            with last.device.borrowed():
+                self._read_post, data = last.device.reader(last.buffer(POST, output.role, True), output.nbytes)
+            self._post_output = data.view(np.dtype(output.dtype))
 
     @property
     def chained(self) -> bool:
@@ -135,6 +142,10 @@ class DeviceStack(Stack):
         return warning
 
     def run(self, call: Call) -> None:
+        self._repeated = (self._repeated or self._prepare_repeats(call)) if call.repeats else None
+        if self._repeated:
+            self.device_time += self._repeated.run(call.start)
+            return
         self._sides.forget_previous()
         for mirror in self._mirrors.values():
             if self._wiring.buffer_per_reader:
@@ -144,10 +155,18 @@ class DeviceStack(Stack):
         self._run_blocks(call)
         self._sides.swap(call.depth)
 
-    def _run_blocks(self, call: Call) -> None:
-        hidden = call.hidden
+    def _prepare_repeats(self, call: Call) -> RepeatedStep | None:
+        block, *others = self._blocks
+        if others or self._sides.current or not (self._is_plain_step(call) and block.can_prepare_steps):
+            return None
+        return RepeatedStep(block, call, self._queued)
+
+    def _is_plain_step(self, call: Call) -> bool:
         is_watched = self.tap or self.trace is not None
-        is_plain_step = call.shape.rows == 1 and self.shortcuts and call.deepstack is None and not is_watched
+        return call.shape.rows == 1 and bool(self.shortcuts) and call.deepstack is None and not is_watched
+
+    def _run_blocks(self, call: Call) -> None:
+        hidden, is_plain_step = call.hidden, self._is_plain_step(call)
         for block in self._blocks:
             if not (layers := block.layers_in(call)):
                 return
@@ -228,17 +247,12 @@ class DeviceStack(Stack):
         with device.borrowed():
             return device.read(self._outputs[-1], 0, 2 * rows * self.layout.hidden).view(BF16).reshape(rows, -1).copy()
 
-    def post(self, row: int) -> Array:
-        return self._post(row)
-
     def post_of(self, hidden: Array) -> Array:
-        return self._post(hidden)
+        return self.post(hidden)
 
-    def _post(self, row: int | Array) -> Array:
+    def post(self, row: int | Array) -> Array:
         """`row` is the number of a row of the last call's output, or the row itself."""
-        block, size, output = self._blocks[-1], 2 * self.layout.hidden, self.layout.post_output
-        assert output, "only a build with a post model is asked to run it"
-        binding = _POST_OF_COPY
+        block, size, binding = self._blocks[-1], 2 * self.layout.hidden, _POST_OF_COPY
         try:
             with block.device.borrowed():
                 if isinstance(row, np.ndarray):
@@ -248,8 +262,10 @@ class DeviceStack(Stack):
                 else:
                     block.device.copy(block.buffers["post input"], 0, self._outputs[-1], row * size, size)
                 self._execute(block, POST, binding, 1)
-                result = block.buffer(POST, output.role, True)
-                return block.device.read(result, 0, output.nbytes).view(np.dtype(output.dtype))
+                self._read_post.make()
+                return self._post_output
+        except RunError:
+            raise
         except DeviceError as error:
             raise DeviceError(f"Running the post model failed: {error}") from error
 

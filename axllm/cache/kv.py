@@ -118,11 +118,16 @@ class KVCache:
             self.compact(running, waiting)
             start = find_free_rows(live, limit, count)
         assert start is not None, "admission keeps the sequences within the cache"
-        for idle in list(self._idle):
-            rows = idle.slot.rows
-            if idle.slot.history > start and ((rows >= start) & (rows < start + count)).any():
-                self._park(idle, live)
+        self.free_rows(start, count, live)
         return start
+
+    def free_rows(self, start: int, count: int, live: Sequence[Slot]) -> None:
+        """Park the idle slots that have any of these rows, which no live slot has."""
+        for idle in self._idle.copy():
+            if idle.slot.history > start:
+                rows = idle.slot.rows
+                if ((rows >= start) & (rows < start + count)).any():
+                    self._park(idle, live)
 
     def compact(self, low: Sequence[Slot], high: Sequence[Slot]) -> None:
         """Move the live slots' rows to the two ends of the cache."""

@@ -37,7 +37,7 @@ class Generation(Task, ABC):
         self.keeps_prompt_logits = request.options.seed is not None
 
     def advance(self, sequence: Sequence, output: Output) -> None:
-        logits = output.logits()
+        logits = output.logits(for_shortlist=self.request.options.top_k > 1)
         if self.keeps_prompt_logits and not self.meter.tokens:
             sequence.live_slot.prompt_logits = PromptLogits(len(sequence), logits.copy())
         self._extend(sequence, logits)

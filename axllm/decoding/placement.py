@@ -30,9 +30,15 @@ class Placement:
                 continue
             if self._masks.gaps and count_rows(slots_of(running + waiting), self._limit) + count <= self._limit:
                 break
-            self._cache.retain(sequence.slot, len(sequence))
-            sequence.slot = None
+            self.release([sequence])
         return self._cache.allocate(count, slots_of(running), slots_of(waiting))
+
+    def release(self, sequences: Iterable[Sequence]) -> None:
+        """Their rows stay in the cache while there is room, so they may find them again."""
+        for sequence in sequences:
+            if sequence.slot is not None:
+                self._cache.retain(sequence.slot, len(sequence.slot))
+                sequence.slot = None
 
     def compact_if_it_pays(self, running: list[Sequence], waiting: list[Sequence]) -> None:
         prompts = [sequence for sequence in running if sequence.pending > 1]

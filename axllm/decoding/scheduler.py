@@ -1,5 +1,6 @@
 """The scheduler. Prompts, decode steps, drafts and beams of all requests go through its one `step`."""
 
+from collections.abc import Callable
 from time import perf_counter
 
 from axllm.cache.kv import KVCache
@@ -10,10 +11,10 @@ from axllm.decoding.planner import Member, Plan, Planner
 from axllm.decoding.suspects import Suspects
 from axllm.decoding.task import Ended, Output, Sequence, Task
 from axllm.errors import AxllmError, DeviceError
+from axllm.runtime.decoder import Decoder
 from axllm.runtime.mask_checks import MaskSupport
 from axllm.runtime.prompt import common_prefix
 from axllm.runtime.runner import CorruptCacheError, Runner
-from axllm.runtime.slot import Segment
 
 
 class Scheduler:
@@ -40,15 +41,18 @@ class Scheduler:
             task.error = error
             self._recover(error, [task])
 
-    def step(self) -> bool:
-        """Plan a pass, run it and hand out the results. Returns False if every task waits for its caller."""
+    def step(self, has_no_news: Callable[[], bool]) -> bool:
+        """Plan a pass, run it and hand out the results. Returns False if every task waits for its caller.
+
+        A reply that decodes alone goes on for as long as the worker `has_no_news`.
+        """
         self._retire()
         if not self._tasks:
             return False
         began, device_began = perf_counter(), self._runner.stack.device_time
         try:
             if sequence := self._decoding_alone():
-                self._step_alone(sequence)
+                self._decode_alone(sequence, has_no_news)
             elif not self._step_together():
                 self._involved = []
                 return False
@@ -64,23 +68,30 @@ class Scheduler:
         task = self._tasks[0]
         sequence = task.sequences[0]
         slot = sequence.slot
-        if slot is None or slot.has_gaps or not sequence.tokens or sequence.pending != 1:
+        if slot is None or slot.has_gaps or not task.meter.tokens or sequence.pending != 1:
             return None
         return None if task.paused or task.in_callback or not self._runner.states.is_loaded(slot) else sequence
 
-    def _step_alone(self, sequence: Sequence) -> None:
-        """The commonest step by far. There is nobody to admit, and no row to move."""
+    def _decode_alone(self, sequence: Sequence, has_no_news: Callable[[], bool]) -> None:
+        """The commonest work by far. There is nobody to admit, no row to move, and nothing to plan but drafts."""
         runner, task, slot = self._runner, sequence.task, sequence.live_slot
+        alone, output = [sequence], Output(runner, 0)
+        decoder = Decoder(runner, slot, sequence.prompt)
         self._involved = [task]
-        runner.states.trim()
-        if plan := self._planner.with_draft(sequence, [sequence], runner.layout.limit - slot.history - 1):
-            self._run(plan, self._cache.allocate(plan.rows, [slot], []))
-            return
         self._suspects.note_pass(self._involved)
-        segment = Segment(slot, sequence.tokens[-1:], sequence.prompt if sequence.prompt.spans else None)
-        runner.run(runner.costs.decode(slot.history), [segment], self._cache.allocate(1, [slot], []))
-        task.meter.count_pass(1)
-        self._advance(sequence, Output(runner, 0))
+        runner.states.trim()
+        while True:
+            if plan := self._planner.with_draft(sequence, alone, runner.layout.limit - slot.history - 1):
+                self._run(plan, self._cache.allocate(plan.rows, [slot], []))
+                return
+            length = len(sequence.tokens)
+            self._cache.free_rows(slot.history, 1, [slot])
+            decoder.step(sequence.tokens[-1])
+            task.meter.count_pass(1)
+            self._advance(sequence, output)
+            got_one_token = task.sequences == alone and len(sequence.tokens) == length + 1
+            if not got_one_token or sequence.finished or task.must_stop or not has_no_news():
+                return
 
     def _step_together(self) -> bool:
         """Returns whether there was anything to do."""
@@ -121,14 +132,8 @@ class Scheduler:
         requests = [task for task in self._tasks if not task.works_ahead]
         if len(requests) == len(self._tasks) or all(task.paused for task in requests):
             return self._tasks
-        self._release_rows([sequence for sequence in self._sequences() if sequence.task.works_ahead])
+        self._placement.release(sequence for sequence in self._sequences() if sequence.task.works_ahead)
         return requests
-
-    def _release_rows(self, sequences: list[Sequence]) -> None:
-        for sequence in sequences:
-            if sequence.slot is not None:
-                self._cache.retain(sequence.slot, len(sequence.slot))
-                sequence.slot = None
 
     def _settle(self, sequence: Sequence) -> None:
         """Rewind a sequence to where it can go on from."""
@@ -264,7 +269,7 @@ class Scheduler:
 
     def vacate(self) -> None:
         """Empty the device's cache, for a caller that needs it all. Sequences in progress find their rows again."""
-        self._release_rows(self._sequences())
+        self._placement.release(self._sequences())
         self._cache.park_all([])
         self._cache.repair()
 

@@ -98,8 +98,8 @@ class Output(NamedTuple):
     row: int
     known_logits: Logits | None = None
 
-    def logits(self) -> Logits:
-        return self.runner.post(self.row) if self.known_logits is None else self.known_logits
+    def logits(self, for_shortlist: bool = False) -> Logits:
+        return self.runner.post(self.row, for_shortlist) if self.known_logits is None else self.known_logits
 
     def hidden(self) -> Array:
         return self.runner.hidden(self.row)
@@ -146,6 +146,11 @@ class Task:
     def paused(self) -> bool:
         """Its reader has fallen behind."""
         return self.chunks_sent >= self.chunks_allowed
+
+    @property
+    def must_stop(self) -> bool:
+        """For good, or until its reader has caught up."""
+        return self.error is not None or self.cancelled or self.paused
 
     @property
     def in_callback(self) -> bool:

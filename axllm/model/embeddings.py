@@ -26,6 +26,7 @@ class Embeddings:
     ) -> None:
         self.table = table  # (vocabulary, hidden), as stored
         self._scale, self._per_layer, self._pad_id = scale, per_layer, pad_id
+        self._ready = table if isinstance(table, Table) and table.stored.dtype == BF16 and not scale else None
 
     def __len__(self) -> int:
         return len(self.table)
@@ -33,6 +34,10 @@ class Embeddings:
     def __getitem__(self, index: int | Sequence[int]) -> Array:
         """The rows that the first layer takes."""
         return self._scaled(self.table[index])
+
+    def bf16_row(self, token: int) -> bytes:
+        """One such row as the device takes it. Most tables store just that."""
+        return self[token].astype(BF16).tobytes() if self._ready is None else self._ready.read(token)
 
     def _scaled(self, rows: Array) -> Array:
         return to_float32(rows) * self._scale if self._scale else rows
@@ -54,7 +59,7 @@ class Embeddings:
 
     def _token_of(self, row: Array) -> int:
         for token in np.flatnonzero(self._openings == row[:_OPENING].view(np.uint64)).tolist():
-            if self[token].astype(BF16).tobytes() == row.tobytes():
+            if self.bf16_row(token) == row.tobytes():
                 return int(token)
         return self._pad_id
 

@@ -25,10 +25,10 @@ class Table:
 
     def __getitem__(self, rows: int | Sequence[int]) -> Array:
         if isinstance(rows, int):
-            return np.frombuffer(self._read(rows), self.stored.dtype)
-        return np.frombuffer(bytearray().join(map(self._read, rows)), self.stored.dtype).reshape(-1, self.shape[1])
+            return np.frombuffer(self.read(rows), self.stored.dtype)
+        return np.frombuffer(bytearray().join(map(self.read, rows)), self.stored.dtype).reshape(-1, self.shape[1])
 
-    def _read(self, row: int) -> bytes:
+    def read(self, row: int) -> bytes:
         data = os.pread(self._file, self._row_bytes, self._offsets[row])
         if len(data) < self._row_bytes:
             raise ModelError(f"{self.stored.path} has been cut short since it was opened. Download it again.")

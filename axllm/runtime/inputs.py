@@ -10,8 +10,8 @@ from axllm.backends.stack import Call
 from axllm.model.embeddings import Embeddings
 from axllm.runtime.masks import DecodeMask, build_mask, recurrent_mask
 from axllm.runtime.prompt import NO_ID
-from axllm.runtime.slot import Segment
-from axllm.tensors import BF16, Array
+from axllm.runtime.slot import Segment, Slot
+from axllm.tensors import BF16, Array, as_bytes
 
 SpanRows = list[tuple[slice, Array]]  # rows of the pass, and (1 + k, rows, H) for them
 
@@ -22,7 +22,9 @@ class DecodeInputs:
     def __init__(self, layout: Layout, embeddings: Embeddings) -> None:
         self._layout, self._embeddings = layout, embeddings
         self._hidden = np.zeros((1, 1, layout.hidden), BF16)
+        self._hidden_bytes = as_bytes(self._hidden).data
         self._positions = np.zeros((layout.position_rows[1], 1), np.uint32)
+        self._position_items = self._positions.ravel().data
         self._shape: PassShape | None = None  # that the masks are for
         self._masks: list[Array] = []
         self._attention_masks: list[DecodeMask] = []
@@ -34,13 +36,21 @@ class DecodeInputs:
         for mask in self._attention_masks:
             mask.show(segment.slot)
         hidden, positions = self._hidden, self._positions
-        hidden[0, 0] = self._embeddings[segment.ids[0]]
+        self._hidden_bytes[:] = self._embeddings.bf16_row(segment.ids[0])
         if segment.prompt is None:
             positions.fill(segment.start)
         else:
             positions[:] = segment.positions[: len(positions)]
         per_layer = self._embeddings.per_layer(segment.ids, hidden[0]) if self._layout.per_layer_width else None
         return Call(shape, hidden, positions, self._masks, first_row, 1, depth, per_layer)
+
+    def follow(self, slot: Slot, token: int) -> None:
+        """Update the last call's arrays for its slot's next token."""
+        for mask in self._attention_masks:
+            mask.show(slot)
+        self._hidden_bytes[:] = self._embeddings.bf16_row(token)
+        for axis in range(len(self._position_items)):
+            self._position_items[axis] += 1
 
     def _make_masks(self, shape: PassShape) -> None:
         self._shape, self._masks, self._attention_masks = shape, [], []

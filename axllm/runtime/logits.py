@@ -3,7 +3,7 @@
 Positive bf16 numbers have the same order as their bits do, read as int16, and numpy scans integers very quickly.
 """
 
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -12,27 +12,39 @@ from axllm.tensors import BF16, Array
 
 _INFINITY, _MINUS_INFINITY = 0x7F80, 0xFF80  # in bf16. The bits just above each are NaNs.
 _DEPTH = 32
-_PIECE = 16384
 _REFERENCE_STEP = 32  # in units of the temperature; the best weight is then within e^16 of 1
 
 
 class Logits:
     """For one position. Like the stack's output, it is valid until the stack's next use, unless it is copied."""
 
-    def __init__(self, output: Array, vocab: int, soft_cap: SoftCap | None = None) -> None:
-        """`vocab` is the number of real tokens. Logits past it are padding."""
+    def __init__(self, output: Array, vocab: int, soft_cap: SoftCap | None = None, for_shortlist: bool = False) -> None:
+        """`vocab` is the number of real tokens. Logits past it are padding.
+
+        They must be scanned for NaN in any case. That scan also finds the best, or prepares `for_shortlist`.
+        """
         self._output, self._real, self._soft_cap = output, output[:vocab], soft_cap
         self._bits: Array | None = None  # where their order finds the best
+        self._folded: _Folded | None = None
         if output.dtype == BF16:
             bits = self._real.view(np.int16)
-            self.best = int(bits.argmax())
-            has_negative_nan = int(np.maximum.reduce(bits.view(np.uint16))) > _MINUS_INFINITY
-            if 0 < bits.item(self.best) < _INFINITY and not has_negative_nan:
+            if for_shortlist and vocab >= _DEPTH:
+                self._folded = _Folded(bits)
+                highest = self._folded.highest
+            else:
+                self.best = int(bits.argmax())
+                highest = bits.item(self.best)
+            if 0 < highest < _INFINITY and int(np.maximum.reduce(bits.view(np.uint16))) <= _MINUS_INFINITY:
                 self._bits, self.is_finite = bits, True
                 return
         values = self._real.astype(np.float32)
         self.best = int(values.argmax())  # a NaN, if there is one
         self.is_finite = bool(np.isfinite(values[self.best]))
+
+    @cached_property
+    def best(self) -> int:
+        """The first id with the highest logit."""
+        return int(self._real.view(np.int16).argmax())
 
     def __len__(self) -> int:
         return len(self._real)
@@ -56,19 +68,11 @@ class Logits:
 
         None if the bits cannot tell, as when too few logits are positive.
         """
-        bits = self._bits
-        if bits is None:
+        if self._bits is None or len(self._bits) < count * _DEPTH:
             return None
-        if changed is None:
-            return np.array([self.best]) if count == 1 else _highest(bits, count)
-        bits = bits.copy()
-        bits[changed] = 0
-        unchanged = _highest(bits, count)
-        if unchanged is None:
-            return None
-        listed = np.zeros(len(bits), bool)
-        listed[unchanged] = listed[changed] = True
-        return listed.nonzero()[0]
+        if changed is None and count == 1:
+            return np.array([self.best])
+        return (self._folded or _Folded(self._bits)).shortlist(count, changed)
 
     def weights(self, best: float, temperature: float) -> tuple[Array, float]:
         """Every token's weight beside a reference score near `best`, and that reference. Only for bf16 logits.
@@ -78,35 +82,44 @@ class Logits:
         step = _REFERENCE_STEP * min(temperature, 1)
         reference = round(best / step) * step
         table = _weight_table(reference, temperature, self._soft_cap)
-        bits, weights = self._real.view(np.uint16), np.empty(len(self), np.float32)
-        for start in range(0, len(bits), _PIECE):  # `take` widens its indices first, and a piece stays in the cache
-            table.take(bits[start : start + _PIECE], out=weights[start : start + _PIECE], mode="wrap")
-        return weights, reference
+        return table.take(self._real.view(np.uint16), mode="wrap"), reference  # that mode checks no bounds
 
 
-def _highest(bits: Array, count: int) -> Array | None:
-    """The places, ascending, of the `count` highest and a few more. None unless all of them are positive."""
-    width = len(bits) // _DEPTH
-    if count > width:
-        return None
-    # Fold the bits into rows. Only the columns whose maximum is high need a second look, and so does the remainder.
-    peaks = np.maximum.reduce(bits[: _DEPTH * width].reshape(_DEPTH, width))
-    ranked = peaks.astype(np.int32)  # numpy partitions these several times quicker than int16
-    ranked.partition(-count)
-    floor = ranked.item(-count)
-    if floor <= 0:
-        return None
-    row_starts, remainder = _fold(len(bits))
-    columns = (peaks >= floor).nonzero()[0]
-    places = np.concatenate((row_starts + columns, remainder), axis=None)
-    return places[bits[places] >= floor]
+class _Folded:
+    """The bits, folded into rows. Only the columns with a high peak need a second look, and so does the remainder."""
+
+    def __init__(self, bits: Array) -> None:
+        self._bits, self._width = bits, len(bits) // _DEPTH
+        self._end = _DEPTH * self._width  # of the rows
+        self._peaks = np.maximum.reduce(bits[: self._end].reshape(_DEPTH, self._width))
+        self._highest_left_over = max(bits.data[self._end :], default=0)
+        self.highest: int = max(self._peaks.item(self._peaks.argmax()), self._highest_left_over)
+
+    def shortlist(self, count: int, changed: Array | None) -> Array | None:
+        ranked = self._peaks.astype(np.int32)  # numpy partitions these several times quicker than int16
+        if changed is not None:
+            ranked[changed % self._width] = 0  # such a peak may be about to fall
+        ranked.partition(-count)
+        floor = ranked.item(-count)
+        if floor <= 0:
+            return None
+        places = (_row_starts(self._width) + (self._peaks >= floor).nonzero()[0]).ravel()
+        if self._highest_left_over >= floor:
+            places = np.concatenate((places, np.arange(self._end, len(self._bits))))
+        high = places[self._bits.take(places) >= floor]
+        return high if changed is None else _union(high, changed)
 
 
 @lru_cache(maxsize=4)
-def _fold(length: int) -> tuple[Array, Array]:
-    """Where each row starts, as a column, and the places that are left over."""
-    width = length // _DEPTH
-    return width * np.arange(_DEPTH)[:, None], np.arange(_DEPTH * width, length)
+def _row_starts(width: int) -> Array:
+    return width * np.arange(_DEPTH)[:, None]
+
+
+def _union(one: Array, other: Array) -> Array:
+    """Like np.union1d, which is several times slower."""
+    both = np.concatenate((one, other))
+    both.sort()
+    return both[np.concatenate(([True], both[1:] != both[:-1]))]
 
 
 def weigh(scores: Array, reference: float, temperature: float) -> Array:

@@ -25,6 +25,7 @@ class DecodeMask:
         mask = np.full((1, 1, group.history + 1), HIDE, np.uint16)
         mask[0, 0, -1] = SHOW
         self.array, self._cached, self._window = mask.view(BF16), mask[0, 0, :-1], window
+        self._cached_items = self._cached.data  # setting one item is quicker here than in the array
         self._first_rows: int | None = 0  # how many it shows, if they are the cache's first
 
     def show(self, slot: Slot) -> None:
@@ -32,7 +33,7 @@ class DecodeMask:
         outside_window = max(0, length + 1 - self._window) if self._window else 0
         first_rows = None if outside_window or slot.has_gaps else length
         if first_rows and self._first_rows == first_rows - 1:
-            self._cached[first_rows - 1] = SHOW
+            self._cached_items[first_rows - 1] = SHOW
         else:
             self._cached.fill(HIDE)
             self._cached[slot.rows[outside_window:] if outside_window else slot.row_index] = SHOW

@@ -6,7 +6,7 @@ from time import perf_counter
 import numpy as np
 
 from axllm.backends.layout import OutputHead, PassShape
-from axllm.backends.stack import Stack
+from axllm.backends.stack import Call, Stack
 from axllm.errors import DeviceError
 from axllm.model.adapters import Adapter
 from axllm.model.embeddings import Embeddings
@@ -34,7 +34,7 @@ class Runner:
         self.adapter: Adapter | None = None  # the one on the device
         # Other threads can work while this one waits for the device, so this is the moment to wake them.
         self.before_device_call: Callable[[], None] = lambda: None
-        self._decode_inputs = DecodeInputs(stack.layout, embeddings)
+        self.decode_inputs = DecodeInputs(stack.layout, embeddings)
         self._adapter_is_whole = True
         self._real_rows = 0  # of the last pass
         self._hidden: Array | None = None  # its output, once that has been read
@@ -42,7 +42,7 @@ class Runner:
     def new_slot(self, adapter: Adapter | None = None) -> Slot:
         return Slot(self.layout.limit, adapter)
 
-    def run(self, shape: PassShape, segments: Sequence[Segment], first_row: int, depth: int | None = None) -> None:
+    def run(self, shape: PassShape, segments: Sequence[Segment], first_row: int, depth: int | None = None) -> Call:
         """The segments' K and V go to the cache rows from `first_row` on, and then join their slots.
 
         A check may run only the first `depth` layers, and then sees to the recurrent state itself.
@@ -55,7 +55,7 @@ class Runner:
             self.states.load(segments[0].slot)
         began = perf_counter()
         if shape.rows == 1 and not spans:
-            call = self._decode_inputs.update(shape, segments[0], first_row, depth)
+            call = self.decode_inputs.update(shape, segments[0], first_row, depth)
         else:
             call = build_call(self.layout, self.embeddings, shape, segments, spans, first_row, depth)
         assert first_row + call.real <= self.layout.limit, "the caller has made room"
@@ -69,6 +69,7 @@ class Runner:
             first_row += len(segment.ids)
         if tracks_state:
             self.states.note_pass(segments[0].slot)
+        return call
 
     def fill(self, slot: Slot, ids: Sequence[int]) -> None:
         """Append tokens just above the slot's rows, for a caller that has the cache to itself."""
@@ -78,14 +79,14 @@ class Runner:
             self.run(shape, [Segment(slot, ids[:count])], slot.history)
             ids = ids[count:]
 
-    def post(self, row: int = -1) -> Logits:
+    def post(self, row: int = -1, for_shortlist: bool = False) -> Logits:
         """For the token after a row of the last pass."""
         self.before_device_call()
         began = perf_counter()
         output = self.stack.post(row % self._real_rows)
         self.costs.record(None, perf_counter() - began)
         if self.layout.head is OutputHead.LOGITS:
-            logits, problem = Logits(output, self.vocab, self.soft_cap), "NaN or infinite logits"
+            logits, problem = Logits(output, self.vocab, self.soft_cap, for_shortlist), "NaN or infinite logits"
         else:
             scores = np.full(self.vocab, -np.inf, np.float32)
             scores[output[(output >= 0) & (output < self.vocab)][:1]] = 0

@@ -11,6 +11,7 @@ import numpy as np
 
 from axllm.backends.drivers.card_stream import CardStream
 from axllm.backends.drivers.console import c_prints_to_stderr
+from axllm.backends.drivers.prepared import DriverCall, RowAddresses
 from axllm.backends.drivers.process import check_not_inherited, device_lock
 from axllm.errors import DeviceError
 from axllm.model.signature import Signature
@@ -40,9 +41,7 @@ class RowOutputs(NamedTuple):
     numbers: list[int]  # among the group's outputs
     caches: list[Buffer]
     row_bytes: int
-
-
-PreparedCall = Callable[[int], None]  # takes the cache row that its row outputs go to
+    addresses: RowAddresses  # which says what row that is
 
 
 class Program(ABC):
@@ -66,11 +65,12 @@ class Program(ABC):
     @abstractmethod
     def prepare(
         self, group: int, variant: Hashable = None, rows: RowOutputs | None = None, stream: CardStream | None = None
-    ) -> PreparedCall:
-        """A call of a group that is bound. With a `stream` it is only queued. Not valid after `unload`."""
+    ) -> list[DriverCall]:
+        """The calls that run a group that is bound. With a `stream` it is only queued. Not valid after `unload`."""
 
     def run(self, group: int) -> None:
-        self.prepare(group)(0)
+        for call in self.prepare(group):
+            call.make()
 
     def unload(self) -> None:
         self._cleanup.close()
@@ -142,6 +142,14 @@ class Device(ABC):
     @abstractmethod
     def read(self, buffer: Buffer, offset: int, size: int) -> Array:
         """Bytes that must not be changed, and are valid until this user next uses the device."""
+
+    @abstractmethod
+    def writer(self, buffer: Buffer, source: Array) -> Callable[[], None]:
+        """A quicker `write` for every token: of this contiguous array as it then is, to an input's start."""
+
+    @abstractmethod
+    def reader(self, buffer: Buffer, size: int) -> tuple[DriverCall, Array]:
+        """A quicker `read` for every token: a call, and the bytes that it fills from an output's start."""
 
     @abstractmethod
     def copy(self, target: Buffer, offset: int, source: Buffer, source_offset: int, size: int) -> None:

@@ -2,7 +2,7 @@
 
 import ctypes
 import os
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from ctypes import byref, c_char, c_char_p, c_int32, c_size_t, c_uint8, c_uint32, c_uint64, c_void_p
 from pathlib import Path
@@ -10,19 +10,19 @@ from typing import Any
 
 import numpy as np
 
-from axllm.backends.drivers.base import Buffer, Device, PreparedCall, Program, RowOutputs, raw_bytes
+from axllm.backends.drivers.base import Buffer, Device, Program, RowOutputs, raw_bytes
 from axllm.backends.drivers.card_runtime import Runtime
 from axllm.backends.drivers.card_stream import STREAM_PROTOTYPES, CardStream
 from axllm.backends.drivers.library import Library, Prototypes
+from axllm.backends.drivers.prepared import DriverCall
 from axllm.backends.drivers.process import process_lock, share
 from axllm.backends.drivers.split_npu import check_split
 from axllm.errors import DeviceError
 from axllm.model.signature import Tensor, Tensors
-from axllm.tensors import BF16, Array
+from axllm.tensors import BF16, Array, as_bytes
 
 _TO_DEVICE, _TO_HOST, _WITHIN = 1, 2, 3
 _HUGE_FIRST = 0
-_BIND_OUTPUT = "axclrtEngineSetOutputBufferByIndex"
 _UNSPLIT = "Another program on this card has split it. Stop that program, or choose another card with --devices."
 _DTYPES: dict[int, Any] = {7: np.dtype(np.int32), 8: np.dtype(np.uint32), 14: BF16, 15: np.dtype(np.float32)}
 
@@ -152,26 +152,21 @@ class _Program(Program):
 
     def prepare(
         self, group: int, variant: Hashable = None, rows: RowOutputs | None = None, stream: CardStream | None = None
-    ) -> PreparedCall:
-        rt, io = self._rt, self._ios[group, variant]
+    ) -> list[DriverCall]:
+        io = self._ios[group, variant]
         name, queue = ("axclrtEngineExecuteAsync", [stream.handle]) if stream else ("axclrtEngineExecute", [])
-        execute = rt.prepare(name, self._model, self._context, group, io, *queue)
-        numbers, caches, row_bytes = rows or ([], [], 0)
-        address = c_void_p()
-        outputs = [  # binding stays on the host: it is no request to the card
-            (cache.address, rt.prepare(_BIND_OUTPUT, io, number, address, row_bytes, waits=False))
-            for number, cache in zip(numbers, caches, strict=True)
-        ]
+        execute = self._rt.prepare(name, self._model.value, self._context.value, group, io.value, *queue)
+        return [*self._bind_rows(io, rows), execute] if rows else [execute]
 
-        def call(row: int) -> None:
-            for first_row, bind in outputs:
-                address.value = first_row + row * row_bytes
-                if code := bind():
-                    raise rt.failure(_BIND_OUTPUT, code)
-            if code := execute():
-                raise rt.failure(name, code)
-
-        return call
+    def _bind_rows(self, io: c_void_p, rows: RowOutputs) -> Iterator[DriverCall]:
+        """Binding stays on the host: it is no request to the card."""
+        for number, cache in zip(rows.numbers, rows.caches, strict=True):
+            address = rows.addresses.new(c_void_p)
+            address.value = cache.address
+            rows.addresses.follow(address, 0, rows.row_bytes)
+            yield self._rt.prepare(
+                "axclrtEngineSetOutputBufferByIndex", io.value, number, address, rows.row_bytes, waits=False
+            )
 
 
 _runtimes: dict[Path, Runtime] = {}
@@ -275,6 +270,20 @@ class Card(Device):
         data = self._stage(size)
         self._rt.call("axclrtMemcpy", self._staging_address, buffer.address + offset, size, _TO_HOST)
         return data
+
+    def writer(self, buffer: Buffer, source: Array) -> Callable[[], None]:
+        data, staging = as_bytes(source).data, self._stage(source.nbytes).data
+        upload = self._rt.prepare("axclrtMemcpy", buffer.address, self._staging_address, len(data), _TO_DEVICE)
+
+        def write() -> None:
+            staging[:] = data
+            upload.make()
+
+        return write
+
+    def reader(self, buffer: Buffer, size: int) -> tuple[DriverCall, Array]:
+        data = self._stage(size)
+        return self._rt.prepare("axclrtMemcpy", self._staging_address, buffer.address, size, _TO_HOST), data
 
     def copy(self, target: Buffer, offset: int, source: Buffer, source_offset: int, size: int) -> None:
         if code := self._rt.axclrtMemcpy(target.address + offset, source.address + source_offset, size, _WITHIN):

@@ -8,23 +8,25 @@ import ctypes
 import mmap
 import re
 import sys
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, ExitStack, suppress
 from ctypes import POINTER, byref, c_char_p, c_int32, c_uint8, c_uint32, c_uint64, c_void_p
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from axllm.backends.drivers.base import ALIGNMENT, Buffer, Device, PreparedCall, Program, RowOutputs, aligned, raw_bytes
+from axllm.backends.drivers.base import ALIGNMENT, Buffer, Device, Program, RowOutputs, aligned, raw_bytes
 from axllm.backends.drivers.card_stream import CardStream
 from axllm.backends.drivers.console import c_prints_to_stderr
 from axllm.backends.drivers.library import Library, Prototypes
+from axllm.backends.drivers.prepared import DriverCall
 from axllm.backends.drivers.process import share
 from axllm.backends.drivers.split_npu import check_split
 from axllm.errors import DeviceError
 from axllm.model.signature import Tensor, Tensors
-from axllm.tensors import BF16, Array
+from axllm.tensors import BF16, Array, as_bytes
 
 PROC = Path("/proc/ax_proc")
 _DTYPES: dict[int, Any] = {3: np.dtype(np.float32), 6: np.dtype(np.int32), 7: np.dtype(np.uint32), 9: BF16}
@@ -174,33 +176,24 @@ class _Program(Program):
 
     def prepare(
         self, group: int, variant: Hashable = None, rows: RowOutputs | None = None, stream: CardStream | None = None
-    ) -> PreparedCall:
-        engine, io = self._engine, self._ios[group, variant]
+    ) -> list[DriverCall]:
+        io = self._ios[group, variant]
+        if rows:
+            io = Io(io.pInputs, io.nInputSize, _outputs_in_place(io, rows), io.nOutputSize)
         if len(self.signature) == 1:
-            name, selection = "AX_ENGINE_RunSync", []
-        else:
-            name, selection = "AX_ENGINE_RunGroupIOSync", [self._context, group]
-        execute = engine.prepare(name, self._handle.value, *selection, byref(io))
+            return [self._engine.prepare("AX_ENGINE_RunSync", self._handle.value, byref(io))]
+        context = self._context.value
+        return [self._engine.prepare("AX_ENGINE_RunGroupIOSync", self._handle.value, context, group, byref(io))]
 
-        def call(row: int) -> None:
-            if code := execute():
-                raise engine.failure(name, code)
 
-        if rows is None:
-            return call
-        keys, values = (io.pOutputs[number] for number in rows.numbers)
-        key_address, value_address = (cache.address for cache in rows.caches)
-        key_pointer, value_pointer = (cache.pointer for cache in rows.caches)
-        row_bytes = keys.nSize = values.nSize = rows.row_bytes
-
-        def call_in_place(row: int) -> None:  # no loop and no helper: this runs for every layer of every token
-            offset = row * row_bytes
-            keys.phyAddr, keys.pVirAddr = key_address + offset, key_pointer + offset
-            values.phyAddr, values.pVirAddr = value_address + offset, value_pointer + offset
-            if code := execute():
-                raise engine.failure(name, code)
-
-        return call_in_place
+def _outputs_in_place(io: Any, rows: RowOutputs) -> Any:
+    outputs = rows.addresses.new(IoBuffer * io.nOutputSize)
+    outputs[:] = io.pOutputs[: io.nOutputSize]
+    for number, cache in zip(rows.numbers, rows.caches, strict=True):
+        outputs[number] = IoBuffer(cache.address, cache.pointer, rows.row_bytes)
+        for field in (IoBuffer.phyAddr, IoBuffer.pVirAddr):
+            rows.addresses.follow(outputs[number], field.offset, rows.row_bytes)
+    return outputs
 
 
 def _tensor(meta: Any) -> Tensor:
@@ -271,14 +264,21 @@ class Chip(Device):
 
     def _invalidate(self, buffer: Buffer, end: int) -> None:
         # Always from the buffer's start: older drivers document no ranges at an offset.
-        if code := self._system.AX_SYS_MinvalidateCache(buffer.address, buffer.pointer, aligned(end)):
-            raise self._system.failure("AX_SYS_MinvalidateCache", code)
+        self._system.call("AX_SYS_MinvalidateCache", buffer.address, buffer.pointer, aligned(end))
 
     def read(self, buffer: Buffer, offset: int, size: int) -> Array:
         if buffer.cached:
             self._invalidate(buffer, offset + size)
         data = self._readable[buffer.address][offset : offset + size]
         return data if buffer.cached else data.copy()  # uncached memory is slow, so it is read only once
+
+    def writer(self, buffer: Buffer, source: Array) -> Callable[[], None]:
+        assert not buffer.cached, "inputs need no flush"
+        return partial(self._memory[buffer.address].__setitem__, slice(source.nbytes), as_bytes(source).data)
+
+    def reader(self, buffer: Buffer, size: int) -> tuple[DriverCall, Array]:
+        invalidate = self._system.prepare("AX_SYS_MinvalidateCache", buffer.address, buffer.pointer, aligned(size))
+        return invalidate, self._readable[buffer.address][:size]
 
     def copy(self, target: Buffer, offset: int, source: Buffer, source_offset: int, size: int) -> None:
         if source.cached:

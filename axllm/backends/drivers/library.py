@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from axllm.backends.drivers.prepared import DriverCall
 from axllm.errors import DeviceError
 
 Prototypes = dict[str, tuple[Any, ...]]  # by name: the result's type, then the arguments'
@@ -45,14 +46,15 @@ class Library:
         if code := getattr(self, name)(*arguments):
             raise self.failure(name, code)
 
-    def prepare(self, name: str, *arguments: Any, waits: bool = True) -> Callable[[], int]:
+    def prepare(self, name: str, *arguments: Any, waits: bool = True) -> DriverCall:
         """A call that will be made often. Converting its arguments takes most of its time, so that is done once.
 
         An argument that is a ctypes object may be changed later. Other threads run during the call only if it `waits`.
         """
         checked, unchecked = getattr(self, name), (self._dll if waits else self._dll_keeping_gil)[name]
         unchecked.restype = checked.restype
-        return partial(unchecked, *(kind.from_param(x) for kind, x in zip(checked.argtypes, arguments, strict=True)))
+        converted = (kind.from_param(x) for kind, x in zip(checked.argtypes, arguments, strict=True))
+        return DriverCall(partial(unchecked, *converted), partial(self.failure, name))
 
     def acquire(self, cleanup: ExitStack, release: Callable[[], Any], name: str, *arguments: Any) -> None:
         """Call `name`, and have `cleanup` call `release` unless it failed.
