@@ -52,13 +52,18 @@ def draw(scores: Array, options: Options, uniform: float) -> int:
 
     Candidates stay in the order of their ids. In the order of their scores, rounding would swap near ties.
     """
-    best = scores.item(_best_of(scores))
     if not 0 < options.top_k < len(scores):
-        return _draw_by_weight(weigh(scores, best, options.temperature), 1.0, options, uniform)
-    # For a shortlist, sorting it all is quicker.
-    ids = top(scores, options.top_k) if len(scores) > _FEW else (-scores).argsort(kind="stable")[: options.top_k]
-    ids.sort()
-    return ids.item(_draw_by_weight(weigh(scores[ids], best, options.temperature), 1.0, options, uniform))
+        weights = weigh(scores, scores.item(_best_of(scores)), options.temperature)
+        return _draw_by_weight(weights, 1.0, options, uniform)
+    if len(scores) > _FEW:
+        best, ids = scores.item(_best_of(scores)), np.sort(top(scores, options.top_k))
+        return ids.item(_draw_by_weight(weigh(scores[ids], best, options.temperature), 1.0, options, uniform))
+    order = (-scores).argsort(kind="stable")  # for a shortlist, sorting it all is quickest
+    if (best := scores.item(order.item(0))) == -np.inf:
+        raise InputError(NO_TOKEN_LEFT)
+    weights = weigh(scores, best, options.temperature)
+    weights.put(order[options.top_k :], 0)
+    return _draw_by_weight(weights, 1.0, options, uniform)
 
 
 def _draw_by_weight(weights: Array, largest: float, options: Options, uniform: float) -> int:
