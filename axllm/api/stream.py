@@ -184,3 +184,6 @@ def start_together(streams: Sequence[Stream]) -> None:
 def count_wait(stream: Stream, seconds: float) -> None:
     """Add to a new stream's time in the queue what it has waited before it was made."""
     stream._task.meter.waited_before = seconds
+
+
+TaskStream = Stream
