@@ -8,6 +8,7 @@ from tokenizers import Tokenizer
 
 from axllm import InputError, ModelError
 from axllm.backends.encoder import Encoder
+from tests import tiny
 from tests.scenes import scene
 from tests.support import ROOT, user
 from tests.vision_builds import BYTES, SIDE, replace_encoder, vision_build
@@ -116,6 +117,16 @@ def test_other_families_refuse_pictures_by_name_and_keep_their_text(open_family,
         llm.chat(user([image(scene())]))
     assert llm._engine.input_modalities == ["text"]
     assert llm.chat(user("Hello"), max_tokens=2, ignore_eos=True).usage.completion_tokens == 2
+
+
+def test_a_checkpoint_whose_encoder_is_not_simulated_offers_only_text(load, tmp_path):
+    config = tiny.write_checkpoint(tmp_path / "model") / "config.json"
+    nested = {"model_type": "internvl", "vision_config": {"hidden_size": 8}}
+    config.write_text(json.dumps(nested | {"text_config": json.loads(config.read_text())}))
+    llm = load(config.parent)
+    assert llm._engine.input_modalities == ["text"]
+    with pytest.raises(InputError, match="not that of InternVL3"):
+        llm.chat(user([image(scene())]))
 
 
 def test_a_text_model_refuses_pictures(sim):

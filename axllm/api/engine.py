@@ -42,7 +42,7 @@ from axllm.runtime.soft_cap import settle_soft_cap
 from axllm.text.reply_formats import ReplyFormat
 from axllm.text.template import ChatTemplate
 from axllm.text.tokenizer import Tokenizer
-from axllm.vision.reader import PictureReader, family_of, open_reader
+from axllm.vision.reader import family_of, input_modalities, open_reader
 
 T = TypeVar("T")
 
@@ -58,7 +58,7 @@ class Engine:
         began, today = perf_counter(), settings.today()
         self.model = model = _for_use(settings.locate(name), embeds)
         identifier = Identifier(model, computed_by(model, settings.weights))
-        self.parallel = settings.parallel
+        self.parallel, self.input_modalities = settings.parallel, input_modalities(model)
         self.defaults = _default_options(model)
         self.adapters: dict[str, list[Path] | Path] = {**model.adapters}
         self.adapters |= {key: user_path(path) for key, path in (settings.adapters or {}).items()}
@@ -72,9 +72,7 @@ class Engine:
             self.layout, self.backend, self.device = stack.layout, stack.backend, stack.device
             self.runner = self._open_runner(stack, int(settings.snapshot_memory * MIB))
             self.stop_ids = sorted(token for token in stop_ids if 0 <= token < self.runner.vocab)
-            reader = open_reader(model, tokenizer, stack)
-            self.input_modalities = ["text", "image", "video"] if isinstance(reader, PictureReader) else ["text"]
-            prompts = PromptBuilder(tokenizer, template, self.runner, reader)
+            prompts = PromptBuilder(tokenizer, template, self.runner, open_reader(model, tokenizer, stack))
             self.requests = RequestBuilder(
                 model, tokenizer, prompts, reply_format, self.stop_ids, self.runner, self.defaults, self.adapters
             )

@@ -9,7 +9,7 @@ from axllm.api.loaded import engine_of
 from axllm.api.settings import EMBEDDER_SETTINGS, Settings
 from axllm.backends.headers import check_build, model_headers
 from axllm.model.description import Progress
-from axllm.vision.reader import family_of
+from axllm.vision.reader import input_modalities
 
 Opened = LLM | Embedder
 
@@ -26,8 +26,7 @@ class Served:
         files = [*model.compiled, *model.weights, *filter(None, [model.embeddings])]
         self.modified = model.folder.stat().st_mtime
         self.size = sum(path.stat().st_size for path in files)
-        sees = model.vision and family_of(model) and not model.vision.problem and not model.embeds
-        self.input_modalities = ["text", "image", "video"] if sees else ["text"]
+        self.input_modalities = input_modalities(model)
         layout = check_build(model, model_headers(model), settings.get("max_context")) if model.compiled else None
         self.max_context = layout.limit if layout else None  # the simulator's is known once it has been opened
         self.opened: dict[type[Opened], Opened] = {}

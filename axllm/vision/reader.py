@@ -35,8 +35,9 @@ def family_of(model: Model) -> VisionFamily | None:
 class PictureReader:
     """It looks at the encoder only when the first picture comes, so a faulty one leaves text working."""
 
-    def __init__(self, model: Model, family: VisionFamily, tokenizer: Tokenizer, stack: Stack) -> None:
-        assert model.vision
+    def __init__(self, model: Model, tokenizer: Tokenizer, stack: Stack) -> None:
+        family = family_of(model)
+        assert model.vision and family
         self._files, self._family, self._tokenizer = model.vision, family, tokenizer
         self._open_encoder, self._layout = partial(open_encoder, model, stack), stack.layout
         # What a template that takes only text is given in place of each kind of part.
@@ -150,11 +151,24 @@ class PictureReader:
         return self._family.mrope
 
 
-def open_reader(model: Model, tokenizer: Tokenizer, stack: Stack) -> PictureReader | str:
-    """The model's reader, or why it takes no pictures."""
-    if not model.vision:
+def why_no_pictures(model: Model) -> str | None:
+    """From the files alone. None if the model takes pictures."""
+    if not model.vision or model.embeds:
         return f"{model.name} is a text model, and takes no images. Use a vision-language model, such as Qwen3-VL."
-    if not (family := family_of(model)):
+    if not family_of(model):
         known = ", ".join(family.name for family in FAMILIES)
         return f"Images are not supported for {model.vision.family}, only text. They work with {known}."
-    return model.vision.problem or PictureReader(model, family, tokenizer, stack)
+    if model.weights and not model.vision.problem:
+        from axllm.backends.sim.encoders import why_not_simulated
+
+        return why_not_simulated(model)
+    return model.vision.problem
+
+
+def input_modalities(model: Model) -> list[str]:
+    return ["text"] if why_no_pictures(model) else ["text", "image", "video"]
+
+
+def open_reader(model: Model, tokenizer: Tokenizer, stack: Stack) -> PictureReader | str:
+    """The model's reader, or why it takes no pictures."""
+    return why_no_pictures(model) or PictureReader(model, tokenizer, stack)

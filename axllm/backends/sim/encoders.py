@@ -37,11 +37,18 @@ ENCODERS: dict[str, Callable[[Model], SimEncoder]] = {
 }
 
 
-def open_sim_encoder(model: Model) -> SimEncoder:
+def why_not_simulated(model: Model) -> str | None:
     family = model.vision.family if model.vision else "a text model"
-    if family not in ENCODERS:
-        raise ModelError(f"The simulator runs the image encoders of {', '.join(ENCODERS)}, but not that of {family}.")
-    return ENCODERS[family](model)
+    if family in ENCODERS:
+        return None
+    return f"The simulator runs the image encoders of {', '.join(ENCODERS)}, but not that of {family}."
+
+
+def open_sim_encoder(model: Model) -> SimEncoder:
+    if problem := why_not_simulated(model):
+        raise ModelError(problem)
+    assert model.vision
+    return ENCODERS[model.vision.family](model)
 
 
 class SimulatedEncoder(Encoder):
