@@ -13,7 +13,7 @@ from axllm.api.labels import classification
 from axllm.api.loaded import LoadedModel, read_settings
 from axllm.api.precompute import store_opening
 from axllm.api.settings import SETTINGS, PathLike
-from axllm.api.stream import Stream, start_together
+from axllm.api.stream import Stream, TaskStream, start_together
 from axllm.decoding.generation import start_generation
 from axllm.decoding.options import Options
 from axllm.decoding.request import Request
@@ -93,7 +93,7 @@ class LLM(LoadedModel):
         request = prepare(given, self._requests.options(options))
         self._engine.disk.prepare(request.prompt.keys, request.adapter, explain=True)
         request.setup_time = perf_counter() - began
-        return Stream(self._engine, start_generation(request), progress, cancel)
+        return TaskStream(self._engine, start_generation(request), progress, cancel)
 
     def prefill(
         self,
