@@ -3,6 +3,7 @@
 import json
 import shutil
 import threading
+from itertools import count
 
 import numpy as np
 import pytest
@@ -130,6 +131,16 @@ def test_layers_make_room_for_it_within_the_budget(driver, load, heavy):
     assert driver["loads"] > 8  # some layers now take turns, and that leaves the encoder alone
     np.testing.assert_array_equal(encoder_of(llm).run(PIXELS), first)
     assert 100 * MIB < driver["peak_bytes"] <= 120 * MIB
+
+
+def test_it_may_unload_layers_in_the_middle_of_a_reply(driver, load, heavy):
+    llm, options = load(heavy, device_memory=120, skip_check=True), {"max_tokens": 8, "speculate": False}
+    runner, encoder = engine_of(llm).runner, encoder_of(llm)
+    runner.stack.use_shortcuts(runner.stack.possible_shortcuts())
+    reply, calls, deliver = llm.generate([1], **options).token_ids, count(), runner.before_device_call
+    runner.before_device_call = lambda: encoder.run(PIXELS) if next(calls) == 10 else deliver()
+    assert llm.generate([1], **options).token_ids == reply
+    assert driver["loads"] > 8
 
 
 @pytest.mark.parametrize(("kind", "budget", "needed"), [("card", 60, 74), ("old chip", 120, 154)])

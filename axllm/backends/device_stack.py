@@ -143,8 +143,8 @@ class DeviceStack(Stack):
 
     def run(self, call: Call) -> None:
         self._repeated = (self._repeated or self._prepare_repeats(call)) if call.repeats else None
-        if self._repeated:
-            self.device_time += self._repeated.run(call.start)
+        if self._repeated and (seconds := self._repeated.run(call.start)) is not None:
+            self.device_time += seconds
             return
         self._sides.forget_previous()
         for mirror in self._mirrors.values():
@@ -156,10 +156,9 @@ class DeviceStack(Stack):
         self._sides.swap(call.depth)
 
     def _prepare_repeats(self, call: Call) -> RepeatedStep | None:
-        block, *others = self._blocks
-        if others or self._sides.current or not (self._is_plain_step(call) and block.can_prepare_steps):
+        if len(self._blocks) > 1 or self._sides.current or not self._is_plain_step(call):
             return None
-        return RepeatedStep(block, call, self._queued)
+        return RepeatedStep(self._blocks[0], call, self._queued)
 
     def _is_plain_step(self, call: Call) -> bool:
         is_watched = self.tap or self.trace is not None
