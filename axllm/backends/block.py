@@ -8,12 +8,17 @@ from axllm.backends.drivers.base import Buffer, Device, Program, RowOutputs
 from axllm.backends.drivers.card_stream import CardStream
 from axllm.backends.drivers.prepared import DriverCall, RowAddresses
 from axllm.backends.drivers.split_npu import SplitNpuError
+from axllm.backends.layout import CACHE_OUTPUTS, CACHES
 from axllm.backends.prepared_run import PreparedRun
 from axllm.backends.stack import POST, Call, model_name
-from axllm.backends.wiring import CACHE_OUTPUTS, CACHES, Binding, Wiring
+from axllm.backends.wiring import Binding, Wiring
 from axllm.errors import DeviceError, InputError
 from axllm.model.signature import Signature
 from axllm.tensors import BF16, Array
+
+_ADVICE = (
+    "If the file is truncated or for another chip, download it again. If device memory is full, try --device-memory."
+)
 
 
 class Block:
@@ -164,17 +169,16 @@ class Block:
         return program.prepare(group, binding, rows, stream)
 
     def _load_file(self, layer: int) -> Program:
-        path = self.files[layer]
-        try:
-            return self.device.load(path)
-        except SplitNpuError:
-            raise  # it names its own cause and cure
-        except DeviceError as error:
-            raise DeviceError(
-                f"Loading {model_name(layer)} ({path}, {path.stat().st_size} bytes) failed: {error}\n"
-                "If the file is truncated or for another chip, download it again. "
-                "If device memory is full, try --device-memory."
-            ) from error
+        return load_program(self.device, self.files[layer], model_name(layer), _ADVICE)
+
+
+def load_program(device: Device, path: Path, name: str, advice: str) -> Program:
+    try:
+        return device.load(path)
+    except SplitNpuError:
+        raise  # it names its own cause and cure
+    except DeviceError as error:
+        raise DeviceError(f"Loading {name} ({path}, {path.stat().st_size} bytes) failed: {error}\n{advice}") from error
 
 
 def split_layers(devices: Sequence[Device], paths: dict[int, Path], budget: int | None) -> list[Block]:

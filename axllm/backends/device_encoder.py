@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from axllm.backends.block import load_program
 from axllm.backends.drivers.base import Buffer, Device, Program, aligned
-from axllm.backends.drivers.split_npu import SplitNpuError
 from axllm.backends.encoder import CompiledEncoder, Spent
 from axllm.backends.headers import complete_types
 from axllm.backends.stack import ENCODER
@@ -42,15 +42,8 @@ class DeviceEncoder(CompiledEncoder):
     def _load_file(self, size: int) -> Tensors:
         self._device = device = self._beside.another()
         before = device.free_memory()
-        try:
-            self._program = device.load(self._path)
-        except SplitNpuError:
-            raise  # it names its own cause and cure
-        except DeviceError as error:
-            raise DeviceError(
-                f"Loading the image encoder ({self._path}, {size} bytes) failed: {error}\n"
-                "The file may be damaged or for another chip, or the device's memory full."
-            ) from error
+        advice = "The file may be damaged or for another chip, or the device's memory full."
+        self._program = load_program(device, self._path, "the image encoder", advice)
         after = device.free_memory()
         taken = size if before is None or after is None else max(size, before - after)
         tensors = self._typed_tensors(self._program)

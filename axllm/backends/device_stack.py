@@ -11,7 +11,7 @@ from axllm.backends.block import Block, split_layers
 from axllm.backends.device_encoder import DeviceEncoder
 from axllm.backends.drivers.base import Buffer, Device
 from axllm.backends.headers import complete_types, model_files, model_headers
-from axllm.backends.layout import PER_LAYER_INPUT, Group
+from axllm.backends.layout import CACHES, PER_LAYER_INPUT, Group
 from axllm.backends.prepared_run import RunError
 from axllm.backends.read_layout import read_layout
 from axllm.backends.recurrent_by_row import run_by_row
@@ -19,7 +19,7 @@ from axllm.backends.repeated_step import RepeatedStep
 from axllm.backends.shared_kv import Mirror
 from axllm.backends.stack import POST, Call, Fault, Shortcut, Stack
 from axllm.backends.state import StateSides
-from axllm.backends.wiring import CACHES, Binding, Wiring
+from axllm.backends.wiring import Binding, Wiring
 from axllm.errors import DeviceError
 from axllm.model.description import Model, Progress
 from axllm.model.read_ahead import reading_ahead

@@ -5,14 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from axllm.backends.layout import LAYER_INPUTS, LAYER_OUTPUTS, PER_LAYER_INPUT, Group
+from axllm.backends.layout import CACHE_OUTPUTS, CACHES, LAYER_INPUTS, LAYER_OUTPUTS, PER_LAYER_INPUT, Group
 from axllm.errors import ModelError
 from axllm.model.adapters import LORA_INPUTS
 from axllm.model.signature import Signature, Tensor, Tensors
 from axllm.tensors import BF16
 
-_CACHES = ("K_cache", "V_cache")
-_CACHE_OUTPUTS = ("K_cache_out", "V_cache_out")
 _OPTIONAL_INPUTS = (*LORA_INPUTS, PER_LAYER_INPUT)
 
 Roles = dict[str, Tensor]
@@ -104,7 +102,7 @@ def _roles(layer: int, tensors: Tensors) -> Roles:
     present = tuple(role for role in _OPTIONAL_INPUTS if role in roles)
     for role in (*LAYER_INPUTS, "output", *present):
         _need(f"Layer {layer}", roles, role)
-        if role not in _CACHES:  # a recurrent layer's state may have any type
+        if role not in CACHES:  # a recurrent layer's state may have any type
             _check_type(f"Layer {layer}", roles[role])
     return roles
 
@@ -141,7 +139,7 @@ def _check_common(where: str, roles: Roles, sizes: CommonSizes) -> None:
 
 def _check_recurrent(where: str, roles: Roles, state_bytes: tuple[int, int]) -> None:
     _check_size(where, "mask", f"{_cells(roles['mask'])} values", f"{_rows(roles)} values")
-    for role, size in zip(_CACHES + _CACHE_OUTPUTS, state_bytes * 2, strict=True):
+    for role, size in zip(CACHES + CACHE_OUTPUTS, state_bytes * 2, strict=True):
         _check_size(where, role, f"{_need(where, roles, role).nbytes} bytes", f"{size} bytes")
 
 
@@ -149,10 +147,10 @@ def _check_attention(where: str, roles: Roles, width: int, shares_kv: bool) -> N
     rows, history = _rows(roles), _history(roles)
     _check_size(where, "mask", roles["mask"].shape, (1, rows, history + rows))
     if shares_kv:  # its caches hold the current rows too, and its own K and V are of no use
-        expected = dict.fromkeys(_CACHES, (1, history + rows, width))
+        expected = dict.fromkeys(CACHES, (1, history + rows, width))
     else:
-        expected = dict.fromkeys(_CACHE_OUTPUTS, (1, rows, width))
-        expected |= dict.fromkeys(_CACHES if history else (), (1, history, width))
+        expected = dict.fromkeys(CACHE_OUTPUTS, (1, rows, width))
+        expected |= dict.fromkeys(CACHES if history else (), (1, history, width))
     for role, shape in expected.items():
         _check_type(where, _need(where, roles, role))
         _check_size(where, role, roles[role].shape, shape)

@@ -7,9 +7,11 @@ from typing import NamedTuple
 from axllm.model.signature import Tensor
 from axllm.tensors import BF16
 
-LAYER_INPUTS = ("K_cache", "V_cache", "indices", "input", "mask")
-LAYER_OUTPUTS = ("K_cache_out", "V_cache_out", "output")
+CACHES = ("K_cache", "V_cache")
+CACHE_OUTPUTS = ("K_cache_out", "V_cache_out")
 PER_LAYER_INPUT = "per_layer_input"
+LAYER_INPUTS = (*CACHES, "indices", "input", "mask")
+LAYER_OUTPUTS = (*CACHE_OUTPUTS, "output")
 HIDE = 0xC780  # -65536 in bf16. The mask is added to the attention scores; 0 shows a column.
 
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import numpy as np
 
 from axllm.backends.block import Block
-from axllm.backends.layout import PER_LAYER_INPUT
+from axllm.backends.layout import CACHES, PER_LAYER_INPUT
 from axllm.backends.stack import Call
-from axllm.backends.wiring import CACHES, Binding
+from axllm.backends.wiring import Binding
 from axllm.tensors import BF16
 
 Execute = Callable[[Block, int, Binding, int], None]  # runs and times a layer on so many rows

@@ -5,12 +5,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from axllm.backends.drivers.base import aligned
-from axllm.backends.layout import PER_LAYER_INPUT, Layout
+from axllm.backends.layout import CACHE_OUTPUTS, CACHES, PER_LAYER_INPUT, Layout
 from axllm.backends.stack import POST
 from axllm.model.signature import Signature
-
-CACHES = ("K_cache", "V_cache")
-CACHE_OUTPUTS = ("K_cache_out", "V_cache_out")
 
 
 class Binding(NamedTuple):

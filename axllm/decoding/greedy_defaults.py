@@ -18,9 +18,7 @@ def greedy_defaults(given: Mapping[str, Any], options: Options) -> list[str]:
     """The defaults, such as "top_k=1", that make every reply the same although the request asks for variety."""
     named = {name for name in _IS_GREEDY if given.get(name) is not None}
     greedy = [name for name, is_greedy in _IS_GREEDY.items() if is_greedy(getattr(options, name))]
-    # Clients send values such as top_p=1 without meaning anything by them.
-    asks = {"temperature": True, "top_k": options.top_k > 1, "top_p": options.top_p < 1, "min_p": options.min_p > 0}
-    wants_variety = any(asks[name] for name in named) or options.width > 1
+    wants_variety = "temperature" in named or named & options.filters or options.width > 1
     if not wants_variety or options.beam_width or named.intersection(greedy):
         return []
     return [f"{name}={getattr(options, name):g}" for name in greedy]

@@ -18,14 +18,13 @@ _BIAS = Parameter(float, None, -math.inf, 1e9)
 
 def check_options(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Options:
     """None means the default. Asking for top-k, top-p or min-p turns a greedy default into sampling."""
-    for name in given.keys() - OPTION_NAMES:
+    if unknown := [name for name in given if name not in OPTION_NAMES]:
+        name = unknown[0]
         close = difflib.get_close_matches(str(name), OPTION_NAMES, 1)
         raise InputError(f"Unknown option {name!r:.60}." + (f" Did you mean '{close[0]}'?" if close else ""))
     given = {name: value for name, value in given.items() if value is not None}
     options = Options(**{name: _check(name, value) for name, value in {**defaults, **given}.items()})
-    # Clients send values such as top_p=1 without meaning anything by them.
-    narrows = {"top_k": options.top_k > 1, "top_p": options.top_p < 1, "min_p": options.min_p > 0}
-    if any(map(narrows.get, given)) and "temperature" not in given and not options.temperature:
+    if options.filters.intersection(given) and "temperature" not in given and not options.temperature:
         options = replace(options, temperature=1.0)
     if options.constrained and "enable_thinking" not in given:
         options = replace(options, enable_thinking=False)  # else the template invites a thought before the JSON

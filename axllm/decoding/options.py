@@ -56,6 +56,12 @@ class Options:
         return self.beam_width or self.best_of or self.n
 
     @property
+    def filters(self) -> set[str]:
+        """The names of those that narrow the choice. Clients send top_p=1 and the like, and mean nothing by it."""
+        narrows = {"top_k": self.top_k > 1, "top_p": self.top_p < 1, "min_p": self.min_p > 0}
+        return {name for name in narrows if narrows[name]}
+
+    @property
     def may_call_tools(self) -> bool:
         return bool(self.tools) and self.tool_choice != "none"
 

@@ -32,7 +32,7 @@ def read_tokens(runner: Runner, slot: Slot, tokens: list[int], chunk: PassShape 
             runner.run(runner.costs.decode(slot.history), [Segment(slot, [token])], slot.history)
 
 
-def layer_outputs(stack: Stack, run: Callable[[], None]) -> list[Array]:
+def layer_outputs(stack: Stack, run: Callable[[], object]) -> list[Array]:
     """For each layer that `run` reaches, its output rows from all of the passes."""
     outputs: dict[int, list[Array]] = defaultdict(list)
     stack.tap = lambda layer, rows: outputs[layer].append(rows.copy())

@@ -70,8 +70,7 @@ def _advance(runner: Runner, slot: Slot, tokens: list[int], chunk: PassShape | N
 def _start(runner: Runner, tokens: list[int], chunk: PassShape | None) -> Slot:
     """Read tokens from a blank state: in one chunk, or else one by one."""
     slot = runner.new_slot()
-    runner.states.hand_over()
-    runner.stack.write_state(None)
+    runner.states.start_blank()
     for piece in [tokens] if chunk else [[token] for token in tokens]:
         _advance(runner, slot, piece, chunk)
     return slot

@@ -8,6 +8,7 @@ import numpy as np
 
 from axllm.backends.layout import PassShape
 from axllm.errors import DeviceError
+from axllm.runtime.compare import layer_outputs
 from axllm.runtime.runner import CorruptCacheError, Runner
 from axllm.runtime.slot import Segment, Slot
 from axllm.tensors import Array, to_float32
@@ -52,7 +53,7 @@ def gaps_stay_hidden(runner: Runner) -> bool | None:
     pair, strangers = _test_tokens(runner)
 
     def decode(slot: Slot, tokens: list[int], first_row: int) -> Array:
-        _zero_state(runner)
+        runner.states.start_blank()  # so that the strangers reach the pair through attention alone
         for row, token in enumerate(tokens, first_row):
             result = _run(runner, runner.costs.decode(slot.history), [Segment(slot, [token])], row)
         return result
@@ -73,7 +74,7 @@ def branches_stay_apart(runner: Runner) -> bool | None:
     pair, strangers = _test_tokens(runner)
 
     def new(tokens: list[int]) -> Segment:
-        _zero_state(runner)
+        runner.states.start_blank()
         return Segment(runner.new_slot(runner.adapter), tokens)
 
     alone = _run(runner, first, [new(pair)], 0)
@@ -84,7 +85,7 @@ def branches_stay_apart(runner: Runner) -> bool | None:
         outcomes.append(_mask_works(alone, masked, unmasked))
     if later := runner.costs.chunk(3):  # again, with the strangers among the cache rows
         _run(runner, first, [crowd := new(strangers)], 0)
-        _zero_state(runner)
+        runner.states.start_blank()
         unmasked = _run(runner, later, [Segment(crowd.slot, pair)], 2)
         _run(runner, first, [opening := new(pair[:1])], 2)
         masked = _run(runner, later, [Segment(opening.slot, pair[1:])], 3)
@@ -98,22 +99,11 @@ def _test_tokens(runner: Runner) -> tuple[list[int], list[int]]:
     return tokens[:2], tokens[2:]
 
 
-def _zero_state(runner: Runner) -> None:
-    """So that the strangers reach the tokens under test through attention alone."""
-    if runner.states.in_use:
-        runner.states.hand_over()
-        runner.stack.write_state(None)
-
-
 def _run(runner: Runner, shape: PassShape, segments: list[Segment], first_row: int) -> Array:
     """What the first attention layer makes of the last token. Deeper down, rounding would drown a mask's effect."""
-    outputs: list[Array] = []
-    runner.stack.tap = lambda layer, rows: outputs.append(rows[-1])
-    try:
-        runner.run(shape, segments, first_row, depth=runner.layout.kv_layers[0] + 1)
-    finally:
-        runner.stack.tap = None
-    result = to_float32(outputs[-1])
+    depth = runner.layout.kv_layers[0] + 1
+    outputs = layer_outputs(runner.stack, lambda: runner.run(shape, segments, first_row, depth))
+    result = to_float32(outputs[-1][-1])
     if not np.isfinite(result).all():  # another request's NaN, which says nothing about masks
         raise DeviceError("The model computed NaN.")
     return result

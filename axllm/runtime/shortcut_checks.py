@@ -57,9 +57,7 @@ def _rows_after_two_steps(runner: Runner, tokens: list[int]) -> list[Array]:
         marks = np.resize(np.arange(_MARK, _MARK + 251, dtype=np.uint16), shape).view(BF16)
         for start in starts:
             stack.write_rows(layer, start, marks)
-    if layout.recurrent_layers:
-        runner.states.hand_over()
-        stack.write_state(None)
+    runner.states.start_blank()
     slot, last_odd_row = runner.new_slot(), layout.limit // 2 * 2 - 1
     for token, row in zip(tokens, (3, last_odd_row), strict=False):
         runner.run(runner.costs.decode(slot.history), [Segment(slot, [token])], row, depth=layers[-1] + 1)

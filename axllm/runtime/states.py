@@ -93,10 +93,12 @@ class RecurrentStates:
         self._stack.undo_state()
         self._on_device = _Prefix.of(slot)
 
-    def hand_over(self) -> None:
-        """The caller is about to overwrite the device's state with one that belongs to no slot."""
-        self._save_for_others(None)
-        self._on_device = None
+    def start_blank(self) -> None:
+        """Give the device the state before any token, for a check whose passes belong to no slot."""
+        if self.in_use:
+            self._save_for_others(None)
+            self._on_device = None
+            self._stack.write_state(None)
 
     def keep(self, slot: Slot, state: State | None = None) -> None:
         """Snapshot the slot's end for later prompts. `state` is its state, if that is not on the device."""
