@@ -117,6 +117,17 @@ def test_text_ids_and_embeddings_are_the_same_prompt(llm):
         assert llm.generate(prompt, max_tokens=1).token_ids == [logits[: tiny.TOKENS].argmax()]
 
 
+def test_a_text_far_beyond_the_context_can_be_counted_embedded_and_trimmed(checkpoint):
+    text = "".join(f"the old ferry {number} 渡\n" for number in range(2000))
+    ids = tiny.tokenizer().encode(text).ids
+    with LLM(checkpoint, groups="64:255:0,64,128,192", weights="") as llm:
+        assert len(llm.embed(text)) == len(ids)
+        assert len(llm.render(user(text))) == len(ids) + len(llm.render(user("x"))) - 1
+        assert len(llm.render(user("x") * 300)) > 300
+        assert llm.generate(text, trim=True, **X).usage.prompt_tokens == 252
+        assert llm.generate(ids[-252:], **X).usage.cached_tokens >= 251
+
+
 def test_streams_threads_and_asyncio(llm):
     async def read():
         return "".join([chunk.text async for chunk in llm.chat(user("Hello"), stream=True, **X)])

@@ -125,7 +125,7 @@ class LLM(LoadedModel):
 
     def render(self, messages: Messages, **options: Any) -> list[int]:
         """The token ids of the prompt that `chat` would run with these options."""
-        return self._requests.fit(messages, self._requests.options(options))[0].ids
+        return self._requests.render(messages, self._requests.options(options)).ids
 
     def embed(self, prompt: str | Sequence[int]) -> Array:
         """The float32 embedding rows of text or ids, to join with an encoder's rows for `generate`.
@@ -154,6 +154,7 @@ class LLM(LoadedModel):
 
         The examples may hold pictures.
         """
+        check_callbacks(progress, None)
         checked = self._requests.options({"tools": tools, **options})
         examples = check_messages(messages) if messages else []
         if system is not None and count_instructions(examples):

@@ -39,17 +39,19 @@ class PromptBuilder:
         self._tokenizer, self.template, self._runner, self._reader = tokenizer, template, runner, reader
         self.limit = runner.layout.limit
 
-    def render(self, messages: list[Message], options: Options) -> Rendered:
-        if len(messages) > self.limit:  # each takes a token, and some templates take quadratic time
+    def render(self, messages: list[Message], options: Options, *, any_length: bool = False) -> Rendered:
+        """A chat that is far too long raises as soon as that is certain, unless its caller wants `any_length`."""
+        if len(messages) > self.limit and not any_length:  # each takes a token, and some templates take quadratic time
             raise ContextOverflowError(len(messages), self.limit, exact=False)
+        encode = self._encode if any_length else self._encode_unless_oversized
         parts = _picture_parts(messages)
         marks = self._pictures().marks if parts else {}
         text = self.template.render(messages, options.tools, options.enable_thinking, marks=marks)
         if not parts:
-            return Rendered(text, self._encode(text))
+            return Rendered(text, encode(text))
         reader = self._pictures()
         text, tiles = reader.expand(text, parts)
-        ids, placed = reader.place(self._encode(text), tiles)
+        ids, placed = reader.place(encode(text), tiles)
         reader.check_fits(len(ids), placed, sum(len(pictures_of(message)) for message in messages))
         return Rendered(text, ids, placed)
 
@@ -113,14 +115,23 @@ class PromptBuilder:
         """Drop the encoder's recent outputs, for a benchmark."""
         self._pictures().forget()
 
+    def ids_to_run(self, prompt: Any, room: int | None) -> list[int]:
+        """With `room`, only so many last tokens. Of an oversized text, no more is tokenised than it takes."""
+        if isinstance(prompt, str) and room is None:
+            return self._encode_unless_oversized(prompt, add_special_tokens=True)
+        if isinstance(prompt, str):
+            prompt = enough_of(self._tokenizer, prompt, self.limit, from_end=True)
+        return _last(self.ids(prompt), room)
+
     def ids(self, prompt: Any) -> list[int]:
+        """Of text or token ids, however many."""
         if isinstance(prompt, str):
             return self._encode(prompt, add_special_tokens=True)
         if not are_token_ids(prompt):
             raise InputError("A prompt must be text, a list of token ids, or an array of embedding rows.")
         return self._known([int(token) for token in prompt])
 
-    def rows(self, prompt: Array) -> Array:
+    def rows_to_run(self, prompt: Array, room: int | None) -> Array:
         hidden = self._runner.layout.hidden
         rows = prompt[0] if prompt.ndim == 3 and len(prompt) == 1 else prompt
         if rows.ndim != 2 or rows.shape[1] != hidden or not (rows.dtype.kind == "f" or rows.dtype == BF16):
@@ -129,16 +140,19 @@ class PromptBuilder:
             )
         if not (np.abs(rows.astype(np.float64)) < 3e38).all():
             raise InputError("The embedding rows hold NaN or infinite values.")
-        return rows.astype(np.float32)
+        return _last(rows, room).astype(np.float32)
 
     def _pictures(self) -> PictureReader:
         if isinstance(self._reader, str):
             raise InputError(self._reader)
         return self._reader
 
-    def _encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+    def _encode_unless_oversized(self, text: str, add_special_tokens: bool = False) -> list[int]:
         if len(enough_of(self._tokenizer, text, self.limit)) < len(text):
             raise ContextOverflowError(self.limit + 1, self.limit, exact=False)
+        return self._encode(text, add_special_tokens)
+
+    def _encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         return self._known(self._tokenizer.encode(text, add_special_tokens=add_special_tokens))
 
     def _known(self, ids: list[int]) -> list[int]:
@@ -146,6 +160,10 @@ class PromptBuilder:
         if ids and not 0 <= min(ids) <= max(ids) < rows:
             raise InputError(f"The prompt has a token id outside the model's vocabulary of {rows}.")
         return ids
+
+
+def _last(items: Any, count: int | None) -> Any:
+    return items if count is None else items[-count:]
 
 
 def _with_ending(content: str | list[Part], ending: str) -> str | list[Part]:

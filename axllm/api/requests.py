@@ -113,9 +113,10 @@ class RequestBuilder:
         """Whether a reply with these options may think first."""
         return self.prompts.template.thinks_by_default if options.enable_thinking is None else options.enable_thinking
 
-    def fit(self, messages: Any, options: Options) -> tuple[Rendered, int]:
-        """A chat, trimmed if that is asked for, and how many messages were dropped."""
-        return self._fit(self.with_system(check_messages(messages)), options)
+    def render(self, messages: Any, options: Options) -> Rendered:
+        """Callers count a chat's tokens with this, so its text need not fit in the context."""
+        checked = self.with_system(check_messages(messages))
+        return self._fit(checked, options)[0] if options.trim else self.prompts.render(checked, options, any_length=True)
 
     def chat(self, messages: Any, options: Options) -> Request:
         checked = self.with_system(check_messages(messages))
@@ -147,9 +148,9 @@ class RequestBuilder:
             raise InputError("tools need the chat template. Use chat(), not generate().")
         room = room_for_prompt(self._limit, options) if options.trim else None
         if isinstance(prompt, np.ndarray) and prompt.ndim > 1:
-            checked = Prompt.from_embeddings(_last(self.prompts.rows(prompt), room))
+            checked = Prompt.from_embeddings(self.prompts.rows_to_run(prompt, room))
         else:
-            checked = Prompt.from_ids(_last(self.prompts.ids(prompt), room))
+            checked = Prompt.from_ids(self.prompts.ids_to_run(prompt, room))
             if self._runner.states.in_use:  # for a repeat, or a longer prompt whose last word splits differently
                 checked = replace(checked, checkpoints=(len(checked) - 1,))
         request = self._request(checked, options, in_thought=False)
@@ -161,6 +162,7 @@ class RequestBuilder:
         return with_system(messages, self._model.system_prompt)
 
     def _fit(self, messages: list[Message], options: Options) -> tuple[Rendered, int]:
+        """The chat, trimmed if that is asked for, and how many messages were dropped."""
         return trim(self.prompts, messages, options) if options.trim else (self.prompts.render(messages, options), 0)
 
     def _request(self, prompt: Prompt, options: Options, in_thought: bool) -> Request:
@@ -181,7 +183,3 @@ class RequestBuilder:
         if options.constrained:
             request.constraint = self._grammars.compile(options, self._format, in_thought)
         return request
-
-
-def _last(items: Any, count: int | None) -> Any:
-    return items if count is None else items[-count:]

@@ -49,6 +49,8 @@ class Settings:
     adapters: Mapping[str, PathLike] | None = declare(None, object, None)
 
     def __post_init__(self) -> None:
+        if self.weights == "":  # as an unset variable gives it
+            self.weights = None
         for name, parameter in SETTINGS.items():
             value = getattr(self, name)
             if parameter.kind is bool:

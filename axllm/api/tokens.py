@@ -17,21 +17,23 @@ _ALWAYS_WHOLE = 4 * _PIECE
 _TOKENS_PER_CUT = 64  # a cut adds no more than this, even through a word or a control token
 
 
-def enough_of(tokenizer: Tokenizer, text: str, limit: int) -> str:
-    """The text, or a start of it that already has more than `limit` tokens. The rest is never tokenised."""
+def enough_of(tokenizer: Tokenizer, text: str, limit: int, *, from_end: bool = False) -> str:
+    """The text, or a start (or end) of it that already has more than `limit` tokens. The rest is never tokenised."""
     if len(text) <= _ALWAYS_WHOLE:
         return text
     most_characters, tokens = max(limit * _CHARACTERS_PER_TOKEN, 2 * _ALWAYS_WHOLE), 0
-    for start in range(0, len(text), _PIECE):
-        if start >= most_characters:
+    for done in range(0, len(text), _PIECE):
+        if done >= most_characters:
             raise InputError(
                 f"The text has {len(text):,} characters, and this context takes at most {most_characters:,}. "
                 "Remove its long runs of white space or of one mark."
             )
-        piece = text[start : start + _PIECE].encode(errors="replace").decode()  # `encode` reports bad Unicode later
+        part = text[-(done + _PIECE) :] if from_end else text[: done + _PIECE]
+        piece = part[: len(part) - done] if from_end else part[done:]
+        piece = piece.encode(errors="replace").decode()  # `encode` reports bad Unicode later
         tokens += len(tokenizer.encode(piece)) - _TOKENS_PER_CUT
         if tokens > limit:
-            return text[: start + _PIECE]
+            return part
     return text
 
 
