@@ -37,7 +37,7 @@ class ChoiceWriter:
 
     def _new_stream(self) -> ReplyStream:
         request, options = self._request, self._request.options
-        template_space = request.reply_format.leading_space and not self.constraint  # a grammar's space is content
+        template_space = request.reply_format.leading_space and not options.constrained  # a grammar's space is content
         return ReplyStream(
             options.stop,
             request.reply_format,
@@ -46,7 +46,7 @@ class ChoiceWriter:
             thinking=request.in_thought,
             strip_space=request.chat and (request.tokenizer.strips_first_space or template_space),
             parallel=options.parallel_tool_calls and request.reply_format.parallel,
-            enforced=bool(self.constraint),
+            enforced=options.constrained,
             required=options.must_call_tool,
         )
 
@@ -73,8 +73,8 @@ class ChoiceWriter:
             self._stream.push(self._bytes(token), may_stop=length >= self._request.options.min_tokens, last=False)
 
     def restrict(self, scores: Array) -> None:
-        """Apply penalties and the grammar, in place. The grammar alone decides when its text ends."""
-        self._sampler.adjust(scores, self.tokens, may_hold_back_end=not self.constraint)
+        """Apply penalties and the grammar, in place. A grammar of the whole answer alone decides when it ends."""
+        self._sampler.adjust(scores, self.tokens, may_hold_back_end=not self._request.options.constrained)
         if self.constraint:
             self.constraint.mask(scores)
         if ending := self._ending_of_thought():
@@ -122,7 +122,7 @@ class ChoiceWriter:
         elif self._thought_left and self._stream.thinking:
             self._thought_left -= 1
         is_end = token in request.stop_ids
-        ends = is_end and not (options.ignore_eos and not self.constraint)
+        ends = is_end and not (options.ignore_eos and not options.constrained)
         if self.constraint:
             self.constraint.note(token)
             ends = ends or self.constraint.complete  # no need for a pass that can only yield the end token

@@ -71,7 +71,12 @@ class Options:
 
     @property
     def constrained(self) -> bool:
+        """Whether a grammar shapes the whole answer."""
         return self.json_schema is not None or self.must_call_tool
+
+    @property
+    def has_strict_tools(self) -> bool:
+        return self.may_call_tools and any(tool["function"].get("strict") for tool in self.tools or ())
 
 
 OPTIONS = parameters_of(Options)
