@@ -116,7 +116,9 @@ class RequestBuilder:
     def render(self, messages: Any, options: Options) -> Rendered:
         """Callers count a chat's tokens with this, so its text need not fit in the context."""
         checked = self.with_system(check_messages(messages))
-        return self._fit(checked, options)[0] if options.trim else self.prompts.render(checked, options, any_length=True)
+        if options.trim:
+            return trim(self.prompts, checked, options)[0]
+        return self.prompts.render(checked, options, any_length=True)
 
     def chat(self, messages: Any, options: Options) -> Request:
         checked = self.with_system(check_messages(messages))
