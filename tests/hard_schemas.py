@@ -48,7 +48,7 @@ REFUSED = {
     "ring": (chain(3000, last=ref("d0")), "levels deep"),
     "chain of arrays": (chain(200, lambda x: nest(8, lambda y: {"items": y}, x)), "levels deep"),
     "chain of anchors": (_anchors(3000), "levels deep"),
-    "chain under an id": (_of(chain(3000) | {"$id": "inner"}), "cannot be followed"),
+    "chain under an id": (_of(chain(3000) | {"$id": "inner"}), "levels deep"),
     "nesting": (nest(200, lambda x: {"items": x}, {}), "nested deeper"),
     "doubling": (chain(40, _doubling, record({})), "20,000 parts"),
     "doubling allOf": (chain(40, lambda x: {"allOf": [x, x]}), "20,000 parts"),

@@ -16,7 +16,8 @@ from axllm.tensors import Array
 from axllm.text.grammar_rules import Rules, without
 from axllm.text.json_grammar import json_value
 from axllm.text.reply_formats import ReplyFormat
-from axllm.text.schema_forms import COMBINING, normalised
+from axllm.text.schema_choices import type_names
+from axllm.text.schema_forms import COMBINING, enforceable
 from axllm.text.schema_limits import MALFORMED, SchemaBudget, naming_tool, refusal
 from axllm.text.tokenizer import Tokenizer
 
@@ -31,7 +32,7 @@ _REASONS = {  # by what llguidance says; its own advice is for those who write g
     "backreferences": "a 'pattern' refers back to a group, which is not supported",
     "regex parse error": "a 'pattern' is not a valid regular expression",
     "oneOf constraints": "the choices of a 'oneOf' may overlap. Give each its own 'const' tag, or use 'anyOf'",
-    r'Unimplemented keys: \["([$\w]+)': r"the keyword '\1' is not supported",
+    "are not disjoint": "a key may match two of its 'patternProperties'",
     r"Unknown format: ([\w-]{1,60})": r"the 'format' \1 is not supported",
     "NoExtensionBias": "it allows no value",
     "ff_tokens": "it demands a value that is endless, or far too long",
@@ -187,7 +188,7 @@ class Grammars:
 
 def _json_reply(rules: Rules, schema: dict[str, Any]) -> str:
     try:
-        schema = normalised(schema)
+        schema = enforceable(schema)
         return json_value(rules, schema, schema)
     except MALFORMED as error:
         raise refusal("it is malformed, or nested too deeply") from error
@@ -212,7 +213,10 @@ def _call(rules: Rules, budget: SchemaBudget, function: dict[str, Any], reply_fo
     name, schema = function["name"], function.get("parameters") or {"properties": {}}
     with naming_tool(name):
         budget.spend(schema)
-        schema = {"type": "object"} | normalised(schema)
+        schema = enforceable(schema)
+        if "object" not in type_names(schema):
+            raise refusal("the 'type' of a tool's parameters must be 'object'")
+        schema["type"] = "object"
         if _lists_its_arguments(schema):  # others would only break the call
             schema = {"additionalProperties": False} | schema
         return reply_format.grammar(rules, name, schema)

@@ -1,116 +1,120 @@
 """Give a call's arguments the types that the tool's schema asks for."""
 
 import ast
-from collections.abc import Iterator
+import json
 from contextlib import suppress
 from typing import Any
 
+from axllm.errors import InputError
 from axllm.files import parse_json
+from axllm.text.schema_choices import Merger, has_type, single_types, within_bounds
+from axllm.text.schema_forms import normalised
+from axllm.text.schema_limits import MALFORMED
+from axllm.text.schema_references import Schema
 
-Schema = dict[str, Any]
-
-JSON_TYPES = {
-    type(None): "null",
-    bool: "boolean",
-    int: "integer",
-    float: "number",
-    str: "string",
-    list: "array",
-    dict: "object",
-}
+_BLANKS = " \t\r\n"  # as in JSON
 _PYTHON_WORDS = {"True": True, "False": False, "None": None}
+_ANY_VALUE = list(single_types({}))
 
 
 class Bare(str):
     """A value written without quotes, so that only the schema tells whether it is a string."""
 
 
-def alternatives(schema: Any, root: Schema, seen: set[str] | None = None) -> Iterator[Schema]:
-    """The schema as a choice of schemas that each have at most one type, and no reference or choice on top."""
-    seen = set() if seen is None else seen
-    if not isinstance(schema, dict):
-        yield from [] if schema is False else [{}]
-        return
+class ArgumentTypes:
+    """Of one tool. Its schema may be malformed, or one that could not be enforced."""
 
-    def each(keyword: str, choices: list[Any]) -> Iterator[Schema]:
-        rest = {key: value for key, value in schema.items() if key != keyword}
-        for choice in choices:
-            yield from alternatives(_merge(rest, choice) if isinstance(choice, dict) else choice, root, seen)
+    def __init__(self, schema: Schema, *, enforced: bool) -> None:
+        """Arguments that a grammar has `enforced` are valid as they are written, so only bare text is given a type."""
+        self._root: Schema = {}
+        with suppress(*MALFORMED):
+            self._root = normalised(schema)
+        self._enforced, self._merger = enforced, Merger(exact=False)
+        self._known: dict[int, list[Schema]] = {}  # by the id() of the root, or of a part of a choice in here
 
-    choice = next((key for key in ("anyOf", "oneOf") if isinstance(schema.get(key), list)), None)
-    if isinstance(reference := schema.get("$ref"), str) and (target := _follow(reference, root)) is not None:
-        if reference not in seen:
-            seen.add(reference)
-            yield from each("$ref", [target])
-    elif choice:
-        yield from each(choice, schema[choice])
-    elif isinstance(schema.get("allOf"), list) and len(schema["allOf"]) == 1:
-        yield from each("allOf", schema["allOf"])
-    elif isinstance(schema.get("enum"), list):
-        yield from ({"type": JSON_TYPES[type(value)], "const": value} for value in schema["enum"])
-    elif "const" in schema:
-        yield {"type": JSON_TYPES[type(schema["const"])], "const": schema["const"]}
-    elif isinstance(schema.get("type"), list):
-        yield from (schema | {"type": name} for name in schema["type"])
-    else:
-        yield {"type": "object"} | schema if "properties" in schema else schema
+    def __deepcopy__(self, memo: object) -> "ArgumentTypes":
+        """Beams share it. In a copy, the keys of `_known` would mean other objects."""
+        return self
 
+    def convert(self, arguments: dict[str, Any]) -> Any:
+        """A value that cannot have its schema's type stays as the model wrote it."""
+        return self._typed(arguments, [self._root])
 
-def _merge(outer: Schema, inner: Schema) -> Schema:
-    merged = outer | inner
-    if isinstance(outer.get("properties"), dict) and isinstance(inner.get("properties"), dict):
-        merged["properties"] = outer["properties"] | inner["properties"]
-    if isinstance(outer.get("required"), list) and isinstance(inner.get("required"), list):
-        merged["required"] = outer["required"] + inner["required"]
-    return merged
+    def _typed(self, value: Any, schemas: list[Any]) -> Any:
+        choices = [choice for schema in schemas for choice in self._choices(schema)] or _ANY_VALUE
+        if isinstance(value, Bare) or not self._enforced:
+            value = _converted(value, choices)
+        if isinstance(value, dict):
+            objects = [choice for choice in choices if choice["type"] == "object"]
+            return {key: self._typed(item, _members(objects, key)) for key, item in value.items()}
+        if isinstance(value, list):
+            arrays = [choice for choice in choices if choice["type"] == "array"]
+            return [self._typed(item, [_item(x, index) for x in arrays]) for index, item in enumerate(value)]
+        return value
 
-
-def _follow(reference: str, root: Schema) -> Any:
-    start, *steps = reference.split("/")
-    target: Any = root if start == "#" else None
-    for step in steps:
-        target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
-    return target
+    def _choices(self, schema: Any) -> list[Schema]:
+        """Each has one type."""
+        if id(schema) not in self._known:
+            self._known[id(schema)] = _ANY_VALUE
+            with suppress(InputError, *MALFORMED):
+                merged = self._merger.choices(schema, self._root)
+                self._known[id(schema)] = [single for choice in merged for single in single_types(choice)]
+        return self._known[id(schema)]
 
 
-def typed(value: Any, schema: Any, root: Schema) -> Any:
-    """A value that cannot have its schema's type stays as the model wrote it."""
-    choices = list(alternatives(schema, root))
+def _members(objects: list[Schema], key: str) -> list[Any]:
+    """The schemas that this key's value may have. An object that takes any value for it says nothing."""
+    schemas = []
+    for choice in objects:
+        declared, by_pattern = choice.get("properties"), choice.get("patternProperties")
+        if isinstance(declared, dict) and key in declared:
+            schemas.append(declared[key])
+        elif isinstance(by_pattern, dict):
+            schemas += [*by_pattern.values(), choice.get("additionalProperties", True)]
+        elif isinstance(choice.get("additionalProperties"), dict):
+            schemas.append(choice["additionalProperties"])
+    return schemas
+
+
+def _item(array: Schema, index: int) -> Any:
+    first = array.get("prefixItems")
+    return first[index] if isinstance(first, list) and index < len(first) else array.get("items", True)
+
+
+def _converted(value: Any, choices: list[Schema]) -> Any:
     if isinstance(value, str):
         value = _from_text(value, choices)
-    elif type(value) in (int, float) and _allows(choices, str(value)) and not _allows(choices, value):
-        return str(value)
-    if isinstance(value, dict):
-        return {key: typed(item, _member(choices, key), root) for key, item in value.items()}
-    if isinstance(value, list):
-        items = {"anyOf": [choice.get("items") for choice in choices if choice.get("type") == "array"]}
-        return [typed(item, items, root) for item in value]
-    if isinstance(value, float) and value.is_integer() and not _allows(choices, value) and _allows(choices, int(value)):
+    elif type(value) in (int, float, bool) and not _fitting(value, choices) and _fitting(json.dumps(value), choices):
+        return json.dumps(value)
+    if isinstance(value, float) and {choice["type"] for choice in _fitting(value, choices)} == {"integer"}:
         return int(value)
     return value
 
 
-def _member(choices: list[Schema], key: str) -> Schema:
-    named = [x["properties"][key] for x in choices if isinstance(x.get("properties"), dict) and key in x["properties"]]
-    return {"anyOf": named or [choice.get("additionalProperties") for choice in choices]}
-
-
-def _allows(choices: list[Schema], value: Any) -> bool:
-    name = JSON_TYPES.get(type(value))
-    names = (name, "number") if name == "integer" else (name,)
-    of_type = [choice for choice in choices if choice.get("type", name) in names]
-    return not choices or any("const" not in choice or choice["const"] == value for choice in of_type)
+def _fitting(value: Any, choices: list[Schema]) -> list[Schema]:
+    """The choices that have this value's type, and no other constant."""
+    return [x for x in choices if has_type(value, x["type"]) and x.get("const", value) == value]
 
 
 def _from_text(written: str, choices: list[Schema]) -> Any:
     text = str(written)
-    if _allows(choices, text) and (not isinstance(written, Bare) or any(x.get("const") == text for x in choices)):
+    as_text = _fitting(text, choices)
+    if as_text and (not isinstance(written, Bare) or any("const" in choice for choice in as_text)):
         return text
-    with suppress(ValueError):
-        value = _literal(text.strip())
-        whole = isinstance(value, float) and value.is_integer() and _allows(choices, int(value))
-        if not isinstance(value, str) and (whole or _allows(choices, value)):
-            return value
+    if (value := other_reading(text)) is text:
+        return text
+    as_value = _fitting(value, choices)
+    if as_text:  # text that is valid must not become a number that is not
+        as_value = [choice for choice in as_value if within_bounds(value, choice)]
+    return value if as_value else text
+
+
+def other_reading(text: str) -> Any:
+    """The value that the text spells, if that is not a string. Otherwise the text itself."""
+    with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        value = _literal(text.strip(_BLANKS))
+        if not isinstance(value, str | tuple):
+            return parse_json(json.dumps(value, allow_nan=False))  # no infinity, and none of Python's other types
     return text
 
 
@@ -118,14 +122,9 @@ def _literal(text: str) -> Any:
     """JSON, or Python's spelling, which is how templates print a value that they do not pass to `tojson`."""
     if text in _PYTHON_WORDS:
         return _PYTHON_WORDS[text]
-    if text in ("NaN", "Infinity", "-Infinity"):
-        raise ValueError("not a JSON number")
     try:
         return parse_json(text)
     except ValueError:
         if not text.startswith(("[", "{")):
             raise
-    try:
-        return ast.literal_eval(text)
-    except (SyntaxError, TypeError, MemoryError, RecursionError) as error:
-        raise ValueError("not a literal") from error
+    return ast.literal_eval(text)

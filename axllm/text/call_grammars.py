@@ -6,34 +6,23 @@ on the way is refused.
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from axllm.text import patterns
-from axllm.text.argument_types import Schema, alternatives
+from axllm.text.argument_types import other_reading
 from axllm.text.grammar_rules import ANY, Rules, counts, none_of, quoted, without
-from axllm.text.json_grammar import ALL_TYPES, json_value, member_schemas
+from axllm.text.json_grammar import json_value, member_schemas
+from axllm.text.schema_choices import member_schema, single_types
 from axllm.text.schema_forms import COMBINING
 from axllm.text.schema_limits import refusal
+from axllm.text.schema_references import Schema
 from axllm.text.tokenizer import END_TOOL_CALL, GEMMA_CALL, GEMMA_END_CALL, GEMMA_QUOTE, TOOL_CALL
 
 _MOST_COUNTED = 16  # characters
-_UNSUPPORTED = {
-    *("not", "if", "contains", "prefixItems", "uniqueItems", "unevaluatedItems"),
-    *("patternProperties", "propertyNames", "minProperties", "maxProperties", "unevaluatedProperties"),
-    *("dependencies", "dependentRequired", "dependentSchemas"),
-}
-_DATE = "[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])"
-_TIME = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]+)?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
-_STRING_FORMATS = {
-    "date": _DATE,
-    "time": _TIME,
-    "date-time": f"{_DATE}T{_TIME}",
-    "uuid": "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
-    "email": r"[a-zA-Z0-9_+-]+(\.[a-zA-Z0-9_+-]+)*@[a-zA-Z0-9-]+(\.[a-zA-Z0-9-]+)+",
-    "uri": "[a-zA-Z][a-zA-Z0-9+.-]*:[!#-;=?-Z_a-z~]+",
-}
 _PYTHON_WORDS = {"boolean": (True, False), "null": (None,)}
+_BRACKETS = {"array": r"\[", "object": r"\{"}
+_GEMMA_PLAIN_KEY = re.compile(r"[^:{}<\s]([^:{}<]*[^:{}<\s])?")
 
 _Key = str | list[str]  # a list stands for any key that is not in it
 
@@ -55,10 +44,12 @@ def qwen_xml_call(rules: Rules, name: str, schema: Schema) -> str:
     def parameter(key: _Key, value: Any) -> str:
         end = "\n</parameter>\n"
         values = _xml_values(rules, value, schema, end, without("</parameter>", TOOL_CALL, END_TOOL_CALL))
-        return f"{_key(rules, '<parameter=', key, '>' + chr(10))} {rules.either(values)}"
+        head = _key(rules, "<parameter=", key, ">\n")
+        return f"{head} {rules.either(values)}"
 
+    _check_name(name, ">\n")
     head, tail = rules.markup(f"{TOOL_CALL}\n<function={name}>\n"), rules.markup(f"</function>\n{END_TOOL_CALL}")
-    return f"{head} {rules.either(_members(rules, x, parameter) for x in _choices(rules, schema, schema))} {tail}"
+    return f"{head} {_xml_arguments(rules, schema, parameter)} {tail}"
 
 
 def minicpm_call(rules: Rules, name: str, schema: Schema) -> str:
@@ -70,8 +61,9 @@ def minicpm_call(rules: Rules, name: str, schema: Schema) -> str:
         head = _key(rules, '<param name="', key, '">')
         return f"{head} {rules.either(values)}"
 
+    _check_name(name, '"\n')
     head, tail = rules.markup(f'<function name="{name}">'), rules.markup("</function>")
-    return f"{head} {rules.either(_members(rules, x, parameter) for x in _choices(rules, schema, schema))} {tail}"
+    return f"{head} {_xml_arguments(rules, schema, parameter)} {tail}"
 
 
 def gemma_call(rules: Rules, name: str, schema: Schema) -> str:
@@ -80,86 +72,123 @@ def gemma_call(rules: Rules, name: str, schema: Schema) -> str:
         return rules.once(key, lambda: rules.either(map(of_one_type, _choices(rules, part, schema))))
 
     def member(key: _Key, part: Any) -> str:
+        if isinstance(key, str) and not _GEMMA_PLAIN_KEY.fullmatch(key):
+            return f"{rules.markup(f'{GEMMA_QUOTE}{key}{GEMMA_QUOTE}:')} {value(part)}"
         return f"{_key(rules, '', key, ':')} {value(part)}"
 
     def of_one_type(choice: Schema) -> str:
         if choice["type"] == "string":
             return f"{rules.markup(GEMMA_QUOTE)} {rules.text_then(_string(choice, without(GEMMA_QUOTE)), GEMMA_QUOTE)}"
-        if choice["type"] not in ("object", "array"):
-            return rules.json(choice)
-        _refuse(choice, {*_UNSUPPORTED, "const"})
         if choice["type"] == "array":
-            return f'"[" {rules.items(value(choice.get("items", True)), choice, quoted(","))} "]"'
-        in_template_order = dict(sorted(choice.get("properties", {}).items(), key=lambda item: item[0].lower()))
-        ordered = choice | {"properties": in_template_order} if in_template_order else choice
-        return f'"{{" {_members(rules, ordered, member, quoted(","))} "}}"'
+            _refuse(choice, {"const"})
+            return f'"[" {rules.items(choice, value, quoted(","))} "]"'
+        if choice["type"] == "object":
+            in_template_order = dict(sorted(choice.get("properties", {}).items(), key=lambda item: item[0].lower()))
+            ordered = choice | {"properties": in_template_order}
+            return f'"{{" {_members(rules, ordered, schema, member, quoted(","))} "}}"'
+        return rules.json(choice)
 
+    _check_name(name, "{<\n")
     return f"{rules.markup(f'{GEMMA_CALL}call:{name}')} {value(schema)} {rules.markup(GEMMA_END_CALL)}"
 
 
 def _choices(rules: Rules, schema: Any, root: Schema) -> list[Schema]:
-    """Alternatives that each have exactly one type."""
+    """Choices that each have exactly one type."""
     merged = rules.merger.choices(schema, root)
     for choice in merged:
-        _refuse(choice, COMBINING | _UNSUPPORTED if choice.keys() & {"enum", "const"} else COMBINING)
-    return [x | {"type": name} for choice in merged for x in alternatives(choice, root) for name in _types(x)]
-
-
-def _types(choice: Schema) -> Sequence[str]:
-    return [choice["type"]] if "type" in choice else ALL_TYPES
+        _refuse(choice, COMBINING)
+    return [single for choice in merged for single in single_types(choice)]
 
 
 def _refuse(schema: Schema, keywords: set[str]) -> None:
-    for keyword in sorted(schema.keys() & keywords):
-        if keyword != "uniqueItems" or schema[keyword]:
-            raise refusal(f"this model's call format cannot express '{keyword}'")
+    if found := sorted(schema.keys() & keywords):
+        raise refusal(f"this model's call format cannot express '{found[0]}'")
+
+
+def _check_name(name: str, delimiters: str) -> None:
+    if not name or set(name) & set(delimiters):
+        raise refusal(f"this model's call format cannot write {name!r:.60} as a 'name' or in 'properties'")
 
 
 def _key(rules: Rules, before: str, key: _Key, after: str) -> str:
     # `before` is a terminal of its own, or the greedy lexer would allow no other key that begins like a declared one.
     if isinstance(key, str):
+        _check_name(key, after[0] + "\n")
         return f"{rules.markup(before)} {rules.markup(key + after)}"
     # Not lazy, which would win over the same key where another choice declares it.
     other = rules.add(f"({none_of('/[A-Za-z0-9_][A-Za-z0-9_.-]*/', key)}) {quoted(after)}", "KEY")
     return f"{rules.markup(before)} {other}"
 
 
-def _members(rules: Rules, schema: Schema, member: Callable[[_Key, Any], str], comma: str = "") -> str:
-    _refuse(schema, {*_UNSUPPORTED, "const"})
+def _members(rules: Rules, schema: Schema, root: Schema, member: Callable[[_Key, Any], str], comma: str = "") -> str:
+    _refuse(schema, {"const", "patternProperties", "minProperties", "maxProperties"})
     declared, others = member_schemas(schema), schema.get("additionalProperties", True)
-    members = {key: member(key, value) for key, value in declared.items() if value is not False}
-    other = "" if others is False else rules.add(member(list(declared), others))
+    members = {key: member(key, value) for key, value in declared.items() if _choices(rules, value, root)}
+    other = rules.add(member(list(declared), others)) if _choices(rules, others, root) else ""
     return rules.members(members, schema.get("required", []), other, comma, any_order=True)
+
+
+def _xml_arguments(rules: Rules, schema: Schema, parameter: Callable[[_Key, Any], str]) -> str:
+    objects = _choices(rules, schema, schema)
+    arguments = rules.either(_members(rules, choice, schema, parameter) for choice in objects)
+    if len(objects) > 1:
+        # The empty key, which none can declare, stands for all that are not declared.
+        for key in dict.fromkeys([*(key for choice in objects for key in member_schemas(choice)), ""]):
+            demands = [member_schema(choice, key) for choice in objects]
+            _check_one_reading(key, [_choices(rules, demand, schema) for demand in demands if demand is not True])
+    return arguments
+
+
+def _check_one_reading(key: str, of_each_object: list[list[Schema]]) -> None:
+    """The reader does not know which object of an `anyOf` the model has chosen, so a text must mean the same in all."""
+    distinct = [{json.dumps(x, sort_keys=True): x for x in choices} for choices in of_each_object if choices]
+    texts = {frozenset(name for name, x in choices.items() if _may_look_like_a_value(x)) for choices in distinct}
+    values = {frozenset(name for name, x in choices.items() if x["type"] != "string") for choices in distinct}
+    if any(texts) and any(values) and (len(texts) > 1 or len(values) > 1):
+        what = f"the argument {key!r:.60}" if key else "an undeclared argument"
+        raise refusal(
+            f"the choices of an 'anyOf' or 'oneOf' give {what} different types, "
+            "which this model's call format cannot tell apart"
+        )
+
+
+def _may_look_like_a_value(choice: Schema) -> bool:
+    """Whether it allows a string that also spells something else, as "7" and "null" do."""
+    return choice["type"] == "string" and ("const" not in choice or not isinstance(other_reading(choice["const"]), str))
 
 
 def _xml_values(rules: Rules, schema: Any, root: Schema, end: str, free_text: str) -> list[str]:
     """Strings are bare, and all else is JSON."""
-    values = []
-    for choice in _choices(rules, schema, root):
+    values, choices = [], _choices(rules, schema, root)
+    # A text that spells an array or an object is read as one, so it must not get round that one's rules.
+    types = {choice["type"] for choice in choices}
+    brackets = "".join(x for name, x in _BRACKETS.items() if name in types and {"type": name} not in choices)
+    for choice in choices:
         if choice["type"] == "string":
-            values.append(rules.text_then(_string(choice, free_text), end))
+            values.append(rules.text_then(_string(choice, free_text, brackets), end))
             continue
         words = [quoted(str(x)) for x in _PYTHON_WORDS.get(choice["type"], ()) if choice.get("const", x) == x]
         values += [f"{value} {rules.markup(end)}" for value in (json_value(rules, choice, root), *words)]
     return values
 
 
-def _string(schema: Schema, free_text: str) -> str:
-    """A terminal for the schema's strings among those that the format can hold."""
-    _refuse(schema, _UNSUPPORTED)
+def _string(schema: Schema, free_text: str, brackets: str = "") -> str:
+    """A terminal for the schema's strings that the format can hold, and that begin with none of the `brackets`."""
     if schema.keys() == {"type", "const"} and not set(schema["const"]) & set("<]"):  # it cannot hold a tag
         return quoted(schema["const"])
     # With a count, ruling out whole tags makes more states than llguidance allows. Every tag starts with "<".
     terms = ["/[^<]*/" if schema.get("maxLength", 0) > _MOST_COUNTED else free_text]
     if "const" in schema:
         terms.append(quoted(schema["const"]))
+    elif brackets:
+        terms.append(rf"/\s*([^{brackets}\s](?s:.*))?/")
     if "minLength" in schema or "maxLength" in schema:
         least, most = counts(schema, "minLength", "maxLength")
         terms.append(rf"/(.|\n){{{least},{'' if most is None else most}}}/")
     if "pattern" in schema:
         terms.append(_search(schema["pattern"]))
-    if schema.get("format") in _STRING_FORMATS:
-        terms.append(f"/{_STRING_FORMATS[schema['format']]}/")
+    if schema.get("format") in patterns.FORMATS:
+        terms.append(f"/{patterns.FORMATS[schema['format']]}/")
     else:
         _refuse(schema, {"format"})
     return " & ".join(terms)

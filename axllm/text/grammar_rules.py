@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
-from axllm.text.schema_forms import Merger
+from axllm.text.schema_choices import Merger
 from axllm.text.schema_limits import SchemaBudget, refusal
 from axllm.text.tokenizer import REPLY_TAGS
 
@@ -110,13 +110,21 @@ class Rules:
             text = text.lower()
         return f"{text} {self.markup(end.removeprefix(spelled))}"
 
-    def items(self, item: str, schema: dict[str, Any], comma: str) -> str:
-        """As many as an array's schema allows."""
+    def items(self, schema: dict[str, Any], value: Callable[[Any], str], comma: str) -> str:
+        """Those that an array's schema allows. `value` writes the rule for one item's schema."""
         least, most = counts(schema, "minItems", "maxItems")
-        if most == 0:
-            return ""
-        more = "" if most == 1 else f"({comma} {item}){{{max(least - 1, 0)},{'' if most is None else most - 1}}}"
-        return f"({item} {more})" + "?" * (not least)
+        others = schema.get("items", True)
+        first = (schema.get("prefixItems") or ([] if others is False else [others]))[:most]
+        if others is False and least > len(first):
+            raise refusal("'minItems' asks for more items than 'items' allows")
+        rest = '""'
+        if others is not False and most != len(first):
+            count = f"{max(least - len(first), 0)},{'' if most is None else most - len(first)}"
+            rest = f"({comma} {value(others)}){{{count}}}"
+        for index, item in reversed(list(enumerate(first))):
+            may_end = index >= least
+            rest = self.either([f"{comma if index else ''} {value(item)} {rest}"] + ['""'] * may_end)
+        return rest
 
     def members(self, members: dict[str, str], required: Sequence[str], other: str, comma: str, any_order: bool) -> str:
         """Each member at most once, the required ones for sure, and any number of `other`, unless that is empty."""
@@ -162,7 +170,7 @@ def _exact(value: Any, key: str = "") -> Any:
         return {name: _exact(item, key if key in ("const", "enum") else name) for name, item in value.items()}
     if isinstance(value, list):
         return [_exact(item, key) for item in value]
-    if not isinstance(value, int) or abs(value) <= _EXACT or key in ("default", "examples"):
+    if not isinstance(value, int) or abs(value) <= _EXACT:
         return value
     if key.lower().endswith("maximum" if value > 0 else "minimum"):
         return _EXACT if value > 0 else -_EXACT

@@ -8,11 +8,11 @@ All else is left to llguidance.
 import json
 from typing import Any
 
-from axllm.text.argument_types import Schema
 from axllm.text.grammar_rules import Rules, none_of, quoted
-from axllm.text.schema_forms import parts, standing_alone
+from axllm.text.schema_choices import type_names
+from axllm.text.schema_forms import all_parts, parts, standing_alone
+from axllm.text.schema_references import Schema
 
-ALL_TYPES = ("string", "number", "boolean", "null", "array", "object")
 _STRUCTURE = {"type", "properties", "required", "additionalProperties", "items", "prefixItems", "minItems", "maxItems"}
 _KEY = r'/"([^"\\\x00-\x1f]|\\["\\bfnrt])*"/'  # without \u, by which a declared key could be spelled another way
 _COMMA = '", "'
@@ -21,8 +21,7 @@ _COMMA = '", "'
 def json_value(rules: Rules, schema: Schema, root: Schema) -> str:
     """`schema` is `root`, which is normalised, or a part of it."""
     whole = standing_alone(schema, root)
-    inside = [x for part in (whole, *whole.get("$defs", {}).values()) for x in parts(part)]
-    if rules.reorders_json and any(map(_has_optional_keys, inside)):
+    if rules.reorders_json and any(map(_has_optional_keys, all_parts(whole))):
         return _Writer(rules, root).value(schema)
     return rules.json(whole)
 
@@ -54,11 +53,10 @@ class _Writer:
         leads_on = any("$ref" in part or _has_optional_keys(part) for part in parts(schema))
         if not (leads_on and schema.keys() <= _STRUCTURE):
             return self._rules.json(standing_alone(schema, self._root))
-        types = schema.get("type", ALL_TYPES)
         writers = {"object": self._object, "array": self._array}
         return self._rules.either(
             writers[name](schema) if name in writers else self._rules.json({"type": name})
-            for name in ([types] if isinstance(types, str) else types)
+            for name in type_names(schema)
         )
 
     def _object(self, schema: Schema) -> str:
@@ -73,9 +71,4 @@ class _Writer:
         return f'"{{" {self._rules.members(members, required, other, _COMMA, any_order)} "}}"'
 
     def _array(self, schema: Schema) -> str:
-        if "prefixItems" not in schema:
-            return f'"[" {self._rules.items(self.value(schema.get("items", True)), schema, _COMMA)} "]"'
-        if schema.get("minItems") == schema.get("maxItems") == len(schema["prefixItems"]):
-            items = f" {_COMMA} ".join(map(self.value, schema["prefixItems"]))
-            return f'"[" {items} "]"'
-        return self._rules.json(standing_alone(schema | {"type": "array"}, self._root))
+        return f'"[" {self._rules.items(schema, self.value, _COMMA)} "]"'

@@ -1,4 +1,7 @@
-"""Read a schema's regular expression without compiling it. Python's own parser does not know Rust's dialect."""
+"""A schema's regular expressions: those that a `format` stands for, and the measuring of a `pattern`.
+
+A pattern is read without compiling it. Python's own parser does not know Rust's dialect.
+"""
 
 import math
 import re
@@ -11,6 +14,33 @@ _NESTED_CLASS = re.compile(r"\[(\^?\]|(\\.|[^\\])*\[)", re.DOTALL)
 _COUNT = re.compile(r"\{\s*(\d+)")
 _UNICODE_CLASS = re.compile(r"\\[pP]")
 _UNICODE_CLASS_COST, _CASELESS_CLASS_COST = 40, 500  # in plain characters; each walks Unicode's tables
+
+_DATE = "[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|[12][0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
+_TIME = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]+)?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
+_DAYS = "([0-9]+Y([0-9]+M([0-9]+D)?)?|[0-9]+M([0-9]+D)?|[0-9]+D)"
+_HOURS = "T([0-9]+H([0-9]+M([0-9]+S)?)?|[0-9]+M([0-9]+S)?|[0-9]+S)"
+_BYTE = "(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
+_LABEL = "[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?"
+_HEX = "[0-9a-fA-F]{1,4}"
+
+
+def _ipv6_groups(most: int) -> str:
+    return f"({_HEX}(:{_HEX}){{0,{most - 1}}})?" if most else ""
+
+
+# For the strings of a call that is not JSON. In JSON, llguidance has its own.
+FORMATS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"{_DATE}T{_TIME}",
+    "duration": f"P({_DAYS}({_HOURS})?|{_HOURS}|[0-9]+W)",
+    "uuid": "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
+    "email": r"[a-zA-Z0-9_+-]+(\.[a-zA-Z0-9_+-]+)*@[a-zA-Z0-9-]+(\.[a-zA-Z0-9-]+)+",
+    "uri": "[a-zA-Z][a-zA-Z0-9+.-]*:[!#-;=?-Z_a-z~]+",
+    "hostname": rf"{_LABEL}(\.{_LABEL})*",
+    "ipv4": rf"{_BYTE}(\.{_BYTE}){{3}}",
+    "ipv6": "|".join([f"{_HEX}(:{_HEX}){{7}}", *(f"{_ipv6_groups(n)}::{_ipv6_groups(7 - n)}" for n in range(8))]),
+}
 
 
 def pieces(pattern: str) -> list[str]:

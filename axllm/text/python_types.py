@@ -9,7 +9,8 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin, get_type_hints
 
 from axllm.errors import InputError
-from axllm.text.argument_types import JSON_TYPES, Schema
+from axllm.text.schema_forms import JSON_TYPES
+from axllm.text.schema_references import Schema
 
 
 class WrongValue(ValueError):

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from axllm.text import call_grammars, call_readers
-from axllm.text.argument_types import Schema
 from axllm.text.grammar_rules import Rules
+from axllm.text.schema_references import Schema
 from axllm.text.tokenizer import END_THINK, END_TOOL_CALL, GEMMA_CALL, GEMMA_END_CALL, THINK, TOOL_CALL
 
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from axllm.files import parse_json
-from axllm.text.argument_types import typed
+from axllm.text.argument_types import ArgumentTypes
 from axllm.text.call_readers import UnfinishedCallError
 from axllm.text.messages import Tool, ToolCall
 from axllm.text.reply_formats import ReplyFormat
@@ -57,6 +57,7 @@ class ReplyStream:
         """
         self._format, self._parallel, self._enforced, self._required = reply_format, parallel, enforced, required
         self._schemas = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in tools}
+        self._types: dict[str, ArgumentTypes] = {}  # of the tools that have been called
         self.stopped = False
         self._stops, self._tools, self._strip_space = stops, bool(tools), strip_space
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
@@ -203,8 +204,9 @@ class ReplyStream:
             name, written = self._format.read(self._pending[:end].strip())
             if name not in self._schemas and not self._format.tagged:
                 raise ValueError("JSON that names no tool is an answer")
-            schema = self._schemas.get(name, {})
-            call = [name, typed(written, schema, schema)]
+            if name not in self._types:
+                self._types[name] = ArgumentTypes(self._schemas.get(name, {}), enforced=self._enforced)
+            call = [name, self._types[name].convert(written)]
             # It must fit in the next prompt.
             name, arguments = parse_json(json.dumps(call, ensure_ascii=False, allow_nan=False).encode().decode())
         except (RecursionError, TypeError) as error:

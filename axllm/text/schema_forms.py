@@ -1,30 +1,47 @@
-"""Bring a JSON schema into the forms that grammars are written from."""
+"""Bring a JSON schema into the one form that grammars are written from, and arguments are read by."""
 
-import json
-from collections.abc import Callable, Iterator
-from itertools import chain, islice, product
+from collections.abc import Callable
+from itertools import chain, islice
 from typing import Any
 
-from axllm.text.argument_types import JSON_TYPES, Schema
-from axllm.text.schema_limits import descend, refusal
+from axllm.text.schema_limits import refusal
+from axllm.text.schema_references import References, Schema
 
-COMBINING = {"$ref", "allOf", "anyOf", "oneOf"}
-_DEFINED = "#/$defs/"
-_MOST_COMPARED = 64  # keys that may be a tag, and values of an enum; many choices can refer to one large definition
-_MOST_MERGED, _CHARACTERS_PER_STEP = 5_000_000, 100  # characters of JSON; a step costs as much as 100 more
-_ANNOTATIONS = {
-    *("title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "$comment"),
-    *("discriminator", "$schema"),
+JSON_TYPES = {
+    type(None): "null",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    str: "string",
+    list: "array",
+    dict: "object",
 }
-_DEFINITIONS = ("$defs", "definitions")
-_NESTING = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
+_OF_NUMBERS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
+KEYWORDS_OF_TYPE = {
+    "integer": _OF_NUMBERS,
+    "number": _OF_NUMBERS,
+    "string": ("minLength", "maxLength", "pattern", "format"),
+    "array": ("items", "prefixItems", "minItems", "maxItems"),
+    "object": ("properties", "required", "additionalProperties", "patternProperties", "minProperties", "maxProperties"),
+}
+COMBINING = {"$ref", "allOf", "anyOf", "oneOf"}
+DEFINED = "#/$defs/"
+_UNSUPPORTED = {
+    *("not", "if", "contains", "uniqueItems", "propertyNames", "unevaluatedItems", "unevaluatedProperties"),
+    *("dependencies", "dependentRequired", "dependentSchemas", "$dynamicRef", "$recursiveRef"),
+}
+# Any other key, such as `description` or a client's own, has no say in what is valid.
+_KEYWORDS = {"type", "enum", "const", *COMBINING, *chain(*KEYWORDS_OF_TYPE.values()), *_UNSUPPORTED}
+_WITHOUT_EFFECT: dict[str, tuple[Any, ...]] = {
+    "uniqueItems": (False,),
+    "propertyNames": (True, {}, {"type": "string"}),  # zod writes this for every record
+    "unevaluatedItems": (True, {}),
+    "unevaluatedProperties": (True, {}),
+    "format": ("password", "path", "binary"),  # pydantic's, for types that take any text
+}
+_MOST_COMPARED = 64  # keys that may be a tag, and values of an enum; many choices can refer to one large definition
+_NESTING = ("items", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf")
 _NAMING = ("properties", "patternProperties")
-# The first of each pair applies to what the others leave over, so it cannot move into a schema that holds them.
-_LEFTOVERS = {"additionalProperties": _NAMING, "items": ("prefixItems",), "additionalItems": ("items",)}
-
-
-class _NotLocalError(Exception):
-    """A reference by `$id` or `$anchor`."""
 
 
 def _map_parts(schema: Schema, change: Callable[[Any], Any]) -> Schema:
@@ -48,48 +65,66 @@ def parts(schema: Any) -> list[Schema]:
 
 
 def normalised(root: Schema) -> Schema:
-    """The schema without annotations, with each reference's target in `$defs`, and with `anyOf` for `oneOf` if it can.
+    """The schema with only the keywords that matter, and with each reference's target in `$defs`.
 
     Any part of it can then stand alone, and its top can be changed without changing what `#` means.
-    A schema with references by `$id` or `$anchor` comes back as it is.
     """
-    names: dict[str, str] = {}  # in `$defs`, by reference
-    waiting: list[str] = []
+    references = References(root)
+    targets: list[Any] = []
+    names: dict[int, str] = {}  # in `$defs`, by the id() of the target
 
     def rewrite(schema: Any) -> Any:
         if not isinstance(schema, dict):
             return schema
-        kept = {key: value for key, value in _without_one_of(schema, root).items() if not _is_annotation(key)}
+        kept = _simplified(_without_one_of(schema, references))
         if "$ref" in kept:
-            reference = kept["$ref"]
-            if not isinstance(reference, str) or reference.partition("/")[0] != "#":
-                raise _NotLocalError
-            if reference not in names:
-                names[reference] = str(len(names))
-                waiting.append(reference)
-            kept["$ref"] = _DEFINED + names[reference]
+            target = references.follow(schema)
+            if id(target) not in names:
+                names[id(target)] = str(len(targets))
+                targets.append(target)
+            kept["$ref"] = DEFINED + names[id(target)]
         return _map_parts(kept, rewrite)
 
-    try:
-        top = rewrite(root)
-        # The list grows as the targets' own references are found.
-        definitions = {names[reference]: rewrite(descend(root, reference)) for reference in waiting}
-    except _NotLocalError:
-        return root
+    top = rewrite(root)
+    # The list grows as the targets' own references are found.
+    definitions = {names[id(target)]: rewrite(target) for target in targets}
     return top | {"$defs": definitions} if definitions else top
 
 
-def _is_annotation(keyword: str) -> bool:
-    return keyword in _ANNOTATIONS or keyword in (*_DEFINITIONS, "$id") or keyword.startswith("x-")
+def enforceable(root: Schema) -> Schema:
+    """The normalised schema, unless it has a keyword that no grammar can keep to."""
+    schema = normalised(root)
+    for part in all_parts(schema):
+        if unsupported := sorted(part.keys() & _UNSUPPORTED):
+            raise refusal(f"the keyword '{unsupported[0]}' is not supported")
+    return schema
 
 
-def _without_one_of(schema: Schema, root: Schema) -> Schema:
+def all_parts(whole: Schema) -> list[Schema]:
+    """The parts of a normalised schema and of its definitions."""
+    return [part for top in (whole, *whole.get("$defs", {}).values()) for part in parts(top)]
+
+
+def _simplified(schema: Schema) -> Schema:
+    """The keywords that have an effect, with those of older drafts in today's spelling."""
+    if schema.get("not") in (True, {}):  # zod's way to say that a value may be left out
+        return {"allOf": [False]}
+    kept = {key: x for key, x in schema.items() if key in _KEYWORDS and x not in _WITHOUT_EFFECT.get(key, ())}
+    if isinstance(kept.get("items"), list) and "prefixItems" not in kept:
+        kept |= {"prefixItems": kept["items"], "items": schema.get("additionalItems", True)}
+    for bound, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
+        if isinstance(kept.get(exclusive), bool) and kept.pop(exclusive) and bound in kept:
+            kept[exclusive] = kept.pop(bound)
+    return kept
+
+
+def _without_one_of(schema: Schema, references: References) -> Schema:
     """Choices that exclude each other are an `anyOf`. Objects do so by a tag, once the tag has to be written."""
     options = schema.get("oneOf")
     if not isinstance(options, list) or "anyOf" in schema or not all(isinstance(x, dict) for x in options):
         return schema
     rest = {key: value for key, value in schema.items() if key != "oneOf"}
-    targets = [_target(option, root) for option in options]
+    targets = [_target(option, references) for option in options]
     if _exclusive(targets):
         return rest | {"anyOf": options}
     objects = [x for x in targets if x.get("type", schema.get("type")) == "object"]
@@ -101,7 +136,7 @@ def _without_one_of(schema: Schema, root: Schema) -> Schema:
     hint = schema.get("discriminator")
     named = [hint["propertyName"]] if isinstance(hint, dict) and "propertyName" in hint else []
     for tag in islice(chain(named, objects[0]["properties"]), _MOST_COMPARED):
-        tags = [_target(x["properties"].get(tag), root) for x in objects]
+        tags = [_target(x["properties"].get(tag), references) for x in objects]
         if _exclusive(tags):
             tagged = [
                 option if tag in target.get("required", []) else {"allOf": [option, {"required": [tag]}]}
@@ -111,9 +146,9 @@ def _without_one_of(schema: Schema, root: Schema) -> Schema:
     return schema
 
 
-def _target(schema: Any, root: Schema) -> Schema:
-    if isinstance(schema, dict) and str(schema.get("$ref")).startswith("#/"):
-        schema = descend(root, schema["$ref"])
+def _target(schema: Any, references: References) -> Schema:
+    if isinstance(schema, dict) and "$ref" in schema:
+        schema = references.follow(schema)
     return schema if isinstance(schema, dict) else {}
 
 
@@ -145,75 +180,8 @@ def standing_alone(part: Schema, root: Schema) -> Schema:
     needed: Schema = {}
     waiting = [part]
     for schema in waiting:
-        for name in (x["$ref"].removeprefix(_DEFINED) for x in parts(schema) if "$ref" in x):
-            if name not in needed and name in root.get("$defs", {}):
+        for name in (x["$ref"].removeprefix(DEFINED) for x in parts(schema) if "$ref" in x):
+            if name not in needed:
                 needed[name] = root["$defs"][name]
                 waiting.append(needed[name])
     return part | {"$defs": needed} if needed else part
-
-
-class Merger:
-    """Resolves the combining keywords of one request's schemas. Merging can multiply, so its work has a limit."""
-
-    def __init__(self) -> None:
-        self._characters = 0
-
-    def choices(self, schema: Any, root: Schema) -> list[Schema]:
-        """Schemas that together allow just what this one does. A combining keyword stays if it cannot be merged."""
-        return list(self._choices(schema, root, set()))
-
-    def _choices(self, schema: Any, root: Schema, seen: set[str]) -> Iterator[Schema]:
-        if (key := self._counted(schema)) in seen or schema is False:
-            return
-        seen.add(key)
-        schema = {} if schema is True else {key: value for key, value in schema.items() if key != "$defs"}
-        keyword = next((keyword for keyword in ("$ref", "allOf", "anyOf") if keyword in schema), None)
-        rest = {key: value for key, value in schema.items() if key != keyword}
-        merged: list[Any] = [None]
-        if keyword == "$ref" and schema["$ref"].startswith(_DEFINED):
-            merged = self._pairs([rest], [descend(root, schema["$ref"])])
-        elif keyword == "allOf":
-            merged = [rest]
-            for member in schema["allOf"]:
-                merged = self._pairs(merged, list(self._choices(member, root, set(seen))))
-        elif keyword == "anyOf":
-            merged = self._pairs([rest], schema["anyOf"])
-        if None in merged:
-            yield schema
-        else:
-            for option in merged:
-                yield from self._choices(option, root, seen)
-
-    def _pairs(self, lefts: list[Any], rights: list[Any]) -> list[Any]:
-        merged = []
-        for left, right in product([x for x in lefts if x is not False], rights):
-            self._counted([left, right])
-            merged.append(_both(left, right))
-        return merged
-
-    def _counted(self, schema: Any) -> str:
-        text = json.dumps(schema)
-        self._characters += len(text) + _CHARACTERS_PER_STEP
-        if self._characters > _MOST_MERGED:
-            raise refusal("its 'allOf', 'anyOf' and '$ref' make too many combinations")
-        return text
-
-
-def _both(left: Schema | None, right: Any) -> Any:
-    """One schema for what fits both, or None if their keywords are in each other's way."""
-    if left is None or not isinstance(right, dict):
-        return left if right is True or left is None else right
-    for one, other in ((left, right), (right, left)):
-        if any(keyword in one and other.keys() & set(others) for keyword, others in _LEFTOVERS.items()):
-            return None
-    merged = left | right
-    for keyword in left.keys() & right.keys():
-        if keyword == "required":
-            merged[keyword] = list(dict.fromkeys(left[keyword] + right[keyword]))
-        elif keyword == "properties":
-            shared = left[keyword].keys() & right[keyword].keys()
-            both = {key: {"allOf": [left[keyword][key], right[keyword][key]]} for key in shared}
-            merged[keyword] = left[keyword] | right[keyword] | both
-        elif json.dumps(left[keyword]) != json.dumps(right[keyword]):
-            return None
-    return merged

@@ -8,10 +8,10 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-from urllib.parse import unquote
 
 from axllm.errors import InputError
 from axllm.text import patterns
+from axllm.text.schema_references import References
 
 MAX_CHARACTERS = 500_000  # of a schema, or of all tools together
 MAX_TOOLS = 512
@@ -75,32 +75,16 @@ class _Measure:
     """One schema. A keyword with a value of the wrong type is skipped, and left for the compiler to refuse."""
 
     def __init__(self, root: dict[str, Any], enforced: bool) -> None:
-        self._root, self._enforced = root, enforced
+        self._root, self._enforced, self._references = root, enforced, References(root)
         self._targets: dict[int, dict[str, Any]] = {}  # by the id of the schema that holds the reference
         self._sizes: dict[tuple[int, bool], int] = {}
-        self._named: dict[str, list[dict[str, Any]]] = {}
-        self._rebased: set[int] = set()  # those with an `$id` of their own around them
         self.longest_text = 0
-        self._index(root, rebased=False)
 
     def total(self) -> int:
         definitions, total = self._definitions(), 0
         for definition in definitions:
             total = _within_limit(total + self._size(definition, merged=False))
         return total
-
-    def _index(self, value: Any, rebased: bool) -> None:
-        if isinstance(value, dict):
-            for keyword, prefix in (("$id", ""), ("id", ""), ("$anchor", "#")):
-                if isinstance(value.get(keyword), str):
-                    name = prefix + value[keyword]
-                    self._named.setdefault(name, []).append(value)
-                    rebased = rebased or (value is not self._root and not name.startswith("#"))
-            if rebased:
-                self._rebased.add(id(value))
-        for item in value.values() if isinstance(value, dict) else value:
-            if isinstance(item, dict | list):
-                self._index(item, rebased)
 
     def _definitions(self) -> list[dict[str, Any]]:
         """The root, and all that references lead to.
@@ -122,22 +106,10 @@ class _Measure:
         return definitions
 
     def _follow(self, holder: dict[str, Any]) -> Any:
-        reference = holder["$ref"]
-        document, _, pointer = reference.partition("#")
-        target: Any = None
-        if pointer and not pointer.startswith("/"):
-            target = self._only(reference)
-        elif document:
-            target = descend(self._only(document), pointer)
-        elif id(holder) not in self._rebased:
-            target = descend(self._root, pointer)
+        target = self._references.follow(holder)
         if target is None and self._enforced:
-            raise refusal(f"the '$ref' {reference!r:.80} cannot be followed. Write it like '#/$defs/name'")
+            raise refusal(f"the '$ref' {holder['$ref']!r:.80} cannot be followed. Write it like '#/$defs/name'")
         return target
-
-    def _only(self, name: str) -> dict[str, Any] | None:
-        found = self._named.get(name, [])
-        return found[0] if len(found) == 1 else None
 
     def _size(self, schema: Any, merged: bool) -> int:
         """A reference is one part, unless it is `merged` with something. Then its target is copied."""
@@ -244,11 +216,3 @@ def _references(schema: Any, level: int) -> Iterator[tuple[dict[str, Any], int]]
             yield schema, level
         for inner in _members(schema) + [x for keyword in ("allOf", *_CHOICES) for x in _list(schema, keyword)]:
             yield from _references(inner, level + 1)
-
-
-def descend(target: Any, pointer: str) -> Any:
-    for step in unquote(pointer).split("/")[1:]:
-        if isinstance(target, list):
-            target = {str(index): item for index, item in enumerate(target)}
-        target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
-    return target
