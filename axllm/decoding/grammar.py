@@ -19,6 +19,7 @@ from axllm.text.reply_formats import ReplyFormat
 from axllm.text.schema_choices import type_names
 from axllm.text.schema_forms import COMBINING, enforceable
 from axllm.text.schema_limits import MALFORMED, SchemaBudget, naming_tool, refusal
+from axllm.text.strict_calls import optional_thought, text_and_calls
 from axllm.text.tokenizer import Tokenizer
 
 MAX_FORCED_BYTES = 32_000  # in a row, with no choice for the model
@@ -173,7 +174,11 @@ class Grammars:
         if options.may_call_tools:
             answers.append(_calls(rules, budget, options, reply_format))
         thought, end = "", reply_format.end_think
-        if in_thought or (options.enable_thinking and end in self._controls):
+        if not options.constrained:  # it is only for strict tools
+            names = [function["name"] for function in _callable(options)]
+            answers = [text_and_calls(rules, reply_format, answers[0], names)]
+            thought = optional_thought(rules, reply_format, in_thought) if in_thought or end in self._controls else ""
+        elif in_thought or (options.enable_thinking and end in self._controls):
             opening = "" if in_thought else rules.markup(reply_format.think)
             # Spelled out, the tag would end the thought for the reader alone.
             thought = f"{opening} {rules.text_then(without(end), end + reply_format.after_thought)}"
@@ -198,6 +203,8 @@ def _callable(options: Options) -> list[dict[str, Any]]:
     """The functions that the reply may call."""
     named = options.tool_choice["name"] if isinstance(options.tool_choice, dict) else None
     functions = [tool["function"] for tool in options.tools or ()] if options.may_call_tools else []
+    if not options.constrained:  # only the strict ones are held to their schemas
+        functions = [x if x.get("strict") else x | {"parameters": {"type": "object"}} for x in functions]
     return [function for function in functions if named in (None, function["name"])]
 
 
