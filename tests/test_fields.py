@@ -9,11 +9,18 @@ from openai.types import completion_create_params, embedding_create_params
 from openai.types.chat import completion_create_params as chat_create_params
 from openai.types.responses import response_create_params
 
+from axllm.api.loaded import engine_of
 from axllm.decoding.option_checks import check_options
 from axllm.decoding.options import OPTION_NAMES
 from axllm.server.errors import ApiError
-from axllm.server.fields import EMPTY, EVERY, HARMLESS, HONOURED, REFUSED, TEXT, Api, read_options
-from tests.support import ROOT
+from axllm.server.field_conditions import Situation
+from axllm.server.field_tables import EMPTY, EVERY, HARMLESS, HONOURED, REFUSED, TEXT, Api
+from axllm.server.fields import read_options, refuse_what_matters
+from axllm.text.conversion import start_texts_with
+from axllm.text.messages import check_messages
+from tests import tiny
+from tests.scenes import scene
+from tests.support import ROOT, user
 
 SCHEMA = {"enum": ["on", "off"]}
 ROUTES = {
@@ -59,15 +66,16 @@ def markdown(rows, with_neutral=False):
         special = {TEXT: "", EVERY: "all"}
         return special.get(apis, ", ".join(route for api, route in ROUTES.items() if api in apis))
 
-    def passes(neutral):
-        values = [value for value in neutral if neutral[:4] != EMPTY or value not in EMPTY]
-        shown = ["llama.cpp's default"] if len(str(values)) > 80 else [f"`{json.dumps(value)}`" for value in values]
-        return ", ".join(["empty"] * (neutral[:4] == EMPTY) + shown)
+    def passes(row):
+        takes_empty = row.neutral[:4] == EMPTY
+        shown = [f"`{json.dumps(value)}`" for value in row.neutral if not takes_empty or value not in EMPTY]
+        others = [f"or anything unless {row.only_if.words}"] if row.only_if else []
+        return ", ".join(["empty"] * takes_empty + shown + others)
 
     lines = []
     for row in rows:
         cells = [", ".join(f"`{name}`" for name in row.names.split()), where(row.apis), row.note]
-        lines.append(f"| {' | '.join(cells + [passes(row.neutral)] * with_neutral)} |\n")
+        lines.append(f"| {' | '.join(cells + [passes(row)] * with_neutral)} |\n")
     return "".join(lines)
 
 
@@ -84,6 +92,9 @@ def test_the_docs_show_the_table():
         (Api.CHAT, {"reasoning_effort": "none"}, {"enable_thinking": False}),
         (Api.CHAT, {"reasoning_effort": "high", "enable_thinking": False}, {"enable_thinking": False}),
         (Api.CHAT, {"chat_template_kwargs": {"thinking": True}}, {"enable_thinking": True}),
+        (Api.CHAT, {"reasoning_effort": "default", "think": "", "thinking_budget": -1, "reasoning": False}, {}),
+        (Api.CHAT, {"options": {"num_predict": 7, "seed": 1}, "seed": 2}, {"max_tokens": 7, "seed": 2}),
+        (Api.CHAT, {"format": SCHEMA, "structured_outputs": False, "cache_salt": "a"}, {"json_schema": SCHEMA}),
         (Api.CHAT, {"thinking_token_budget": 0, "seed": 0}, {"thinking_budget": 0, "seed": 0}),
         (Api.CHAT, {"logprobs": True, "top_logprobs": 3}, {"logprobs": 3}),
         (Api.CHAT, {"logprobs": False, "top_logprobs": 3}, {"logprobs": False}),
@@ -101,7 +112,11 @@ def test_honoured_fields_become_options(api, body, options):
     check_options(options, {})
 
 
-def test_the_defaults_of_vllm_and_llama_cpp_ask_for_nothing():
+def situation(llm, messages=(), **options):
+    return Situation(engine_of(llm), check_options(options, {}), list(messages))
+
+
+def test_the_defaults_of_vllm_llama_cpp_and_sillytavern_ask_for_nothing(sim):
     vllm = json.loads(
         '{"use_beam_search": false, "stop_token_ids": [], "include_stop_str_in_output": false, "bad_words": [],'
         '"skip_special_tokens": true, "spaces_between_special_tokens": true, "echo": false, "priority": 0,'
@@ -113,7 +128,37 @@ def test_the_defaults_of_vllm_and_llama_cpp_ask_for_nothing():
         '"mirostat_tau": 5.0, "min_keep": 0, "grammar": "", "cache_prompt": true, "reasoning_format": "auto",'
         '"samplers": ["dry", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"], "t_max_predict_ms": 0}'
     )
-    assert read_options(vllm | llama_cpp | {"modalities": ["text"], "store": True}, Api.CHAT) == {}
+    silly_tavern = json.loads(
+        '{"include_reasoning": false, "adaptive_target": -0.01, "adaptive_decay": 0.9, "top_n_sigma": 0,'
+        '"samplers": ["top_k", "tfs_z", "typical_p", "top_p", "min_p", "temperature"]}'
+    )
+    for body in (vllm, llama_cpp, silly_tavern, {"modalities": ["text"], "store": True, "samplers": "edskypmxt"}):
+        for api in (Api.CHAT, Api.COMPLETIONS):
+            assert read_options(body, api) == {}
+            refuse_what_matters(body, api, situation(sim))
+
+
+def test_some_fields_are_refused_only_where_they_would_change_the_answer(sim, load, tmp_path):
+    template = tiny.TEMPLATE + "{{ persona }}{{ '<think>' if enable_thinking }}"
+    folder = tiny.write_tokenizer(tiny.write_checkpoint(tmp_path / "thinker"), template)
+    tokenizer = tiny.tokenizer()
+    start_texts_with(tokenizer, ["<|im_start|>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    with_picture = check_messages([{"role": "user", "content": "Who?", "images": [scene()]}])
+    plain, rich = situation(sim), situation(load(folder), with_picture, tools=[{"name": "f"}])
+    fields = {
+        "chat_template_kwargs": {"enable_thinking": True, "persona": "pirate"},
+        "reasoning_format": "none",
+        "add_special_tokens": True,
+        "parse_tool_calls": False,
+        "mm_processor_kwargs": {"max_pixels": 9},
+    }
+    refuse_what_matters(fields | {"truncate_prompt_tokens": -1}, Api.CHAT, plain)
+    fields |= {"truncate_prompt_tokens": 9, "top_n_sigma": 0.5, "samplers": ["temperature", "top_k", "top_p", "min_p"]}
+    for name, value in fields.items():
+        for body in ({name: value}, {"options": {name: value}}):
+            with pytest.raises(ApiError, match=f"'{name}' is not supported if"):
+                refuse_what_matters(body, Api.CHAT, rich)
 
 
 @pytest.mark.parametrize(
@@ -122,12 +167,14 @@ def test_the_defaults_of_vllm_and_llama_cpp_ask_for_nothing():
         (Api.CHAT, {"web_search_options": {}}, "web_search_options"),
         (Api.CHAT, {"modalities": ["text", "audio"]}, "modalities"),
         (Api.CHAT, {"add_generation_prompt": False}, "add_generation_prompt"),
-        (Api.CHAT, {"chat_template_kwargs": {"persona": "pirate"}}, "chat_template_kwargs"),
         (Api.CHAT, {"structured_outputs": {"regex": "a+"}}, "structured_outputs.regex"),
-        (Api.CHAT, {"messages": [{"role": "assistant", "function_call": {"name": "f"}}]}, "messages[].function_call"),
+        (Api.CHAT, {"instructions": "Be brief."}, "instructions"),
+        (Api.OLLAMA_CHAT, {"prompt": "Hello"}, "prompt"),
+        (Api.OLLAMA_GENERATE, {"messages": user("Hello")}, "messages"),
+        (Api.RESPONSES, {"instructions": "Be brief.", "messages": user("Hello")}, "messages"),
         (Api.CHAT, {"tool_choice": {"type": "allowed_tools"}}, "tool_choice"),
         (Api.COMPLETIONS, {"prompt_logprobs": 0}, "prompt_logprobs"),
-        (Api.COMPLETIONS, {"add_special_tokens": False}, "add_special_tokens"),
+        (Api.EMBEDDINGS, {"add_special_tokens": False}, "add_special_tokens"),
         (Api.RESPONSES, {"tools": [{"type": "custom", "name": "f"}]}, "tools"),
         (Api.EMBEDDINGS, {"normalize": False}, "normalize"),
         (Api.OLLAMA_CHAT, {"options": {"mirostat": 2}}, "mirostat"),
@@ -144,13 +191,14 @@ def test_refused_fields_are_named(api, body, param):
 
 
 @pytest.mark.parametrize("api", ROUTES, ids=ROUTES.values())
-def test_a_value_of_any_type_gives_options_or_a_400(api):
+def test_a_value_of_any_type_gives_options_or_a_400(api, sim):
     values = [True, -1, 1.5, "x", [], [1], [[]], [{"type": []}], {}, {"type": {}}, {"type": "json_schema"}]
     for name in names(api):
         outer, _, inner = name.replace("[]", "").partition(".")
         for value in values + [{inner: value} for value in values]:
             try:
                 options = read_options({outer: value}, api)
+                refuse_what_matters({outer: value}, api, situation(sim))
             except ApiError as error:
                 assert error.status == 400
             else:

@@ -245,6 +245,15 @@ def test_embeddings(client, card, folders):
     assert (client.embed(name).embeddings, client.embeddings(name).embedding) == ([], [])
 
 
+def test_either_route_for_vectors_takes_either_name_for_the_text(server):
+    def answer(route, **body):
+        return json.loads(server.fetch({"model": "vectors"} | body, f"/api/{route}")[1])
+
+    vector = answer("embeddings", input="red")["embedding"]
+    assert vector and answer("embed", prompt="red")["embeddings"] == [vector]
+    assert "/api/embed" in answer("embeddings", input=["red", "green"])["error"]
+
+
 def test_tags_show_and_version(server, client, folders, library):
     listed = client.list().models
     assert [x.model for x in listed] == [f"{x}:latest" for x in ("tiny", *(x.name for x in folders.values()))]

@@ -126,6 +126,20 @@ def test_a_reasoning_effort_of_none_turns_thinking_off(server, says):
 
 
 @both_ways
+def test_reasoning_can_be_left_out(server, says, stream):
+    says(THOUGHT)
+    message = chat(server, stream, messages=user("Which?"), extra_body={"include_reasoning": False}).message
+    assert (message.content, "reasoning_content" in message.to_dict()) == ("green", False)
+
+
+def test_a_system_prompt_beside_the_messages_is_used_unless_they_have_their_own(server, says):
+    says({"Be brief.": "red", "Be kind.": "green"})
+    for own, reply in (([], "red"), ([{"role": "system", "content": "Be kind."}], "green")):
+        answer = chat(server, False, messages=[*own, *user("Hello")], extra_body={"system": "Be brief."})
+        assert answer.message.content == reply
+
+
+@both_ways
 def test_a_response_with_reasoning_and_logprobs(server, says, stream):
     says(THOUGHT)
     response = respond(server, stream, input="Which?", include=["message.output_text.logprobs"], top_logprobs=2)
@@ -165,7 +179,7 @@ def test_a_tool_loop_in_responses_makes_the_prompt_of_the_same_chat(server, says
         {"role": "assistant", "reasoning_content": "Dark.", "content": text, "tool_calls": calls},
         {"role": "tool", "tool_call_id": "1", "content": "It shines"},
     ]
-    usage = server.chat(messages=messages, tools=[{"type": "function", "function": LIGHT}]).usage
+    usage = server.chat(messages=messages, tools=[{"type": "function", "function": LIGHT | {"strict": True}}]).usage
     assert usage.prompt_tokens == second.usage.input_tokens == usage.prompt_tokens_details.cached_tokens + 1
 
 

@@ -257,6 +257,8 @@ def test_parts_keep_their_order_through_checking_and_saving():
         (user({"type": "image"}), "needs one picture"),
         (user({"type": "image", "image": noise(), "text": "Who?"}), "part of its own"),
         (user({"type": "text", "image": noise(), "text": "Who?"}), "part of its own"),
+        (user({"type": "text", "image_url": {"url": "door.jpg"}, "text": ""}), "part of its own"),
+        (user({"type": "text", "images": [noise()], "text": "Who?"}), "part of its own"),
         (user(images="door.jpg"), "list of pictures"),
         (user(images=noise()), "list of pictures"),
         (user(audio={"id": "1"}), "'audio'"),

@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
+from axllm.decoding.options import Options
+from axllm.server.service import _limit_logprobs
 from tests.emulator import LIVE, read_report
 from tests.emulator.models import compile_model
 from tests.support import axllm
@@ -72,9 +74,15 @@ def test_flags_that_cannot_apply_to_several_models_are_refused(checkpoint):
     assert "--lora belongs" in axllm("serve", checkpoint, checkpoint, "--port", 0, "--lora", "x=y", status=1).stderr
 
 
+def test_a_reply_without_a_length_is_cut_to_the_limit_of_log_probabilities():
+    assert _limit_logprobs(Options(n=64, logprobs=20), context=2047) == {"max_tokens": 44}
+    assert _limit_logprobs(Options(n=2, logprobs=5), context=2047) == {}
+
+
 def test_a_reply_has_a_limit_of_log_probabilities(checkpoint, tmp_path):
     body = {"messages": [{"role": "user", "content": "Hello"}], "logprobs": True, "top_logprobs": 20}
     with serving(checkpoint, tmp_path) as server:
         response, text = server.fetch(body | {"n": 64, "max_tokens": 200})
         assert (response.status, json.loads(text)["error"]["code"]) == (400, "too_many_logprobs")
         assert server.fetch(body | {"n": 4, "max_tokens": 3})[0].status == 200
+        assert server.fetch(body | {"n": 4, "stop": "x", "logit_bias": {120: 100}})[0].status == 200

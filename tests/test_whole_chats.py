@@ -8,6 +8,7 @@ import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from axllm import InputError
+from axllm.server.errors import ApiError
 from axllm.server.responses_input import read_input
 from axllm.text.chat_formats import CHAT_FORMATS
 from axllm.text.messages import check_messages, check_tools
@@ -234,8 +235,27 @@ def test_other_clients_spellings_reach_the_prompt(message):
     assert "porch" in render(QWEN, [*user("a"), message])
 
 
-@pytest.mark.parametrize("key", ["image_url", "attachments", "documents", "parts", "tools", "tool_responses"])
+@pytest.mark.parametrize("key", ["image_url", "image_urls", "attachments", "documents", "parts", "tools", "toolCalls"])
 def test_what_a_message_carries_beside_its_content_is_refused(key):
     with pytest.raises(InputError, match=key):
         check_messages([{"role": "user", "content": "a", key: ["porch"]}])
-    assert check_messages([{"role": "user", "content": "a", key: []}]) == user("a")
+    with pytest.raises(InputError, match=key):
+        check_messages(read_input([{"role": "user", "content": "a", key: ["porch"]}], None))
+    for nothing in ([], {}, "", False):
+        assert check_messages([{"role": "user", "content": "a", key: nothing, "images": nothing}]) == user("a")
+
+
+def test_text_under_another_name_is_refused_unless_content_has_it():
+    with pytest.raises(InputError, match="'text'"):
+        check_messages([{"role": "assistant", "text": "a"}])
+    assert check_messages([{"role": "user", "content": "a", "parts": [{"type": "text", "text": "a"}]}]) == user("a")
+
+
+def test_a_chats_calls_are_refused_in_a_responses_input():
+    with pytest.raises(ApiError, match="tool_calls"):
+        read_input([assistant("", tool_calls=[call("f", {})])], None)
+
+
+def test_a_template_gets_the_switch_for_thinking_under_either_name():
+    template = chat_template(TURNS + "{{ '<think>' if thinking }}")
+    assert [template.render(user("a"), thinking=x) for x in (True, False)] == ["[user]a<think>", "[user]a"]

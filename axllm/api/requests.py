@@ -93,14 +93,15 @@ class RequestBuilder:
                     "This build was compiled with --post_topk and gives no logits, so it is greedy only: "
                     "no sampling, penalties, logprobs, n or schemas."
                 )
-        self._warn_of_greedy_defaults(greedy_defaults(given, options))
+        self.warn_of_greedy_defaults(given, options)
         return options
 
-    def _warn_of_greedy_defaults(self, defaults: list[str]) -> None:
+    def warn_of_greedy_defaults(self, given: Mapping[str, Any], options: Options) -> None:
+        defaults = greedy_defaults(given, options)
         if not self._warned_of_defaults.issuperset(defaults):
             self._warned_of_defaults.update(defaults)
             log.warning(
-                "Sampling has no effect: by default this model has %s, which leaves one token to choose from. "
+                "Sampling has no effect: the default is %s, which leaves one token to choose from. "
                 "Set that too, for example temperature=0.7, top_k=40 and top_p=0.9.",
                 " and ".join(defaults),
             )

@@ -10,6 +10,7 @@ Convert = Callable[[str, Any], Json]  # takes the field's name and value
 
 _ANY_OBJECT = {"type": "object"}
 _THINKS_AT = dict.fromkeys(("none", "minimal"), False) | dict.fromkeys(("low", "medium", "high", "xhigh", "max"), True)
+_FUNCTION_KEYS = ("name", "description", "parameters", "strict")
 _LOGPROBS = "message.output_text.logprobs"
 
 
@@ -41,20 +42,12 @@ def penalty_window(name: str, value: Any) -> Json:
 def effort(name: str, value: Any) -> Json:
     if isinstance(value, bool):
         return {"enable_thinking": value}
-    if not isinstance(value, str) or value not in _THINKS_AT:
-        raise _invalid(name, f"one of {', '.join(_THINKS_AT)}")
-    return {"enable_thinking": _THINKS_AT[value]}
-
-
-def template_variables(name: str, value: Any) -> Json:
-    options: Json = {}
-    for key, given in as_object(name, value).items():
-        if given is None:
-            continue
-        if key not in ("enable_thinking", "thinking", "reasoning_effort"):
-            raise unsupported(name, f"{name} can only switch thinking on and off, so {key!r:.40} is not supported.")
-        options |= effort(f"{name}.{key}", given) if key == "reasoning_effort" else {"enable_thinking": given}
-    return options
+    level = value.lower() if isinstance(value, str) else None
+    if level in ("", "auto", "default"):
+        return {}
+    if level not in _THINKS_AT:
+        raise _invalid(name, f"true, false, or one of {', '.join(_THINKS_AT)}")
+    return {"enable_thinking": _THINKS_AT[level]}
 
 
 def response_format(name: str, value: Any) -> Json:
@@ -74,7 +67,7 @@ def response_format(name: str, value: Any) -> Json:
 
 
 def ollama_format(name: str, value: Any) -> Json:
-    if value == "":
+    if value in ("", "text"):
         return {}
     if value != "json" and not isinstance(value, dict):
         raise _invalid(name, '"json" or a JSON schema')
@@ -88,14 +81,14 @@ def function_tools(name: str, value: Any) -> Json:
 
 
 def flat_tools(name: str, value: Any) -> Json:
-    """The Responses API's tools have settings beside their description, which are not for the model to read."""
+    """As a chat route has them. The Responses API's other settings of a tool are not for the model to read."""
     if not isinstance(value, list):
         raise _invalid(name, "a list")
     tools = []
     for at, tool in enumerate(value):
         _require_function(name, as_object(f"{name}[{at}]", tool))
         if "function" not in tool:
-            tool = {key: tool[key] for key in ("name", "description", "parameters") if tool.get(key) is not None}
+            tool = {key: tool[key] for key in _FUNCTION_KEYS if tool.get(key) not in (None, False)}
         tools.append(tool)
     return {name: tools}
 

@@ -9,13 +9,13 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from axllm.server.errors import ApiError, json_response
-from axllm.server.fields import Api, read_options
+from axllm.server.field_tables import Api
+from axllm.server.fields import read_options
 from axllm.server.ollama_answers import OllamaWriter, nanoseconds
 from axllm.server.protocol import Json, Shape
 from axllm.server.service import Ask, service_of
 
 _NO_TIME = re.compile(r"[+-]?0[0.hmsnuµ]*")  # such as "0", "0.0s" and "0m0s"
-_MESSAGE_KEYS = {"thinking": "reasoning_content", "tool_name": "name"}
 
 
 class _Body(Shape):
@@ -38,28 +38,31 @@ class _GenerateBody(_Body):
 
 class _EmbedBody(_Body):
     input: str | list[str] | None = None
+    prompt: str | None = None  # the old route's name for it. Ollama gives no vector if the two are mixed up.
 
-
-class _OldEmbedBody(_Body):
-    prompt: str | None = None
+    @property
+    def texts(self) -> list[str]:
+        given = self.input or []
+        return ([given] if isinstance(given, str) else given) + ([self.prompt] if self.prompt else [])
 
 
 async def chat(request: Request) -> Response:
     service = service_of(request)
     given = await service.read_body(request, with_pictures=True)
-    body, options = _ChatBody.parse(given), read_options(given, Api.OLLAMA_CHAT)
+    body = _ChatBody.parse(given)
+    ask = Ask(given, Api.OLLAMA_CHAT, body.stream is not False)
     if not body.messages:
         name, reason = await _load_or_unload(request, body)
         return json_response(OllamaWriter(name, chat=True).nothing(reason))
     # Ollama drops the oldest turns of a chat that does not fit, and its clients count on that.
-    options.setdefault("trim", True)
-    ask = Ask(body.model, options, messages=list(map(_message, body.messages)), streaming=body.stream is not False)
+    ask.options.setdefault("trim", True)
+    ask.messages = list(map(_message, body.messages))
     return await service.answer(request, ask, partial(OllamaWriter, chat=True))
 
 
 def _message(message: Json) -> Json:
     """The library checks the rest, reads `images`, and matches results without an id to the calls in order."""
-    given = {_MESSAGE_KEYS.get(key, key): value for key, value in message.items() if value is not None}
+    given = {key: value for key, value in message.items() if value is not None}
     if isinstance(given.get("role"), str):
         given["role"] = given["role"].lower()
     return {"content": ""} | given  # the Python client leaves out empty text
@@ -68,40 +71,41 @@ def _message(message: Json) -> Json:
 async def generate(request: Request) -> Response:
     service = service_of(request)
     given = await service.read_body(request, with_pictures=True)
-    body, options = _GenerateBody.parse(given), read_options(given, Api.OLLAMA_GENERATE)
+    body = _GenerateBody.parse(given)
+    ask = Ask(given, Api.OLLAMA_GENERATE, body.stream is not False)
     if not body.prompt and not body.images:
         name, reason = await _load_or_unload(request, body)
         return json_response(OllamaWriter(name, chat=False).nothing(reason))
     if body.raw and (body.system or body.images):
         raise ApiError(400, "'system' and 'images' need the chat template, so they cannot go with 'raw'.", param="raw")
-    ask = Ask(body.model, options, streaming=body.stream is not False)
     if body.raw:
         ask.prompt = body.prompt
     else:
-        system = [{"role": "system", "content": body.system}] if body.system else []
-        ask.messages = [*system, {"role": "user", "content": body.prompt or "", "images": body.images}]
+        ask.messages = [{"role": "user", "content": body.prompt or "", "images": body.images}]
     return await service.answer(request, ask, partial(OllamaWriter, chat=False))
 
 
 async def embed(request: Request) -> Response:
     given = await service_of(request).read_body(request)
     body = _EmbedBody.parse(given)
-    return json_response(await _embed(request, given, body, body.input))
+    return json_response(await _embed(request, given, body))
 
 
 async def old_embeddings(request: Request) -> Response:
     given = await service_of(request).read_body(request)
-    body = _OldEmbedBody.parse(given)
-    vectors = (await _embed(request, given, body, body.prompt))["embeddings"]
+    body = _EmbedBody.parse(given)
+    if len(body.texts) > 1:
+        raise ApiError(400, "This route's answer holds one vector. Send several texts to /api/embed.", param="input")
+    vectors = (await _embed(request, given, body))["embeddings"]
     return json_response({"embedding": vectors[0] if vectors else []})
 
 
-async def _embed(request: Request, given: Json, body: _Body, texts: str | list[str] | None) -> Json:
+async def _embed(request: Request, given: Json, body: _EmbedBody) -> Json:
     options = {"truncate": True} | read_options(given, Api.OLLAMA_EMBED)  # Ollama's default
-    if not texts:
+    if not body.texts:
         name, _ = await _load_or_unload(request, body)
         return {"model": name, "embeddings": []}
-    done = await service_of(request).embed(request, body.model, [texts] if isinstance(texts, str) else texts, **options)
+    done = await service_of(request).embed(request, body.model, body.texts, **options)
     return {
         "model": done.model,
         "embeddings": done.vectors.tolist(),

@@ -14,7 +14,7 @@ from axllm.decoding.results import Choice, Chunk, Logprob, Reply
 from axllm.decoding.stats import Usage
 from axllm.server.answers import sse, timings
 from axllm.server.errors import ApiError, json_response
-from axllm.server.fields import Api, read_options
+from axllm.server.field_tables import Api
 from axllm.server.protocol import EventWriter, Json, Shape, arguments_text, logprob_json, new_id
 from axllm.server.service import Ask, service_of
 from axllm.text.messages import ToolCall
@@ -33,6 +33,7 @@ class _Body(Shape):
     prompt: Any = None
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
+    include_reasoning: bool | None = None
 
     @property
     def with_usage(self) -> bool:
@@ -42,17 +43,17 @@ class _Body(Shape):
 async def _chat(request: Request) -> Response:
     service = service_of(request)
     given = await service.read_body(request, with_pictures=True)
-    body, options = _Body.parse(given), read_options(given, Api.CHAT)
-    ask = Ask(model=body.model, options=options, messages=body.messages, streaming=bool(body.stream))
-    return await service.answer(request, ask, lambda model: _ChatWriter(model, body.with_usage))
+    body = _Body.parse(given)
+    ask = Ask(given, Api.CHAT, bool(body.stream), messages=body.messages)
+    return await service.answer(request, ask, lambda model: _ChatWriter(model, body))
 
 
 async def _complete(request: Request) -> Response:
     service = service_of(request)
     given = await service.read_body(request)
-    body, options = _Body.parse(given), read_options(given, Api.COMPLETIONS)
-    ask = Ask(model=body.model, options=options, prompt=_one_prompt(body.prompt), streaming=bool(body.stream))
-    return await service.answer(request, ask, lambda model: _TextWriter(model, body.with_usage))
+    body = _Body.parse(given)
+    ask = Ask(given, Api.COMPLETIONS, bool(body.stream), prompt=_one_prompt(body.prompt))
+    return await service.answer(request, ask, lambda model: _TextWriter(model, body))
 
 
 def _one_prompt(prompt: Any) -> Any:
@@ -91,9 +92,9 @@ class _Writer(EventWriter, ABC):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, model: str, with_usage: bool) -> None:
+    def __init__(self, model: str, body: _Body) -> None:
         self._head = {"id": new_id(self.id_prefix), "created": int(time.time()), "model": model}
-        self._with_usage = with_usage
+        self._with_usage = body.with_usage
         self._last: list[Json] = []  # the stream's last finish reason, which waits for the timings
 
     @abstractmethod
@@ -137,15 +138,16 @@ class _Writer(EventWriter, ABC):
 class _ChatWriter(_Writer):
     id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, model: str, with_usage: bool) -> None:
-        super().__init__(model, with_usage)
+    def __init__(self, model: str, body: _Body) -> None:
+        super().__init__(model, body)
+        self._with_reasoning = body.include_reasoning is not False
         self._calls: dict[int, int] = {}  # by choice that has begun, its tool calls so far
 
     def _content(self, part: Choice | Chunk, index: int) -> Json:
         streamed = isinstance(part, Chunk)
         message: Json = {} if index in self._calls else {"role": "assistant"}
         message["content"] = None if part.tool_calls and not part.text else part.text
-        if part.reasoning:
+        if part.reasoning and self._with_reasoning:
             message["reasoning_content"] = part.reasoning
         before = self._calls.get(index, 0)
         self._calls[index] = before + len(part.tool_calls)
@@ -161,8 +163,8 @@ class _ChatWriter(_Writer):
 class _TextWriter(_Writer):
     id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
 
-    def __init__(self, model: str, with_usage: bool) -> None:
-        super().__init__(model, with_usage)
+    def __init__(self, model: str, body: _Body) -> None:
+        super().__init__(model, body)
         self._characters: Counter[int] = Counter()  # by choice, those that have begun
 
     def _content(self, part: Choice | Chunk, index: int) -> Json:

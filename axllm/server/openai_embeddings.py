@@ -10,7 +10,8 @@ from starlette.routing import Route
 
 from axllm.files import encode_json
 from axllm.server.errors import ApiError
-from axllm.server.fields import Api, read_options
+from axllm.server.field_tables import Api
+from axllm.server.fields import read_options
 from axllm.server.protocol import Shape
 from axllm.server.service import Embedded, service_of
 

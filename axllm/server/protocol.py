@@ -15,7 +15,7 @@ _Shape = TypeVar("_Shape", bound="Shape")
 
 
 class Shape(BaseModel):
-    """The fields of a body that its route reads itself. The others are for the table in fields.py."""
+    """The fields of a body that its route reads itself. The others are for the tables in field_tables.py."""
 
     model_config = ConfigDict(strict=True)
 

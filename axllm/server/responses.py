@@ -12,7 +12,7 @@ from starlette.routing import Route
 from axllm.decoding.results import Choice, Chunk, Reply
 from axllm.server.answers import sse, timings
 from axllm.server.errors import ApiError
-from axllm.server.fields import Api, read_options
+from axllm.server.field_tables import Api
 from axllm.server.protocol import EventWriter, Json, Shape, arguments_text, logprob_json, new_id
 from axllm.server.responses_input import read_input
 from axllm.server.service import Ask, service_of
@@ -45,10 +45,9 @@ async def _create(request: Request) -> Response:
     service = service_of(request)
     given = await service.read_body(request, with_pictures=True)
     body = _Body.parse(given)
-    options = read_options(given, Api.RESPONSES)
-    messages = read_input(body.input, body.instructions)
+    ask = Ask(given, Api.RESPONSES, bool(body.stream))
+    ask.messages = read_input(body.input, body.instructions)
     repeated = {name: default if given.get(name) is None else given[name] for name, default in _REPEATED.items()}
-    ask = Ask(model=body.model, options=options, messages=messages, streaming=bool(body.stream))
     return await service.answer(request, ask, lambda model: _Writer(model, repeated))
 
 

@@ -21,11 +21,7 @@ def read_input(given: Any, instructions: str | None) -> list[Message]:
 def _add(messages: list[Message], item: Json, where: str) -> None:
     kind = item.get("type") or ("item_reference" if item.keys() <= {"id", "type"} else "message")
     if kind == "message":
-        content = _parts(item.get("content"), f"{where}.content")
-        if item.get("role") == "assistant":
-            _assistant_turn(messages)["content"] += content
-        else:
-            messages.append({"role": item.get("role"), "content": content})
+        _add_message(messages, item, where)
     elif kind == "reasoning":
         if thought := _thought(item, where):
             turn = _assistant_turn(messages)
@@ -42,6 +38,20 @@ def _add(messages: list[Message], item: Json, where: str) -> None:
             f"{where} has the type {kind!r:.40}, which is not supported. This server keeps no state and has no "
             "hosted tools: it takes message, reasoning, function_call and function_call_output items.",
         )
+
+
+def _add_message(messages: list[Message], item: Json, where: str) -> None:
+    """The library reads or refuses what it has beside its content, such as `images`."""
+    rest = dict(item)
+    for key in ("tool_calls", "reasoning_content"):
+        if rest.pop(key, None):
+            raise unsupported(where, f"{where} has {key!r}. On this route, calls and reasoning are items of their own.")
+    content = _parts(rest.pop("content", None), f"{where}.content")
+    if item.get("role") == "assistant":
+        turn = _assistant_turn(messages)
+        turn |= rest | {"content": turn["content"] + content}
+    else:
+        messages.append({"role": None} | rest | {"content": content})
 
 
 def _assistant_turn(messages: list[Message]) -> Message:

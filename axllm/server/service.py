@@ -23,7 +23,11 @@ from axllm.jobs.pictures import check_pictures, with_pictures
 from axllm.server.answers import Answer, Writer, outcome_of, until_client_leaves
 from axllm.server.bodies import BodyReader
 from axllm.server.errors import ApiError, shutting_down
+from axllm.server.field_conditions import Situation
+from axllm.server.field_tables import Api
+from axllm.server.fields import read_options, refuse_what_matters
 from axllm.server.models import Models
+from axllm.server.protocol import Json
 from axllm.server.traffic import Traffic
 from axllm.tensors import Array
 from axllm.text.messages import check_messages, with_system
@@ -35,13 +39,17 @@ _LIGHT_BODY = 64 << 10  # bytes
 
 @dataclass
 class Ask:
-    """A request for a reply, in no protocol's words. It has `messages`, or else a raw `prompt`."""
+    """A request for a reply. Its route has checked the body's shape, and found its `messages` or raw `prompt`."""
 
-    model: str | None
-    options: dict[str, Any] = field(default_factory=dict)
+    body: Json
+    api: Api
+    streaming: bool
     messages: Any = None
     prompt: Any = None
-    streaming: bool = False
+    options: Json = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.options = read_options(self.body, self.api)
 
 
 class Embedded(NamedTuple):
@@ -53,7 +61,7 @@ class Embedded(NamedTuple):
 
 class Service:
     def __init__(
-        self, models: Models, defaults: dict[str, Any], system: str | None, pictures: Sequence[Picture], max_queue: int
+        self, models: Models, defaults: Json, system: str | None, pictures: Sequence[Picture], max_queue: int
     ) -> None:
         self.models = models
         self.traffic = Traffic(models.parallel, max_queue)
@@ -74,11 +82,12 @@ class Service:
 
     async def answer(self, request: Request, ask: Ask, make_writer: Callable[[str], Writer]) -> Response:
         """Bad input raises here, before anything is sent."""
-        served = self.models.find(ask.model)
+        wanted = ask.body.get("model") or ""
+        served = self.models.find(wanted)
         outcome_of(request.scope).model = served.name
         if served.is_embedding:
             raise ApiError(400, f"{served.name} is an embedding model, so it cannot reply.", param="model")
-        asked = (ask.model or "").removesuffix(":latest")
+        asked = wanted.removesuffix(":latest")
         name = asked if asked in served.adapters else served.name
         given = ({"adapter": name} if name != served.name else {}) | ask.options
         # To the library an adapter may be any folder; a client may only choose among the names offered.
@@ -92,9 +101,7 @@ class Service:
             held.enter_context(self.traffic.stopped_by(stream.cancel))
             return Answer(stream, ask.streaming, make_writer(name), self.traffic, held.pop_all())
 
-    async def _prepare_in_turn(
-        self, request: Request, llm: LLM, ask: Ask, options: dict[str, Any], arrived: float
-    ) -> Stream:
+    async def _prepare_in_turn(self, request: Request, llm: LLM, ask: Ask, options: Json, arrived: float) -> Stream:
         client_left = threading.Event()
 
         def prepare() -> Stream:
@@ -110,13 +117,18 @@ class Service:
         async with until_client_leaves(request.receive, client_left.set):
             return await asyncio.get_running_loop().run_in_executor(lane, prepare)
 
-    def _prepare(self, llm: LLM, ask: Ask, options: dict[str, Any]) -> Stream:
-        _check_logprobs(engine_of(llm).requests.options(options), llm.max_context)
-        if ask.messages is None and ask.prompt is not None:
-            return llm.generate(ask.prompt, stream=True, **options)
+    def _prepare(self, llm: LLM, ask: Ask, given: Json) -> Stream:
+        engine, is_raw = engine_of(llm), ask.messages is None and ask.prompt is not None
+        options = engine.requests.options(given)
+        engine.requests.warn_of_greedy_defaults(ask.options, options)  # those among the server's flags
         # A client must not make the server open its files.
-        messages = with_pictures(check_messages(ask.messages, allow_paths=False), self._pictures)
-        return llm.chat(with_system(messages, self._system), stream=True, **options)
+        messages = [] if is_raw else check_messages(ask.messages, allow_paths=False)
+        refuse_what_matters(ask.body, ask.api, Situation(engine, options, messages))
+        given = given | _limit_logprobs(options, llm.max_context)
+        if is_raw:
+            return llm.generate(ask.prompt, stream=True, **given)
+        system = ask.body.get("system") or self._system
+        return llm.chat(with_system(with_pictures(messages, self._pictures), system), stream=True, **given)
 
     async def embed(self, request: Request, model: str | None, texts: Sequence[Any], **options: Any) -> Embedded:
         served, outcome = self.models.find(model, embedding=True), outcome_of(request.scope)
@@ -166,20 +178,35 @@ def service_of(request: Request) -> Service:
     return request.app.state.service
 
 
-def _is_heavy(request: Request, options: dict[str, Any]) -> bool:
-    has_grammar = options.get("json_schema") is not None or options.get("tool_choice") not in (None, "auto", "none")
+def _is_heavy(request: Request, options: Json) -> bool:
+    """Whether it has a grammar to compile, or much text to tokenise. The options are not checked yet."""
+    tools = options["tools"] if isinstance(options.get("tools"), list) else []
+    has_grammar = (
+        options.get("json_schema") is not None
+        or options.get("tool_choice") not in (None, "auto", "none")
+        or any(map(_is_strict, tools))
+    )
     return has_grammar or int(request.headers.get("content-length", _LIGHT_BODY + 1)) > _LIGHT_BODY
 
 
-def _check_logprobs(options: Options, context: int) -> None:
-    """One choice may always have all of its own."""
+def _is_strict(tool: Any) -> bool:
+    function = tool.get("function", tool) if isinstance(tool, dict) else None
+    return isinstance(function, dict) and bool(function.get("strict"))
+
+
+def _limit_logprobs(options: Options, context: int) -> Json:
+    """The options that keep a reply within MAX_LOGPROBS. One choice may always have all of its own."""
     if options.logprobs is None or options.width == 1:
-        return
-    count = options.width * min(options.max_tokens or context, context) * (1 + options.logprobs)
-    if count > MAX_LOGPROBS:
-        raise ApiError(
-            400,
-            f"This request could return {count} log-probabilities, and the limit is {MAX_LOGPROBS}. "
-            "Lower n, max_tokens or top_logprobs.",
-            "too_many_logprobs",
-        )
+        return {}
+    for_each_token = options.width * (1 + options.logprobs)
+    count = for_each_token * min(options.max_tokens or context, context)
+    if count <= MAX_LOGPROBS:
+        return {}
+    if options.max_tokens is None:  # the client has left the length to the server
+        return {"max_tokens": MAX_LOGPROBS // for_each_token}
+    raise ApiError(
+        400,
+        f"This request could return {count} log-probabilities, and the limit is {MAX_LOGPROBS}. "
+        "Lower n, max_tokens or top_logprobs.",
+        "too_many_logprobs",
+    )

@@ -25,11 +25,14 @@ Part = dict[str, Any]
 _IMAGE_TYPES = ("image", "image_url", "input_image")
 _IMAGE_KEYS = ("image", "image_url", "url", "path", "base64")  # as OpenAI's API and transformers name the source
 _VIDEO_TYPES = ("video", "video_url", "input_video")
+_PICTURE_KEYS = ("image", "image_url", "image_urls", "video", "videos", "video_url")
 # What other APIs and templates take beside a message's content. It would not reach the model.
 _UNREAD_KEYS = (
-    *("image", "image_url", "video", "videos", "audio", "audios"),
-    *("files", "attachments", "documents", "parts", "tools", "tool_responses"),
+    *(*_PICTURE_KEYS, "audio", "audios", "input_audio"),
+    *("file", "files", "attachments", "experimental_attachments", "documents"),
+    *("tools", "toolCalls", "toolInvocations", "tool_responses"),
 )
+_NAMES_OF_CONTENT = ("text", "contents")  # in other APIs. Beside content, they are only a client's own notes.
 
 
 def is_list(value: Any) -> bool:
@@ -44,9 +47,8 @@ class ContentReader:
         self._count = 0
 
     def read(self, message: Mapping[str, Any], where: str) -> str | list[Part]:
-        for key in _UNREAD_KEYS:
-            if _is_given(message.get(key)):
-                raise InputError(f"{where} has {key!r}, which is not supported. Put text and pictures in 'content'.")
+        if unread := _unread_keys(message):
+            raise InputError(f"{where} has {unread[0]!r}, which is not supported. Put text and pictures in 'content'.")
         # Ollama's `images` have no place among the text. Models are trained with the picture first.
         images = message.get("images")
         pictures = self._open_all(images, f"{where}.images") if _is_given(images) else []
@@ -66,9 +68,10 @@ class ContentReader:
     def _part(self, part: Any, where: str) -> Part:
         if not isinstance(part, Mapping):
             raise InputError(f"{where} must be a part like {{'type': 'text', 'text': ...}}, not {type(part).__name__}.")
-        if part.get("text") and any(_is_given(part.get(key)) for key in ("image", "image_url", "video")):
-            raise InputError(f"{where} has both text and a picture. Give each a part of its own.")
         kind = part.get("type")
+        is_text = part.get("text") or (kind not in (*_IMAGE_TYPES, *_VIDEO_TYPES) and "text" in part)
+        if is_text and any(_is_given(part.get(key)) for key in (*_PICTURE_KEYS, "images")):
+            raise InputError(f"{where} has both text and a picture. Give each a part of its own.")
         if kind in _IMAGE_TYPES:
             return {"type": "image", "image": self._open(_image_source(part, where), where)}
         if kind in _VIDEO_TYPES:
@@ -112,8 +115,17 @@ class ContentReader:
 
 
 def _is_given(value: Any) -> bool:
-    """Clients send null or an empty list for what they do not use."""
-    return value is not None and not (is_list(value) and not value)
+    """Clients send null, false or something empty for what they do not use."""
+    is_empty = isinstance(value, Sequence | Mapping) and not value
+    return value is not None and value is not False and not is_empty
+
+
+def _unread_keys(message: Mapping[str, Any]) -> list[str]:
+    keys = [*_UNREAD_KEYS, *(() if _is_given(message.get("content")) else _NAMES_OF_CONTENT)]
+    parts, content = message.get("parts"), message.get("content")
+    if not (isinstance(content, str) and isinstance(parts, list) and parts == [{"type": "text", "text": content}]):
+        keys.append("parts")  # some clients send the same text both ways
+    return [key for key in keys if _is_given(message.get(key))]
 
 
 def _is_picture_list(value: Any) -> bool:

@@ -17,6 +17,7 @@ Message = dict[str, Any]
 Tool = dict[str, Any]
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # as DeepSeek, vLLM and Ollama name it
 _ARGUMENTS_KEYS = ("arguments", "parameters", "args", "input")  # as OpenAI, Llama, LangChain and Anthropic name them
 
 
@@ -76,8 +77,9 @@ def _message(message: Any, where: str, reader: ContentReader) -> Message:
     if not isinstance(content, str) and role not in ("user", "tool"):  # templates would drop it
         raise InputError(f"{where} has a picture, which only a user's or a tool's message may have.")
     checked: Message = {"role": _ROLES[role], "content": content}
-    reasoning = message.get("reasoning_content") or message.get("reasoning")
-    extras = {"reasoning_content": reasoning, "name": message.get("name"), "tool_call_id": message.get("tool_call_id")}
+    reasoning = next(filter(None, map(message.get, _REASONING_KEYS)), None)
+    name = message.get("tool_name") or message.get("name")  # Ollama's and OpenAI's
+    extras = {"reasoning_content": reasoning, "name": name, "tool_call_id": message.get("tool_call_id")}
     checked |= {key: value for key, value in extras.items() if value and isinstance(value, str)}
     older_call = message.get("function_call")  # OpenAI's form before it had tools
     if calls := message.get("tool_calls") or (older_call and [older_call]):

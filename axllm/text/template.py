@@ -34,7 +34,10 @@ class ChatTemplate:
         jinja = "" if callable(source) else "".join(source.values())
         self.follows_clock = "strftime_now" in jinja and not today
         variables = inspect.signature(source).parameters if callable(source) else re.findall(r"\w+", jinja)
-        self._mentions_tools = "tools" in variables
+        self._variables = set(variables)
+
+    def mentions(self, variable: str) -> bool:
+        return variable in self._variables
 
     def render(
         self,
@@ -84,7 +87,7 @@ class ChatTemplate:
         render = self._function(bool(tools))
         variables = {"messages": messages, "tools": tools, "documents": None, "add_generation_prompt": open_reply}
         if thinking is not None:
-            variables["enable_thinking"] = thinking
+            variables["enable_thinking"] = variables["thinking"] = thinking  # DeepSeek's and Granite's name for it
         try:
             return render(**variables, **self._names, strftime_now=(self._today or datetime.now()).strftime)
         except AxllmError:
@@ -104,8 +107,8 @@ class ChatTemplate:
 
         Judged by what it renders, since Phi-4-mini's template has `tools` only as a field of a message.
         """
-        if callable(self._source) or not self._mentions_tools:
-            return self._mentions_tools
+        if callable(self._source) or not self.mentions("tools"):
+            return self.mentions("tools")
         listing = self._try([_GREETING], [_PROBE_TOOL])
         if _PROBE not in listing:
             return False

@@ -1,0 +1,62 @@
+"""When a field that is not honoured would change the answer. Clients send many such fields to every model."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from axllm.api.engine import Engine
+from axllm.decoding.options import Options
+from axllm.text.messages import Message, pictures_of
+from axllm.text.template_probe import can_think, find_reply_format
+
+THINKING_SWITCHES = ("enable_thinking", "thinking", "reasoning_effort")  # the template variables that are honoured
+_SAMPLER_ORDER = {"k": "top_k", "p": "top_p", "m": "min_p", "t": "temperature"}  # by llama.cpp's letters
+
+
+class Situation(NamedTuple):
+    engine: Engine
+    options: Options
+    messages: list[Message]  # none for a raw prompt
+
+
+class Condition(NamedTuple):
+    words: str  # they follow "if"
+    holds: Callable[[Any, Situation], bool]  # takes the field's value
+
+
+def _is_positive(value: Any, situation: Situation) -> bool:
+    return not isinstance(value, int | float) or value > 0
+
+
+def _is_below_context(value: Any, situation: Situation) -> bool:
+    return not isinstance(value, int) or 0 < value < situation.engine.layout.limit
+
+
+def _reorders_samplers(value: Any, situation: Situation) -> bool:
+    """The other samplers in the list do nothing, since their own fields are refused."""
+    names = [_SAMPLER_ORDER.get(letter) for letter in value] if isinstance(value, str) else value
+    order = list(_SAMPLER_ORDER.values())
+    return not isinstance(names, list) or [name for name in names if name in order] != order
+
+
+def _sets_other_variables(value: Any, situation: Situation) -> bool:
+    given = {name for name, setting in value.items() if setting is not None and name not in THINKING_SWITCHES}
+    return any(map(situation.engine.template.mentions, given))
+
+
+def _can_think(value: Any, situation: Situation) -> bool:
+    template = situation.engine.template
+    return can_think(template, find_reply_format(template))
+
+
+def _adds_tokens(value: Any, situation: Situation) -> bool:
+    return bool(situation.engine.tokenizer.encode("", add_special_tokens=True))
+
+
+POSITIVE = Condition("it is above 0", _is_positive)
+BELOW_CONTEXT = Condition("it is less than the model's context", _is_below_context)
+OTHER_ORDER = Condition("it lacks or reorders `top_k`, `top_p`, `min_p` and `temperature`", _reorders_samplers)
+OTHER_VARIABLES = Condition("it sets a variable of the model's template other than thinking", _sets_other_variables)
+THINKS = Condition("the model can think", _can_think)
+ADDS_TOKENS = Condition("the model's tokenizer has tokens to add", _adds_tokens)
+TOOLS = Condition("the request has tools", lambda value, situation: situation.options.may_call_tools)
+PICTURES = Condition("the request has pictures", lambda value, situation: any(map(pictures_of, situation.messages)))
