@@ -8,6 +8,7 @@ from axllm.decoding.greedy_defaults import greedy_defaults
 from axllm.decoding.option_checks import check_options
 from tests import tiny
 from tests.support import user
+from tests.test_guards import serving
 
 
 def test_the_warning_names_the_default_once(load, tmp_path, caplog):
@@ -22,6 +23,12 @@ def test_the_warning_names_the_default_once(load, tmp_path, caplog):
     assert "top_k" not in caplog.text
     assert len(replies(temperature=50)) == 1
     assert caplog.text.count("top_k=1") == 1
+
+
+def test_a_servers_flag_is_a_default_too(checkpoint):
+    with serving(checkpoint, "--top-k", "1") as server:
+        assert server.fetch("/v1/completions", {"prompt": "a", "max_tokens": 1, "temperature": 1.5}).status == 200
+    assert "top_k=1" in server.log
 
 
 @pytest.mark.parametrize(

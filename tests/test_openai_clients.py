@@ -117,12 +117,31 @@ def test_parallel_tool_calls(server, says, stream, parallel, states):
     assert [json.loads(item.arguments)["state"] for item in items] == states
 
 
+def test_a_strict_tools_call_follows_its_schema_on_both_routes(server, says):
+    says(CALL % "dim")
+    tool = LIGHT | {"strict": True}
+    (call,) = chat(
+        server, False, messages=user("Dim"), tools=[{"type": "function", "function": tool}]
+    ).message.tool_calls
+    (item,) = respond(server, True, input="Dim", tools=[{"type": "function", **tool}]).output
+    assert {call.function.arguments, item.arguments} <= {'{"state": "on"}', '{"state": "off"}'}
+
+
 def test_a_reasoning_effort_of_none_turns_thinking_off(server, says):
     says({"Which?": THOUGHT, "/no_think": "blue"})
     thinking, direct = (chat(server, False, messages=user("Which?"), reasoning_effort=x) for x in ("low", "none"))
     assert (thinking.message.reasoning_content, thinking.message.content) == ("red or 绿", "green")
     assert direct.message.to_dict() == {"role": "assistant", "content": "blue"}
     assert respond(server, False, input="Which?", reasoning={"effort": "none"}).output_text == "blue"
+
+
+@pytest.mark.parametrize("opened", ["", "<think>"], ids=["by the model", "by the template"])
+def test_thinking_is_turned_off_without_a_switch_in_the_template(scripted, tmp_path, opened):
+    source = tiny.write_tokenizer(tiny.write_checkpoint(tmp_path / "source"), tiny.TEMPLATE + opened)
+    llm = scripted({"Which?": THOUGHT, "</think>": "blue"}, source)
+    assert llm.chat(user("Which?"), max_tokens=20).reasoning
+    reply = llm.chat(user("Which?"), max_tokens=20, enable_thinking=False)
+    assert (reply.reasoning, reply.text) == ("", "blue")
 
 
 @both_ways

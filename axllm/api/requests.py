@@ -12,12 +12,12 @@ import numpy as np
 from axllm.api.prompts import PromptBuilder, Rendered
 from axllm.api.trimming import room_for_prompt, trim
 from axllm.backends.layout import OutputHead
-from axllm.decoding.grammar import Grammars
+from axllm.decoding.grammar import Constraint, Grammars
 from axllm.decoding.greedy_defaults import greedy_defaults
 from axllm.decoding.option_checks import check_options
 from axllm.decoding.options import Options
 from axllm.decoding.request import Request
-from axllm.errors import ContextOverflowError, InputError
+from axllm.errors import AxllmError, ContextOverflowError, InputError
 from axllm.model.adapters import Adapter, open_adapter
 from axllm.model.description import Model
 from axllm.runtime.prompt import Prompt
@@ -50,6 +50,7 @@ class RequestBuilder:
         self._defaults, self._adapters, self._format = defaults, adapters, reply_format
         self._warned_of_prefill_limit = False
         self._warned_of_defaults: set[str] = set()
+        self._last_strict_problem = ""
 
     @cached_property
     def _grammars(self) -> Grammars:
@@ -94,6 +95,8 @@ class RequestBuilder:
                     "no sampling, penalties, logprobs, n or schemas."
                 )
         self.warn_of_greedy_defaults(given, options)
+        if given.get("enable_thinking") is False:  # some templates have no switch, and always open a thought
+            options = replace(options, thinking_budget=0)
         return options
 
     def warn_of_greedy_defaults(self, given: Mapping[str, Any], options: Options) -> None:
@@ -169,10 +172,11 @@ class RequestBuilder:
         return trim(self.prompts, messages, options) if options.trim else (self.prompts.render(messages, options), 0)
 
     def _request(self, prompt: Prompt, options: Options, in_thought: bool) -> Request:
-        if options.may_call_tools and not self._format.has_calls:
+        if options.may_call_tools and not self._format.has_calls and not options.constrained:
             raise InputError(
-                "This model's chat template asks for tool calls in a format that cannot be read, so it takes no "
-                f"tools. The formats are {', '.join(known.name for known in REPLY_FORMATS)}."
+                "This model's chat template asks for tool calls in a format that cannot be read, so it takes tools "
+                "only when tool_choice requires a call. "
+                f"The formats are {', '.join(known.name for known in REPLY_FORMATS)}."
             )
         if not len(prompt):
             raise InputError("The prompt is empty.")
@@ -185,4 +189,20 @@ class RequestBuilder:
         request.reply_format = self._format
         if options.constrained:
             request.constraint = self._grammars.compile(options, self._format, in_thought)
+        elif options.has_strict_tools:
+            request.constraint = self._strict_calls(options, in_thought)
         return request
+
+    def _strict_calls(self, options: Options, in_thought: bool) -> Constraint | None:
+        """Clients send `strict` unasked, and released programs must keep working. So it never fails a request."""
+        if self._layout.head is OutputHead.BEST_TOKEN:
+            problem = "This build was compiled with --post_topk and gives no logits."
+        else:
+            try:
+                return self._grammars.compile(options, self._format, in_thought)
+            except AxllmError as error:
+                problem = str(error)
+        if problem != self._last_strict_problem:
+            self._last_strict_problem = problem
+            log.warning("The calls of strict tools are not enforced, so check their arguments. %s", problem)
+        return None
