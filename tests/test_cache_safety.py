@@ -14,7 +14,7 @@ from click.testing import CliRunner
 
 from axllm import CacheError, DeviceError
 from axllm.api.loaded import engine_of
-from axllm.api.precompute import store_opening
+from axllm.api.precompute import export_vendor, store_opening
 from axllm.api.settings import Settings
 from axllm.cache import identity, store
 from axllm.cache.file import read_entry, write_entry
@@ -100,11 +100,35 @@ def test_a_file_that_is_replaced_while_the_model_loads_is_refused(load, tmp_path
         llm.precompute(SYSTEM)
 
 
-def test_a_replaced_adapter_is_never_stored_with_the_old_ones_rows(sim, load, checkpoint, cold, tmp_path):
+@pytest.mark.parametrize(
+    "first_use",
+    [
+        lambda llm, adapter: from_disk(llm, adapter=adapter),
+        lambda llm, adapter: llm.logits("red", adapter=adapter),
+        lambda llm, adapter: llm.precompute("red", adapter=adapter),
+    ],
+    ids=["chat", "logits", "precompute"],
+)
+@pytest.mark.parametrize("name", ["adapter_model.safetensors", "adapter_config.json"])
+def test_an_adapter_that_was_replaced_after_its_first_use_is_refused(sim, tmp_path, first_use, name):
+    adapter = tiny.write_adapter(tmp_path / "adapter", 1)
+    first_use(sim, adapter)
+    before, path = files(), adapter / name
+    replace_unseen(path, path.read_bytes().replace(b", ", b" ,", 1) if name.endswith(".json") else None)
+    for _ in range(2):
+        with pytest.raises(CacheError, match=f"{name} has changed since the adapter was loaded"):
+            sim.precompute(SYSTEM, adapter=adapter)
+        sim.logits("red", adapter=adapter)
+    assert files() == before
+
+
+def test_a_retrained_adapter_is_read_again_and_never_stored_with_the_old_ones_rows(
+    sim, load, checkpoint, cold, tmp_path
+):
     used, other = (tiny.write_adapter(tmp_path / name, seed) for seed, name in enumerate("ab"))
     name, ids = "adapter_model.safetensors", sim.render(chat())
     sim.logits(ids, adapter=used)
-    replace_unseen(used / name, (other / name).read_bytes())
+    shutil.copyfile(other / name, used / name)
     sim.precompute(SYSTEM, adapter=used)
     llm = load(checkpoint)
     assert from_disk(llm, adapter=other) > 150
@@ -143,6 +167,15 @@ def test_nan_that_the_logits_do_not_show_is_not_stored(load, hybrid, monkeypatch
     with pytest.raises(DeviceError, match="nothing was stored"):
         llm.precompute("red")
     assert not files()
+
+
+def test_nor_is_it_exported(sim, monkeypatch):
+    stack = engine_of(sim).runner.stack
+    read = stack.read_rows
+    monkeypatch.setattr(stack, "read_rows", lambda *where: np.full_like(read(*where), np.nan))
+    with pytest.raises(DeviceError, match="nothing was stored"):
+        export_vendor(engine_of(sim), "red", Path("exported"), "cpp")
+    assert not Path("exported").exists()
 
 
 @pytest.mark.parametrize(
@@ -187,6 +220,13 @@ def test_an_edited_prompt_gets_one_warning(sim, caplog, system, warnings):
     assert caplog.text.count("resembles the cache") == warnings
 
 
+def test_so_does_the_one_that_a_chat_stores_for_itself(sim, caplog):
+    sim.precompute(SYSTEM)
+    implicit(sim, EDITED)
+    from_disk(sim, EDITED)
+    assert caplog.text.count("resembles the cache") == 1
+
+
 def test_an_old_revision_beside_the_new_one_is_no_cause_for_a_warning(sim, caplog):
     sim.precompute(SYSTEM)
     sim.precompute(EDITED)
@@ -226,6 +266,15 @@ def test_a_mistyped_directory_gets_one_warning(load, checkpoint, caplog):
     assert caplog.text.count("shiped does not exist") == 1
     done = CliRunner().invoke(cache, ["verify", "--cache-dir", "shiped"], standalone_mode=False)
     assert (done.return_value, "does not exist" in done.output) == (1, True)
+
+
+def test_so_does_one_that_this_user_may_not_read(sim, monkeypatch, caplog):
+    Path("kv").mkdir()
+    monkeypatch.setattr(os, "access", lambda path, mode: False)  # permissions do not hold for root
+    from_disk(sim)
+    from_disk(sim)
+    assert caplog.text.count("may not read the cache directory") == 1
+    assert "may not read" in CliRunner().invoke(cache, ["list"]).output
 
 
 @pytest.mark.parametrize("ahead", [(3600, 7200), (10**8, 2 * 10**8)])

@@ -107,10 +107,10 @@ def store_opening(
     adapter = engine.requests.adapter(options.adapter)
     engine.runner.stack.check_adapter(adapter)
     if not pinned:
-        engine.disk.warn_if_missing()
+        engine.disk.prepare(prompt.keys, adapter, explain=True)
         if engine.layout.recurrent_layers and engine.disk.mostly_stored(prompt.keys, adapter):
             return None  # before any pass: reading the last token again would mean going back to a snapshot
-    engine.disk.identifier.identity(adapter)
+    engine.disk.prepare_to_save(adapter)
     snapshots: dict[int, State] = {}
     if engine.layout.recurrent_layers:
         snapshots = _inner_snapshots(engine, messages, prompt, options, adapter, progress)
@@ -130,7 +130,7 @@ def store_opening(
 def store_tokens(engine: Engine, ids: list[int], options: Options) -> Path:
     """Store tokens that are no conversation's, for a benchmark."""
     adapter = engine.requests.adapter(options.adapter)
-    engine.disk.identifier.identity(adapter)
+    engine.disk.prepare_to_save(adapter)
 
     def save(slot: Slot) -> Path:
         return engine.disk.save(slot, _end_snapshot(engine, slot), "", True, {}, "")
@@ -152,7 +152,7 @@ def import_vendor(engine: Engine, cache: VendorCache) -> Path:
     ids, text = _system_turn(engine, cache.system_prompt)
     engine.requests.warn_past_prefill_limit(len(ids), stored=True)
     adapter = engine.requests.adapter(None)
-    engine.disk.identifier.identity(adapter)
+    engine.disk.prepare_to_save(adapter)
 
     def load_and_save() -> Path:
         engine.scheduler.vacate()

@@ -38,8 +38,10 @@ class DiskCache:
 
         With `explain`, warn of what keeps the request from a cache that was meant for it.
         """
+        if adapter:
+            self.identifier.note_use(adapter)
         if explain:
-            self.warn_if_missing()
+            self._warn_if_unusable()
         elif self.identifier.known(adapter):
             return
         matches = self.store.matches(keys)
@@ -51,9 +53,10 @@ class DiskCache:
         except CacheError as error:
             self._report(str(error))
 
-    def warn_if_missing(self) -> None:
-        if self._is_named and not os.path.isdir(self.store.directory):
-            self._report(f"The cache directory {self.store.directory} does not exist, so no stored cache is used.")
+    def _warn_if_unusable(self) -> None:
+        """The default directory need not exist."""
+        if (self._is_named or os.path.exists(self.store.directory)) and (problem := self.store.problem()):
+            self._report(f"{problem}, so no stored cache is used.")
 
     def _warn_of_near_miss(self, matches: list[tuple[int, Entry]], keys: Array, adapter: Adapter | None) -> None:
         near = find_near_miss(matches, keys)
@@ -106,6 +109,11 @@ class DiskCache:
             for shared, entry in self.store.matches(keys)
         )
 
+    def prepare_to_save(self, adapter: Adapter | None) -> None:
+        """In the caller's thread: hash the model, and refuse a replaced file before any pass."""
+        self.identifier.check_may_store(adapter)
+        self.identifier.identity(adapter)
+
     def save(
         self,
         slot: Slot,
@@ -118,8 +126,8 @@ class DiskCache:
         """`snapshots` has the recurrent layers' states within the slot, by length. May raise StoreBusyError."""
         layout, keys = self._stack.layout, slot.keys.tolist()
         identity = self.identifier.known(slot.adapter)
-        assert identity, "the caller's thread has hashed the model"
-        self.identifier.check_unchanged(slot.adapter)
+        assert identity, "prepare_to_save has hashed the model"
+        self.identifier.check_may_store(slot.adapter)
         if not all(state_is_finite(part) for state in snapshots.values() for part in state):
             raise CorruptCacheError(_NOT_FINITE)
         path = self.store.path_for(identity, keys)
@@ -129,7 +137,7 @@ class DiskCache:
             write_entry(
                 path,
                 keys,
-                _checked(read_rows(self._stack, slot.rows)),
+                checked_rows(read_rows(self._stack, slot.rows)),
                 [spec.kv_width for spec in layout.specs],
                 snapshots,
                 identity=identity,
@@ -147,7 +155,7 @@ def _is_worth_reading(entry: Entry, length: int, held: int) -> bool:
     return length - held >= LEAST_GAIN or held < length == len(entry.tokens)
 
 
-def _checked(layers: Iterable[Array]) -> Iterator[Array]:
+def checked_rows(layers: Iterable[Array]) -> Iterator[Array]:
     """Finite logits prove little: a sliding window hides earlier rows from the last token."""
     for rows in layers:
         if not rows_are_finite(rows):

@@ -4,7 +4,7 @@ import json
 import os
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,7 +13,7 @@ import xxhash
 from axllm.cache.file import Identity
 from axllm.errors import CacheError
 from axllm.files import atomic_write, file_digest, file_stamp, sample_digest, user_cache_dir
-from axllm.model.adapters import Adapter
+from axllm.model.adapters import Adapter, FileStamps
 from axllm.model.description import Model
 from axllm.model.host_steps import TABLE
 
@@ -44,17 +44,28 @@ class Identifier:
 
     def __init__(self, model: Model, computed_by: str) -> None:
         self._model, self._computed_by = model, computed_by
-        self._files = [*model.compiled, *model.weights], [model.embeddings] if model.embeddings else []
         per_layer = dict(model.host_steps.per_layer_files)
         self._per_layer_table = per_layer.pop(TABLE, None)
-        self._files[1].extend(per_layer.values())
-        files = [*self._files[0], *self._files[1], *filter(None, [self._per_layer_table])]
-        if model.vision and model.vision.encoder:  # its hash is part of each picture's keys
-            files.append(model.vision.encoder)
-        self._as_loaded = [(path, file_stamp(path)) for path in files]
+        self._weights = [*model.compiled, *model.weights]
+        self._embeddings = [path for path in (model.embeddings, *per_layer.values()) if path]
+        encoder = model.vision.encoder if model.vision else None  # its hash is part of each picture's keys
+        files = (*self._weights, *self._embeddings, self._per_layer_table, encoder)
+        self._as_loaded = tuple((path, file_stamp(path)) for path in files if path)
+        self._adapters_as_loaded: dict[tuple[Path, ...], FileStamps] = {}
         self._base: Identity | None = None
         self._known: dict[object, Identity] = {}  # by the adapter's key
         self._hashing = threading.RLock()
+
+    def note_use(self, adapter: Adapter) -> FileStamps:
+        """Returns the stamps that its files had when they were loaded.
+
+        Files with another size or mtime count as loaded anew, so an adapter may be trained again in place.
+        """
+        files = tuple(adapter.files)
+        loaded = self._adapters_as_loaded.get(files)
+        if loaded is None or _sizes_and_mtimes(loaded) != _sizes_and_mtimes(adapter.key):
+            loaded = self._adapters_as_loaded[files] = adapter.key
+        return loaded
 
     def known(self, adapter: Adapter | None) -> Identity | None:
         """What `identity` has returned before. This never reads a file, and never waits."""
@@ -65,23 +76,29 @@ class Identifier:
         if known := self.known(adapter):
             return known
         with self._hashing:
-            self.check_unchanged(adapter)
+            self._check_unchanged(adapter)
             try:
                 base = self._base or self._model_identity()
                 identity = base | {"adapter": _digest(adapter.files if adapter else [])}
             except OSError as error:
                 raise CacheError(f"Cannot read {error.filename} to identify the model: {error.strerror}.") from error
-            self.check_unchanged(adapter)
+            self._check_unchanged(adapter)
             self._base = base
             self._known[adapter and adapter.key] = identity
         return identity
 
-    def check_unchanged(self, adapter: Adapter | None) -> None:
+    def _check_unchanged(self, adapter: Adapter | None) -> None:
         """The hash of a file that has changed would not describe what is running."""
         if path := _first_changed(self._as_loaded):
             raise CacheError(f"{path} has changed since the model was loaded. Load the model again.")
         if adapter and (path := _first_changed(adapter.key)):
             raise CacheError(f"{path} has changed since this request began. Try again.")
+
+    def check_may_store(self, adapter: Adapter | None) -> None:
+        """Raises if a file is not the one that was loaded."""
+        self._check_unchanged(adapter)
+        if adapter and (path := _first_changed(self.note_use(adapter))):
+            raise CacheError(f"{path} has changed since the adapter was loaded. Load the model again.")
 
     def _model_identity(self) -> Identity:
         model = self._model
@@ -89,13 +106,17 @@ class Identifier:
         table = self._per_layer_table
         return {
             "computed_by": self._computed_by,
-            "weights": _digest(self._files[0]),
-            "embeddings": _digest(self._files[1]) + (sample_digest(table) if table else ""),
+            "weights": _digest(self._weights),
+            "embeddings": _digest(self._embeddings) + (sample_digest(table) if table else ""),
             "settings": xxhash.xxh3_64_hexdigest(json.dumps([model.windows, config], sort_keys=True).encode()),
         }
 
 
-def _first_changed(stamps: Iterable[tuple[Path, tuple[int, ...]]]) -> Path | None:
+def _sizes_and_mtimes(stamps: FileStamps) -> list[tuple[int, int]]:
+    return [(stamp.size, stamp.mtime_ns) for _, stamp in stamps if stamp]
+
+
+def _first_changed(stamps: FileStamps) -> Path | None:
     return next((path for path, stamp in stamps if file_stamp(path) != stamp), None)
 
 
@@ -104,12 +125,13 @@ def _digest(files: Sequence[Path]) -> str:
     if not files:
         return ""
     name = xxhash.xxh3_64_hexdigest(b"\0".join(os.fsencode(path.resolve()) for path in files))
-    memo, stamps = user_cache_dir() / "hashes" / f"{name}.json", [list(file_stamp(path)) for path in files]
+    memo = user_cache_dir() / "hashes" / f"{name}.json"
+    stamps = [file_stamp(path) for path in files]
     with suppress(OSError, ValueError, TypeError):
         known_stamps, known = json.loads(memo.read_bytes())
-        if known_stamps == stamps:
+        if list(map(tuple, known_stamps)) == stamps:
             return str(known)
-    settled = all(stamp and abs(time.time_ns() - stamp[2]) > _TIMESTAMP_GRAIN for stamp in stamps)
+    settled = all(stamp and abs(time.time_ns() - stamp.ctime_ns) > _TIMESTAMP_GRAIN for stamp in stamps)
     digest = xxhash.xxh3_128_hexdigest(b"".join(map(file_digest, files)))
     if settled:
         with suppress(OSError), atomic_write(memo) as file:  # a read-only home only costs time

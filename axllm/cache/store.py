@@ -12,7 +12,7 @@ import xxhash
 
 from axllm.cache.file import Entry, Identity, read_entry
 from axllm.errors import CacheError, InputError
-from axllm.files import file_stamp, user_cache_dir, user_path
+from axllm.files import Stamp, file_stamp, user_cache_dir, user_path
 from axllm.runtime.prompt import common_prefix
 from axllm.tensors import Array
 
@@ -38,8 +38,8 @@ class Store:
 
     def __init__(self, directory: Path) -> None:
         self.directory = directory
-        self._known: dict[str, tuple[tuple[int, ...], Entry | CacheError]] = {}
-        self._warned: set[tuple[str, tuple[int, ...]]] = set()  # the names and stamps of damaged files
+        self._known: dict[str, tuple[Stamp, Entry | CacheError]] = {}
+        self._warned: set[tuple[str, Stamp]] = set()  # the names and stamps of damaged files
 
     def scan(self) -> dict[str, Entry | CacheError]:
         """Every file's entry, or what is wrong with it. Only new and changed files are opened."""
@@ -52,6 +52,14 @@ class Store:
                         known[file.name] = before if before and before[0] == stamp else (stamp, _open(file.path))
         self._known = known
         return {name: found for name, (_, found) in known.items()}
+
+    def problem(self) -> str | None:
+        """Why `scan` sees nothing of the directory."""
+        if not os.path.isdir(self.directory):
+            return f"The cache directory {self.directory} does not exist"
+        if not os.access(self.directory, os.R_OK | os.X_OK):
+            return f"This user may not read the cache directory {self.directory}"
+        return None
 
     def entries(self) -> list[Entry]:
         return [found for found in self.scan().values() if isinstance(found, Entry)]

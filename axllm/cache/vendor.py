@@ -8,6 +8,7 @@ import numpy as np
 
 from axllm.backends.layout import Layout
 from axllm.backends.stack import Stack
+from axllm.cache.disk import checked_rows
 from axllm.errors import CacheError, ModelError
 from axllm.files import atomic_write
 from axllm.model.adapters import Adapter
@@ -108,7 +109,7 @@ def write_vendor_cache(folder: Path, kind: str, stack: Stack, slot: Slot, system
     try:
         if folder.exists() and any(folder.iterdir()):
             raise CacheError(f"{folder} is not empty. Name a new folder.")
-        for layer, rows in enumerate(read_rows(stack, slot.rows)):
+        for layer, rows in enumerate(checked_rows(read_rows(stack, slot.rows))):
             padding = layout.cache_rows(layer) - count if kind == "python" else 0
             for half, data in zip("kv", rows, strict=True):
                 with atomic_write(folder / f"{half}_cache_{layer}.bin") as file:

@@ -10,6 +10,7 @@ from axllm.cli import flags
 from axllm.errors import InputError
 
 if TYPE_CHECKING:
+    from axllm.cache.store import Store
     from axllm.inputs.pictures import Picture
 
 
@@ -80,7 +81,7 @@ def list_(cache_dir: Path | None, as_json: bool) -> None:
     if as_json:
         terminal.print_json(entries)
     elif not entries:
-        terminal.note(_why_empty(store.directory))
+        terminal.note(_why_empty(store))
     else:
         rows = (
             (
@@ -102,38 +103,39 @@ def list_(cache_dir: Path | None, as_json: bool) -> None:
         terminal.print_table(headings, rows)
 
 
-def _why_empty(directory: Path) -> str:
-    return f"There are no caches in {directory}{'' if directory.is_dir() else ': that directory does not exist'}."
+def _why_empty(store: "Store") -> str:
+    return f"{store.problem() or f'There are no caches in {store.directory}'}."
 
 
 @cache.command()
 @click.argument("model", type=flags.MODEL, required=False)
 @flags.as_json
-@click.option("--adapter", help="Check against the model with this adapter.")
+@flags.adapter
 @flags.system
 @flags.loading
 def verify(model: str | None, as_json: bool, adapter: str | None, **given: Any) -> int:
     """Check every cache's checksums, and with MODEL say why one would miss.
 
     With a system prompt, show where each cache parts from it.
-    The status is 1 if a cache is damaged, if there are caches and none suits, or if --cache-dir does not exist.
+    The status is 1 if a cache is damaged, if there are caches and none suits, or if --cache-dir cannot be read.
     """
     from axllm.api.settings import Settings
     from axllm.cache.store import Store, cache_directory
     from axllm.cli import terminal
     from axllm.jobs.caches import verify_entries
 
+    terminal.show_messages()
     store = Store(cache_directory(given["cache_dir"]))
     results = verify_entries(store, model, Settings(**flags.settings(given)), adapter, flags.system_prompt(given))
     if as_json:
         terminal.print_json(results)
     elif not results:
-        terminal.note(_why_empty(store.directory))
+        terminal.note(_why_empty(store))
     else:
         terminal.print_table(("id", "status", "reason"), ((x["id"], x["status"], x["reason"] or "") for x in results))
     statuses = {result["status"] for result in results}
-    is_mistyped = bool(given["cache_dir"]) and not store.directory.is_dir()
-    return int("damaged" in statuses or statuses == {"miss"} or is_mistyped)
+    is_unusable = bool(given["cache_dir"] and store.problem())
+    return int("damaged" in statuses or statuses == {"miss"} or is_unusable)
 
 
 @cache.command()
@@ -186,11 +188,13 @@ def export(model: str, folder: Path, kind: str, entry: str | None, **given: Any)
     """Write a system prompt's cache as a folder for the vendor's programs."""
     from axllm.api.loaded import engine_of
     from axllm.api.precompute import export_vendor
-    from axllm.cli.terminal import say
+    from axllm.cli import terminal
     from axllm.jobs.caches import stored_system_prompt
 
     system = flags.system_prompt(given)
+    if system and entry:
+        terminal.note("Warning: --id is ignored, because a system prompt is given.")
     with flags.load(model, given) as llm:
         engine = engine_of(llm)
         export_vendor(engine, system or stored_system_prompt(engine, entry), folder, kind)
-    say(f"{folder}\n")
+    terminal.say(f"{folder}\n")

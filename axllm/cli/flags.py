@@ -67,6 +67,7 @@ def _flags(parameters: Mapping[str, Parameter], names: Iterable[str]) -> Callabl
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 cache_dir = _flags(SETTINGS, ["cache_dir"])
+adapter = _flags(OPTIONS, ["adapter"])
 build = _flags(SETTINGS, ["build"])
 encoder = _flags(SETTINGS, ["encoder"])
 parallel = _flags(SETTINGS, ["parallel"])  # only for commands that make several requests at once

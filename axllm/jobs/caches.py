@@ -78,6 +78,8 @@ def verify_entries(
         opened = open_adapter(adapter, model.adapters, len(model.windows)) if adapter else None
         identity = Identifier(model, computed_by(model, settings.weights)).identity(opened)
         text = (*load_text(model, settings.today(), settings.trust_remote_code)[:2], model.thinking)
+    elif adapter:
+        log.warning("--adapter is not checked without a MODEL.")
 
     def judge(found: Entry | CacheError) -> tuple[str, str | None]:
         if isinstance(found, CacheError):

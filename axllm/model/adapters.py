@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from axllm.errors import InputError, ModelError
-from axllm.files import file_stamp, user_path
+from axllm.files import Stamp, file_stamp, user_path
 from axllm.model.checkpoint import read_tensors
 from axllm.model.config import Config
 from axllm.model.integrity import check_file
@@ -30,6 +30,7 @@ _NOT_PLAIN = (
 )
 
 Shapes = Mapping[str, tuple[int, ...]]
+FileStamps = tuple[tuple[Path, Stamp | None], ...]
 
 
 class Adapter(ABC):
@@ -38,7 +39,7 @@ class Adapter(ABC):
             check_file(path)
         self.files = files
         # Rows computed before a file was retrained in place must not be reused.
-        self.key = tuple((path, file_stamp(path)) for path in files)
+        self.key: FileStamps = tuple((path, file_stamp(path)) for path in files)
 
     @abstractmethod
     def rank(self, width: int) -> int:

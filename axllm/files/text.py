@@ -1,30 +1,21 @@
-"""Reading the text files that people save, and writing files that survive a power cut."""
+"""Reading the text files that people save."""
 
 import codecs
-import errno
 import io
-import json
 import os
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, BinaryIO
-
-import xxhash
 
 from axllm.errors import AxllmError, InputError
 
 MAX_TEXT_BYTES = 8 << 20
-MAX_DEPTH = 64
 
-_STRING_OR_BRACKET = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?|[\[\]{}]', re.DOTALL)
-
-_UNDECODED = re.compile("[\udc80-\udcff]")  # the bytes that "surrogateescape" could not read
+UNDECODED = re.compile("[\udc80-\udcff]")  # the bytes that "surrogateescape" could not read
 _MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
-
-_SAMPLES, _SAMPLE_BYTES = 256, 1 << 14
 
 
 def _encoding(head: bytes, named: str | None) -> str:
@@ -52,9 +43,9 @@ def _decoding(raw: Any, encoding: str | None, errors: str = "strict") -> Iterato
 
 
 @contextmanager
-def open_text(path: Path, encoding: str | None = None) -> Iterator[IO[str]]:
+def open_text(path: Path, encoding: str | None = None, errors: str = "strict") -> Iterator[IO[str]]:
     """Without an `encoding`, the file is UTF-8 or UTF-16."""
-    with open(path, "rb") as raw, _decoding(raw, encoding) as text:
+    with open(path, "rb") as raw, _decoding(raw, encoding, errors) as text:
         yield text
 
 
@@ -74,7 +65,7 @@ def check_encoding(raw: BinaryIO, name: str, encoding: str | None) -> None:
     try:
         with _decoding(raw, encoding, "surrogateescape") as file:
             while text := file.read(1 << 16):
-                if bad := _UNDECODED.search(text):
+                if bad := UNDECODED.search(text):
                     raise _not_text(name, encoding, line + text.count("\n", 0, bad.start()))
                 line += text.count("\n")
     except UnicodeError as error:
@@ -114,7 +105,8 @@ def read_text(
     path: Path, error: type[AxllmError] = InputError, limit: int = MAX_TEXT_BYTES, encoding: str | None = None
 ) -> str:
     """`encoding` is for a file that is not UTF-8, since a prompt and a spreadsheet are often saved differently."""
-    for attempt in (None, encoding) if encoding else (None,):
+    can_read_twice = os.path.isfile(path)  # a pipe would have lost its start
+    for attempt in (None, encoding) if encoding and can_read_twice else (encoding,):
         try:
             with open_text(path, attempt) as file:
                 text = file.read(limit + 1)
@@ -137,98 +129,3 @@ def read_prompt(path: Path, encoding: str | None = None) -> str:
     if not text.strip():
         raise InputError(f"{path} is empty.")
     return text
-
-
-def parse_json(text: str) -> Any:
-    """`json.loads` with bounded nesting. Raises ValueError."""
-    if text.count("[") + text.count("{") > MAX_DEPTH:
-        depth = 0
-        for match in _STRING_OR_BRACKET.finditer(text):
-            char = text[match.start()]
-            depth += (char in "[{") - (char in "]}")
-            if depth > MAX_DEPTH:
-                raise ValueError(f"nested deeper than the limit of {MAX_DEPTH} levels")
-    return json.loads(text)
-
-
-def encode_json(value: Any, indent: int | None = None) -> bytes:
-    """UTF-8 without escapes, except for a lone surrogate, which can only be written as the escape it came in as."""
-    return json.dumps(value, ensure_ascii=False, indent=indent).encode(errors="backslashreplace")
-
-
-def read_json(
-    path: Path, error: type[AxllmError] = InputError, limit: int = MAX_TEXT_BYTES, encoding: str | None = None
-) -> Any:
-    try:
-        return parse_json(read_text(path, error, limit, encoding))
-    except AxllmError:
-        raise
-    except ValueError as cause:
-        raise error(f"{path} is not valid JSON: {cause}.") from cause
-
-
-@contextmanager
-def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """Replace `path` with what is written, or on any failure leave it as it was."""
-    path = Path(os.path.realpath(path))  # through a link, not over it
-    if path.exists() and not path.is_file():
-        raise OSError(errno.EINVAL, "Not a regular file", str(path))
-    path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{path.name}.{os.urandom(6).hex()}.tmp")
-    try:
-        with open(temporary, "xb") as file:
-            with suppress(OSError):
-                os.chmod(temporary, path.stat().st_mode)  # a private file stays private
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(temporary, path)
-    finally:
-        with suppress(OSError):
-            temporary.unlink()
-    with suppress(OSError):  # not every file system can sync a directory
-        directory = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(directory)
-        finally:
-            os.close(directory)
-
-
-def user_path(name: str | os.PathLike[str]) -> Path:
-    """An absolute path. A `~` that is nobody's home stays as it is, where pathlib would raise."""
-    return Path(os.path.expanduser(name)).absolute()
-
-
-def user_cache_dir() -> Path:
-    import platformdirs
-
-    return platformdirs.user_cache_path("axllm")
-
-
-def sample_digest(path: Path) -> str:
-    """A hash of evenly spread blocks of a file that is too large to read. Training changes nearly every block."""
-    size = path.stat().st_size
-    state = xxhash.xxh3_128(str(size).encode())
-    with open(path, "rb", buffering=0) as file:
-        for sample in range(_SAMPLES):
-            file.seek(sample * size // _SAMPLES)
-            state.update(file.read(_SAMPLE_BYTES))
-    return state.hexdigest()
-
-
-def file_stamp(path: Path | os.DirEntry[str]) -> tuple[int, ...]:
-    """Changes whenever the file does, and is empty for a missing one. Tools can set mtime back, but not ctime."""
-    try:
-        stat = path.stat()
-    except OSError:
-        return ()
-    return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino
-
-
-def file_digest(path: Path) -> bytes:
-    """A hash of the whole file."""
-    state = xxhash.xxh3_128()
-    with open(path, "rb", buffering=0) as file:
-        while block := file.read(1 << 20):
-            state.update(block)
-    return state.digest()

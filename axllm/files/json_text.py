@@ -1,0 +1,41 @@
+"""JSON with bounded nesting, and with any text that can come in."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from axllm.errors import AxllmError, InputError
+from axllm.files.text import MAX_TEXT_BYTES, read_text
+
+MAX_DEPTH = 64
+
+_STRING_OR_BRACKET = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?|[\[\]{}]', re.DOTALL)
+
+
+def parse_json(text: str) -> Any:
+    """`json.loads` with bounded nesting. Raises ValueError."""
+    if text.count("[") + text.count("{") > MAX_DEPTH:
+        depth = 0
+        for match in _STRING_OR_BRACKET.finditer(text):
+            char = text[match.start()]
+            depth += (char in "[{") - (char in "]}")
+            if depth > MAX_DEPTH:
+                raise ValueError(f"nested deeper than the limit of {MAX_DEPTH} levels")
+    return json.loads(text)
+
+
+def encode_json(value: Any, indent: int | None = None) -> bytes:
+    """UTF-8 without escapes, except for a lone surrogate, which can only be written as the escape it came in as."""
+    return json.dumps(value, ensure_ascii=False, indent=indent).encode(errors="backslashreplace")
+
+
+def read_json(
+    path: Path, error: type[AxllmError] = InputError, limit: int = MAX_TEXT_BYTES, encoding: str | None = None
+) -> Any:
+    try:
+        return parse_json(read_text(path, error, limit, encoding))
+    except AxllmError:
+        raise
+    except ValueError as cause:
+        raise error(f"{path} is not valid JSON: {cause}.") from cause
