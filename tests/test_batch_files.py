@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import os
 import shutil
 import subprocess
 import tracemalloc
@@ -12,7 +13,7 @@ import pytest
 
 from axllm import InputError
 from axllm.files import read_prompt, read_stdin, stdin_lines
-from axllm.jobs import row_files
+from axllm.jobs import embed, row_files
 from axllm.jobs.batch import Batch
 from axllm.jobs.row_files import RowFile
 from tests import tiny
@@ -79,6 +80,7 @@ def test_no_cell_is_dropped_or_guessed():
     assert read('id, prompt\n1, "a, b"\n')[0]["prompt"] == "a, b"
     assert "more cells" in read("id,prompt\n1,Hello, you\n")[0]
     assert read("prompt;max_tokens\nHi;1.000\n")[0]["max_tokens"] == "1.000"
+    assert read("prompt,Response format\nHi,json\n")[0]["response_format"] == "json"
     assert read('[1, 2]\n{"prompt": "Hi"}\n') == ["The line is not a JSON object.", {"prompt": "Hi"}]
 
 
@@ -122,6 +124,14 @@ def test_the_encoding_is_judged_for_the_whole_file(encoding, words, monkeypatch)
     assert read_prompt(Path("in.txt"), encoding) == read_prompt(Path("utf8.txt"), encoding)
 
 
+def test_a_prompt_in_another_encoding_is_read_whole_from_a_pipe():
+    text, (reader, writer) = "a" * 9000 + "你好吗", os.pipe()
+    with open(reader), open(writer, "wb") as pipe:
+        pipe.write(text.encode("gbk"))
+        pipe.close()
+        assert read_prompt(Path(f"/dev/fd/{reader}"), "gbk") == text
+
+
 def test_a_prompt_from_standard_input_follows_the_rules_for_files(monkeypatch):
     def from_stdin(content):
         monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(content))))
@@ -132,8 +142,8 @@ def test_a_prompt_from_standard_input_follows_the_rules_for_files(monkeypatch):
         from_stdin(b"y\n" * (5 << 20))
 
 
-def run(llm, system=None, resume_anyway=False, settings=None, **options):
-    job = Batch(Path("in.jsonl"), Path("out.jsonl"), False, resume_anyway=resume_anyway)
+def run(llm, system=None, resume_anyway=False, settings=None, encoding=None, **options):
+    job = Batch(Path("in.jsonl"), Path("out.jsonl"), False, encoding, resume_anyway)
     list(job.run(llm, {"max_tokens": 1} | options, system, False, settings=settings))
     return [json.loads(line) for line in Path("out.jsonl").read_bytes().splitlines()]
 
@@ -143,6 +153,11 @@ def test_keys_that_are_ignored_get_one_warning_each(sim, caplog):
     Path("in.jsonl").write_text(f"{json.dumps(row)}\n" * 2)
     assert [list(line) for line in run(sim)] == [["id", "prompt", "predict", "finish_reason", "usage"]] * 2
     assert [record.args[1:] for record in caplog.records] == [("speed", "seed"), ("System", "system"), ("image",)]
+
+
+def test_an_empty_input_gives_an_empty_output_and_a_warning(sim, caplog):
+    Path("in.jsonl").touch()
+    assert (run(sim), caplog.messages) == ([], ["in.jsonl has no requests."])
 
 
 def test_resuming_notices_another_model_or_other_flags(load, checkpoint, compiled, card):
@@ -180,6 +195,61 @@ def test_a_released_output_with_an_image_column_and_a_look_alike_key_resumes(sim
     Path("out.jsonl").write_text("".join(f"{json.dumps(line)}\n" for line in old))
     *kept, last = run(sim)
     assert (kept, last["prompt"], "predict" in last) == (old, "c", True)
+
+
+def released_output(*prompts):
+    """As the first release wrote it. None stands for a row that was not UTF-8."""
+    refusal = "The line is not UTF-8 text. Save the file as UTF-8."
+    lines = [
+        {"id": place, "prompt": prompt, "predict": "x", "finish_reason": "length"}
+        if prompt
+        else {"id": place, "error": f"Line {place + 1}: {refusal}", "line": place + 1}
+        for place, prompt in enumerate(prompts)
+    ]
+    Path("out.jsonl").write_text("".join(f"{json.dumps(line, ensure_ascii=False)}\n" for line in lines), "utf-8")
+    return lines
+
+
+def write_prompts(prompts, encoding):
+    text = "".join(f'{{"prompt": "{prompt}"}}\n' for prompt in prompts)
+    Path("in.jsonl").write_bytes(text.encode(encoding, "surrogateescape"))
+
+
+@pytest.mark.parametrize(
+    ("encoding", "prompts", "released", "misread"),
+    [
+        ("gb18030", ["你好吗", "为什么", "Hi", "谢谢"], [None, "Ϊʲô", "Hi"], 2),
+        ("windows-1252", ["Hi", "café", "5 €"], ["Hi", None], 1),
+        (None, ["你好", "repaired", "谢谢"], ["你好", None], 1),
+    ],
+)
+def test_a_released_output_of_an_input_that_was_not_utf8_resumes(sim, caplog, encoding, prompts, released, misread):
+    write_prompts(prompts, encoding or "utf-8")
+    old = released_output(*released)
+    *kept, last = run(sim, encoding=encoding)
+    assert (kept, last["prompt"], "predict" in last) == (old, prompts[-1], True)
+    assert f"could not read {misread} of the finished rows" in caplog.text
+    released_output("another file's")
+    with pytest.raises(InputError, match="line 1 is not from"):
+        run(sim, encoding=encoding)
+
+
+def test_stray_bytes_fail_only_their_rows_when_a_released_output_resumes(sim):
+    write_prompts(["你好", "a\udcff", "b\udcff", "谢谢"], "utf-8")
+    with pytest.raises(InputError, match="line 2"):
+        run(sim, encoding="utf-8")
+    expected = released_output("你好", None, None)
+    released_output("你好", None)
+    with pytest.raises(InputError, match="resume with --encoding utf-8"):
+        run(sim)
+    *kept, last = run(sim, encoding="utf-8")
+    assert (kept, last["prompt"], "predict" in last) == (expected, "谢谢", True)
+
+
+def test_a_tables_other_columns_are_not_taken_for_options_by_embed():
+    Path("in.csv").write_text("ID,Text,N,Max tokens,System\n1,true,007,2,a\n")
+    (row,) = RowFile(Path("in.csv")).rows(embed.COLUMNS)
+    assert row.fields == {"id": "1", "text": "true", "N": "007", "Max tokens": "2", "System": "a"}
 
 
 def test_a_piped_batch_in_which_no_row_succeeds(checkpoint):

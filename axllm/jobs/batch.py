@@ -1,7 +1,7 @@
 """Answer a file of requests, many rows at once. The output follows the input's order, so it is its own checkpoint."""
 
-import difflib
 import fcntl
+import logging
 import re
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
@@ -15,59 +15,23 @@ from typing import Any, BinaryIO, NamedTuple
 from axllm.api.llm import LLM
 from axllm.api.loaded import engine_of
 from axllm.api.stream import Stream, start_together
-from axllm.decoding.options import OPTION_NAMES
 from axllm.decoding.results import Choice, Reply
 from axllm.decoding.stats import Totals
 from axllm.errors import InputError, ModelError
 from axllm.files import encode_json
 from axllm.inputs.pictures import Picture
+from axllm.jobs.batch_lines import is_from, origin_of, was_misread
 from axllm.jobs.batch_record import Record, check_record, describe_run, describe_settings, write_record
 from axllm.jobs.reply_log import log_reply
 from axllm.jobs.row_files import RowFile
-from axllm.jobs.rows import OPENAI_OPTIONS, PICTURE_KEYS, Row, takes_pictures, warn_of_ignored_keys
+from axllm.jobs.rows import Row, takes_pictures, warn_of_ignored_keys
 
 # Rows in flight for each that may run, so that the device has work while one long reply holds up the output.
 _ROWS_PER_PLACE = 4
-_REPEATED = ("prompt", "messages", "system")
 _ERROR_LINE_END = re.compile(rb'", "line": \d+}\s*$')
 _ROW_ERRORS = (InputError, ModelError)  # these fail one row; any other stops the batch
 
-
-def _origin(place: int, row: Row, with_pictures: bool) -> dict[str, Any]:
-    """What an output line repeats of its row. Without an id of its own, a row has its place from 0."""
-    origin = {"id": row.fields.get("id", place)}
-    keys = _REPEATED + PICTURE_KEYS if with_pictures else _REPEATED
-    origin |= {key: row.fields[key] for key in keys if row.fields.get(key) is not None}
-    return origin | ({"options": options} if (options := row.options) else {})
-
-
-def _first_release_origin(place: int, row: Row) -> dict[str, Any]:
-    """The first release knew fewer options, and listed the keys that only look like one as options too."""
-    known = OPTION_NAMES - {"thinking_budget", "parallel_tool_calls"}
-    nested = row.fields.get("options")
-    options = {
-        key: value
-        for key, value in row.fields.items()
-        if key in OPENAI_OPTIONS or difflib.get_close_matches(key, known, 1, 0.8)
-    }
-    options |= nested if isinstance(nested, dict) else {}
-    fields = {key: row.fields[key] for key in ("id", *_REPEATED) if key in row.fields}
-    return _origin(place, Row(row.line, fields | {"options": options}), with_pictures=False)
-
-
-def _is_from(line: bytes, place: int, row: Row) -> bool:
-    """Whether an output line, which may be cut short, is this row's."""
-    is_cut = not line.endswith(b"\n")
-
-    def begins_with(origin: dict[str, Any]) -> bool:
-        starts = [encode_json(origin)[:-1] + key for key in (b', "predict": ', b', "error": ')]
-        return any(line.startswith(start) or (is_cut and start.startswith(line.rstrip(b"\0"))) for start in starts)
-
-    return (
-        begins_with(_origin(place, row, with_pictures=True))
-        or begins_with(_origin(place, row, with_pictures=False))
-        or begins_with(_first_release_origin(place, row))
-    )
+log = logging.getLogger(__name__)
 
 
 def _outcome(choice: Choice) -> dict[str, Any]:
@@ -117,12 +81,11 @@ class Batch:
         self, source: Path, target: Path, restart: bool, encoding: str | None = None, resume_anyway: bool = False
     ) -> None:
         """Checks both files before any model is loaded, and changes neither."""
-        self._source = RowFile(source, encoding)
+        is_resuming = not restart and target.is_file() and target.stat().st_size > 0
+        self._source, self._encoding = RowFile(source, encoding, allow_stray_bytes=is_resuming), encoding
         self._source.check_output(target)
         self._target, self._restart, self._resume_anyway = target, restart, resume_anyway
         self.total = sum(1 for _ in self._source.rows())
-        if not self.total:
-            raise InputError(f"{self._source.name} has no requests.")
         self.first_error: str | None = None  # of this run
         self.totals = Totals()
         self._seconds = 0.0
@@ -134,14 +97,15 @@ class Batch:
         return self.totals.sums["completion_tokens"] / self._seconds if self._seconds else 0.0
 
     def _find_resume_point(self) -> None:
-        self.done = self.errors = self._good_bytes = 0
+        self.done = self.errors = self._misread = self._good_bytes = 0
         if self._restart or not self._target.is_file():
             return
         rows = self._source.rows()
         with open(self._target, "rb") as file:
             for line in file:
                 row = next(rows, None)
-                if not row or not _is_from(line, self.done, row):
+                is_own = row and is_from(line, self.done, row)
+                if not (is_own or (row and was_misread(line, self.done, row, self._encoding))):
                     raise InputError(
                         f"{self._target} exists, and its line {self.done + 1} is not from {self._source.name}. "
                         "Name another output, or pass --restart to overwrite it."
@@ -149,6 +113,7 @@ class Batch:
                 if line.endswith(b"\n"):  # else an interruption cut it, and the row is run again
                     self.done, self._good_bytes = self.done + 1, self._good_bytes + len(line)
                     self.errors += bool(_ERROR_LINE_END.search(line[-40:]))
+                    self._misread += not is_own
 
     def run(
         self,
@@ -164,6 +129,8 @@ class Batch:
         engine.requests.check(options)  # a bad flag is the command's error, not every row's
         record = describe_run(engine, options, system, raw, pictures) | describe_settings(settings or {})
         warn_of_ignored_keys(self._source.rows(), llm)
+        if not self.total:
+            log.warning("%s has no requests.", self._source.name)
 
         def open_stream(row: Row) -> Stream:
             return row.stream(llm, options, system, raw, pictures)
@@ -172,7 +139,7 @@ class Batch:
             began = perf_counter()
             remaining = islice(enumerate(self._source.rows()), self.done, None)
             prepared = (
-                _prepare(_origin(place, row, takes_pictures(llm)), row, open_stream) for place, row in remaining
+                _prepare(origin_of(place, row, takes_pictures(llm)), row, open_stream) for place, row in remaining
             )
             with closing(_run_ahead(prepared, _ROWS_PER_PLACE * engine.parallel)) as rows:
                 for row in rows:
@@ -195,6 +162,12 @@ class Batch:
                 self._find_resume_point()  # again: another batch may have ended while the model loaded
                 if self.done and not self._resume_anyway:
                     check_record(self._target, record)
+                if self._misread:
+                    log.warning(
+                        "An earlier release could not read %d of the finished rows correctly. "
+                        "Their lines stay as they are; --restart answers every row again.",
+                        self._misread,
+                    )
                 file.truncate(self._good_bytes)
                 write_record(self._target, record)
             yield file

@@ -25,7 +25,7 @@ def describe_run(
     model, adapter = engine.model, engine.requests.adapter(given.get("adapter"))
     record = {**engine.defaults, **given, "speculate": None}  # drafts change only the speed
     record |= {
-        "model": [sample_digest(path) for path in (*model.compiled, *model.weights)],
+        "model": [sample_digest(path) for path in (*model.compiled, *model.weights, model.embeddings) if path],
         "adapter": adapter and [sample_digest(path) for path in adapter.files],
         "system": model.system_prompt if system is None else system,
         "raw": raw or None,

@@ -3,7 +3,7 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from typing import IO, Any, NamedTuple, get_args, get_type_hints
@@ -11,12 +11,12 @@ from typing import IO, Any, NamedTuple, get_args, get_type_hints
 from axllm.decoding.options import Options
 from axllm.errors import InputError
 from axllm.files import MAX_TEXT_BYTES, parse_json
-from axllm.jobs.rows import ROW_KEYS, Row, plain_key
+from axllm.jobs.rows import Columns, Row, plain_key
 
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"  # for a single column, whose commas a spreadsheet may leave unquoted
 _OPTION_TYPES = {name: {hint, *get_args(hint)} for name, hint in get_type_hints(Options).items()}
-_TEXT_COLUMNS = ("id", "prompt", "system")
+_TEXT_COLUMNS = ("id", "prompt", "system", "text")
 
 
 class Header(NamedTuple):
@@ -37,28 +37,30 @@ def find_header(lines: Sequence[str], main_columns: Sequence[str]) -> Header | N
     return None
 
 
-def read_table(file: IO[str], header: Header, main_columns: Sequence[str], name: str) -> Iterator[Row]:
+def read_table(file: IO[str], header: Header, columns: Columns, name: str) -> Iterator[Row]:
     """Empty cells are absent, and empty rows are skipped."""
     csv.field_size_limit(MAX_TEXT_BYTES)
     lines = islice(file, header.lines_above, None)
     reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=header.is_padded, strict=True)
     line = header.lines_above + 1
     try:
-        columns = _columns(next(reader), {*ROW_KEYS, *main_columns}, name)
+        keys = _keys(next(reader), columns.known, name)
         while True:
             line = header.lines_above + reader.line_num + 1
             if (cells := next(reader, None)) is None:
                 return
-            if any(cell.strip() for cell in cells[len(columns) :]):
+            if any(cell.strip() for cell in cells[len(keys) :]):
                 problem = f"The row has more cells than the header. Put a text with {header.separator!r} in quotes."
                 yield Row(line, {}, problem)
-            elif filled := {key: cell for key, cell in zip(columns, cells, strict=False) if key and cell.strip()}:
-                yield Row(line, {key: _value(key, cell) for key, cell in filled.items()})
+            elif filled := {key: cell for key, cell in zip(keys, cells, strict=False) if key and cell.strip()}:
+                values = {key: _value(key, cell) for key, cell in filled.items() if key in columns.known}
+                yield Row(line, filled | values)
     except csv.Error as error:
         raise InputError(f"{name}, line {line}: not valid CSV ({error}). Check the row's quotes.") from error
 
 
-def _columns(cells: list[str], known: set[str], name: str) -> list[str]:
+def _keys(cells: list[str], known: Collection[str], name: str) -> list[str]:
+    """Columns that we do not know keep their spelling."""
     columns = [plain_key(cell) if plain_key(cell) in known else cell.strip() for cell in cells]
     for column, count in Counter(filter(None, columns)).items():
         if count > 1:
@@ -68,7 +70,7 @@ def _columns(cells: list[str], known: set[str], name: str) -> list[str]:
 
 def _value(column: str, cell: str) -> Any:
     """A cell that does not fit its option stays text, and the check of the options then names it."""
-    if column in _TEXT_COLUMNS or column not in ROW_KEYS:
+    if column in _TEXT_COLUMNS:
         return cell
     word, types = cell.strip(), _OPTION_TYPES.get(column, set())
     if word.lower() in ("true", "false") and column != "stop":

@@ -11,10 +11,11 @@ from axllm.api.embedder import Embedder, text_ids
 from axllm.errors import InputError
 from axllm.files import atomic_write, encode_json
 from axllm.jobs.row_files import JSON_SUFFIXES, TABLE_SUFFIXES, RowFile
-from axllm.jobs.rows import Row
+from axllm.jobs.rows import Columns, Row
 from axllm.model.description import Progress
 from axllm.tensors import Array
 
+COLUMNS = Columns(main=("text",), known=("id", "text"))
 _BLOCK = 512  # texts in memory at once: enough that a block's last, partly filled pass hardly counts
 _DECIMALS = 8  # all that a float32 component of a unit vector has to say
 
@@ -66,7 +67,7 @@ class EmbedJob:
 
     def _rows(self) -> Iterator[Row]:
         """Rows that have a text. A bad one raises, since leaving it out would shift every later vector."""
-        for row in self._source.lines() if self._is_plain else self._source.rows(["text"]):
+        for row in self._source.lines() if self._is_plain else self._source.rows(COLUMNS):
             if row.problem or not isinstance(row.fields.get("text"), str):
                 raise self._bad_row(row, row.problem or "A row needs a 'text' that is a string.")
             yield row

@@ -3,11 +3,11 @@
 import difflib
 import logging
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from axllm.api.llm import LLM
 from axllm.api.loaded import engine_of
@@ -23,6 +23,16 @@ log = logging.getLogger(__name__)
 PICTURE_KEYS = ("image", "images")
 ROW_KEYS = frozenset({"id", "prompt", "messages", "system", "options", *PICTURE_KEYS, *OPTION_NAMES})
 OPENAI_OPTIONS = ("response_format", "max_completion_tokens")  # they would change the answer, so they are refused
+
+
+class Columns(NamedTuple):
+    """The keys that a command reads from a table, where they may be written in any letter case."""
+
+    main: tuple[str, ...]  # the header is the line that names one of these
+    known: Collection[str]
+
+
+REQUEST_COLUMNS = Columns(("prompt", "messages"), {*ROW_KEYS, *OPENAI_OPTIONS})
 
 
 @dataclass
@@ -54,8 +64,10 @@ class Row:
         if self.problem:
             raise InputError(self.problem)
         prompt, messages, own_system = map(self.fields.get, ("prompt", "messages", "system"))
-        if not isinstance(self.fields.get("options") or {}, dict) or (messages is None) == (prompt is None):
-            raise InputError("A row needs either 'messages' or 'prompt', and its 'options' must be an object.")
+        if (messages is None) == (prompt is None):
+            raise InputError("A row needs either 'messages' or 'prompt'.")
+        if not isinstance(self.fields.get("options") or {}, dict):
+            raise InputError("A row's 'options' must be an object.")
         options = {**defaults, **self.options}
         if unknown := self.options.keys() & {"stream", "progress", "cancel", "prompt", "messages", "self"}:
             raise InputError(f"Unknown option '{unknown.pop()}'.")
