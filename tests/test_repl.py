@@ -11,7 +11,6 @@ import pexpect
 import pyte
 import pytest
 
-from axllm import InputError
 from axllm.cli.chat_input import read_entries
 from tests import tiny
 from tests.emulator import LIVE, read_report
@@ -89,6 +88,11 @@ def test_ctrl_c_stops_only_the_reply(card, checkpoint, tmp_path):
     terminal.wait("xxx")
     terminal.child.sendintr()
     terminal.wait("x\n.*stopped\n>$")
+    os.mkfifo("never-written")
+    terminal.child.send("/load never-written\r")
+    with open("never-written", "w"):  # returns once the command is reading
+        terminal.child.sendintr()
+        terminal.wait("Stopped.\n>$")
     question, answer = terminal.history()
     assert (question, set(answer)) == ("Hello", {"x"})
     terminal.leave()
@@ -153,10 +157,11 @@ def test_ollamas_commands_and_triple_quotes_in_a_pipe(checkpoint):
     assert (done.stdout, "/help, /?" in done.stderr) == ("xx\nx\nx\n" + history, True)
 
 
-def test_a_block_that_is_never_closed_is_reported():
+@pytest.mark.parametrize(("is_typed", "sent"), [(True, []), (False, ['"""one', "two"])])
+def test_a_block_that_is_never_closed_is_reported(capsys, is_typed, sent):
     lines = iter(['"""one', "two"])
-    with pytest.raises(InputError, match="not sent"):
-        list(read_entries(lambda in_block: next(lines, None)))
+    assert [text for text, _ in read_entries(lambda in_block: next(lines, None), is_typed)] == sent
+    assert "no closing" in capsys.readouterr().err
 
 
 def test_reasoning_is_dimmed_and_escape_sequences_stay_out(tmp_path):
@@ -192,6 +197,7 @@ two
 /help
 /set temperature -1
 /nonsense
+/undo 2
 /load missing.json
 /q
 never read
@@ -202,9 +208,8 @@ never read
         *("system: Be brief.", "user: one", "assistant: yy", "user: /reset", "assistant: yy"),
     ]
     errors = [line for line in done.stderr.splitlines() if line.startswith("Error")]
-    assert [word in line for word, line in zip(("temperature", "/nonsense", "missing.json"), errors, strict=True)] == [
-        True
-    ] * 3
+    causes = ("temperature", "/nonsense", "/undo takes nothing", "missing.json")
+    assert all(cause in line for cause, line in zip(causes, errors, strict=True))
     assert "/undo, /dd" in done.stderr
 
 

@@ -1,30 +1,68 @@
-"""The `axllm` command. Its modules import only click at the top, so that `--help` is quick."""
+"""The `axllm` command. Its modules import little at the top, so that help and completion are quick."""
 
 import io
 import signal
 import sys
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from importlib import import_module
 from types import FrameType
 
 import click
 
 import axllm
-from axllm.cli import cache, downloads, embed, models, run, serve
+
+# Each command's module and function, and its line in `axllm --help`.
+_COMMANDS = {
+    "chat": ("run.chat", "Chat in the terminal."),
+    "run": ("run.run", "The same as chat."),
+    "generate": ("run.generate", "Answer one prompt."),
+    "batch": ("run.batch", "Answer each row of a file."),
+    "embed": ("embed.embed", "Turn a file of texts into vectors."),
+    "serve": ("serve.serve", "Serve models over HTTP."),
+    "cache": ("cache.cache", "Build, list, verify and convert stored prompt caches."),
+    "pull": ("downloads.pull", "Download a model."),
+    "list": ("downloads.list_models", "List the models on this machine."),
+    "rm": ("downloads.rm", "Delete downloaded models."),
+    "inspect": ("models.inspect", "Describe a model."),
+    "doctor": ("models.doctor", "Test the driver, and a model on it."),
+    "bench": ("bench.bench", "Measure speed and memory."),
+}
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+class _LazyCommands(Mapping[str, click.Command]):
+    """A command's module is imported only when the command is used."""
+
+    def __getitem__(self, name: str) -> click.Command:
+        location, _ = _COMMANDS[name]
+        module, function = location.split(".")
+        command: click.Command = getattr(import_module(f"axllm.cli.{module}"), function)
+        return command
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_COMMANDS)
+
+    def __len__(self) -> int:
+        return len(_COMMANDS)
+
+
+class _LazyGroup(click.Group):
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, summary) for name, (_, summary) in _COMMANDS.items()])
+
+
+@click.group(
+    cls=_LazyGroup,
+    commands=_LazyCommands(),
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
 @click.version_option(axllm.__version__, prog_name="axllm (pyaxllm)")
 def cli() -> None:
     """Run language models on Axera NPUs, or on a CPU simulator.
 
     MODEL is a folder, a name that `axllm list` shows, or a Hugging Face id.
     """
-
-
-_MODEL_RUNNERS = (run.chat, run.generate, serve.serve, run.batch, embed.embed)
-for _command in (*_MODEL_RUNNERS, cache.cache, *downloads.COMMANDS, *models.COMMANDS):
-    cli.add_command(_command)
-cli.add_command(click.Command("run", params=run.chat.params, callback=run.chat.callback, help="The same as chat."))
 
 
 def _terminate(number: int, frame: FrameType | None) -> None:
@@ -64,4 +102,6 @@ def main() -> None:
         with suppress(AttributeError):
             if signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:  # as under nohup
                 signal.signal(getattr(signal, name), _terminate)
+    # After each layer the scheduler needs the GIL back, and by default a busy thread keeps it for 5 ms.
+    sys.setswitchinterval(0.0002)
     sys.exit(_run())

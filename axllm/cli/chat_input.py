@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from axllm.cli.terminal import note
-from axllm.errors import InputError
 from axllm.files import user_cache_dir
 
 QUOTES = '"""'
@@ -81,25 +80,29 @@ class Keyboard:
     def entries(self) -> Iterator[tuple[str, bool]]:
         while True:
             try:
-                yield from read_entries(self._read_line)
+                yield from read_entries(self._read_line, is_typed=True)
                 return
             except KeyboardInterrupt:
                 note("Ctrl-D or /quit leaves.")
 
 
-def read_entries(read_line: Callable[[bool], str | None]) -> Iterator[tuple[str, bool]]:
+def read_entries(read_line: Callable[[bool], str | None], is_typed: bool) -> Iterator[tuple[str, bool]]:
     """Each line, or the lines between triple quotes as one. With it comes whether it may be a command."""
     while (line := read_line(False)) is not None:
         block = _BLOCK.fullmatch(line)
         if not block or (QUOTES in block[2] and not _is_closed(block[2])):  # as in: """Hi""" is a docstring?
             yield line, True
             continue
-        command, text = block[1] or "", block[2]
-        while not _is_closed(text):
-            if (more := read_line(True)) is None:
-                raise InputError(f"The input ended before the closing {QUOTES}, so its last message was not sent.")
-            text += "\n" + more
-        yield command + text.rstrip().removesuffix(QUOTES).strip("\n"), bool(command)
+        command, lines = block[1] or "", [block[2]]
+        while not _is_closed(lines[-1]) and (more := read_line(True)) is not None:
+            lines.append(more)
+        if _is_closed(lines[-1]):
+            yield command + "\n".join(lines).rstrip().removesuffix(QUOTES).strip("\n"), bool(command)
+        elif is_typed:
+            note(f"There was no closing {QUOTES}, so the message was not sent.")
+        else:
+            note(f"Warning: There was no closing {QUOTES}, so each line is taken by itself.")
+            yield from ((single, True) for single in (line, *lines[1:]))
 
 
 def _is_closed(text: str) -> bool:

@@ -81,6 +81,3 @@ def _total_bytes(files: Iterable[Path]) -> int:
 
 def _mib(size: int) -> str:
     return f"{size / 2**20:.1f} MiB"
-
-
-COMMANDS = (pull, list_models, rm)

@@ -28,6 +28,7 @@ _VENDORS = {"q": "quit", "exit": "quit", "dd": "undo", "pp": "history"}
 _OLLAMAS = {"bye": "quit", "clear": "reset", "?": "help"}
 _ALIASES = _VENDORS | _OLLAMAS  # how other chat programs spell the commands
 _OLLAMA_SET = {"system": "/system", "parameter": "/set", "think": "/think on", "nothink": "/think off"}
+_WITHOUT_ARGUMENT = ("reset", "undo", "retry", "history")  # so "/undo 3" must not pass for done
 # A path such as /etc/hosts is a message, and so is anything after a doubled slash.
 _COMMAND = re.compile(r"/([a-z]+|\?)(?:\s+(.*))?", re.DOTALL)
 _DEFAULTS: dict[str, Any] = {"trim": True, "runaway_guard": True}
@@ -70,6 +71,10 @@ class Repl:
             except (AxllmError, OSError) as error:
                 good = False
                 note(f"Error: {error}")
+            except KeyboardInterrupt:  # during a command, or a second one as a reply stops
+                if not sys.stdin.isatty():
+                    raise
+                note("Stopped.")
             if not self._running:
                 break
         if self._attached:
@@ -78,7 +83,7 @@ class Repl:
 
     def _piped(self) -> Iterator[tuple[str, bool]]:
         lines = stdin_lines(self._encoding)
-        return read_entries(lambda in_block: next(lines, None))
+        return read_entries(lambda in_block: next(lines, None), is_typed=False)
 
     def _typed(self) -> Iterator[tuple[str, bool]]:
         ahead = ReadAhead(self._prefill)
@@ -91,6 +96,8 @@ class Repl:
             name = _ALIASES.get(command[1], command[1])
             if name not in self._commands:
                 raise InputError(f"There is no command /{name}. /help lists them; //{name} sends it as text.")
+            if command[2] and name in _WITHOUT_ARGUMENT:
+                raise InputError(f"/{command[1]} takes nothing after it. //{command[1]} sends the line as text.")
             self._commands[name](command[2] or "")
         elif text := _message(line):
             self._send(text)

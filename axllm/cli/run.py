@@ -37,6 +37,9 @@ def chat(model: str | None, **given: Any) -> int:
     return 0 if good or sys.stdin.isatty() else 1
 
 
+run = click.Command("run", params=chat.params, callback=chat.callback, help="The same as chat.")
+
+
 @click.command()
 @click.argument("model", type=flags.MODEL)
 @click.argument("prompt")
@@ -58,7 +61,10 @@ def generate(model: str, prompt: str, raw: bool, as_json: bool, **given: Any) ->
     from axllm.text.messages import with_system
 
     system, options, pictures = flags.system_prompt(given, raw), flags.options(given), flags.pictures(given, raw)
-    prompt = read_stdin(given["encoding"]).rstrip("\n") if prompt == "-" else prompt
+    if prompt == "-":
+        prompt = read_stdin(given["encoding"]).rstrip("\n")
+        if not prompt.strip():
+            terminal.note("Warning: Standard input was empty.")
     with flags.load(model, given, pictures) as llm, terminal.progress_bar("Reading") as progress:
         if raw:
             stream = llm.generate(prompt, stream=True, progress=progress, **options)
@@ -107,5 +113,7 @@ def batch(model: str, source: Path, output: Path, restart: bool, resume_anyway: 
         f"{job.done}/{job.total} rows in {output}, {job.errors} with errors · {speed:.1f} tokens/s"
         f" · {sums['cached_tokens']} of {sums['prompt_tokens']} prompt tokens reused"
     )
-    if job.errors == job.total:
+    if job.errors and job.errors == job.total:
         raise InputError(f"No row succeeded. {job.first_error or f'The errors are in {output}.'}")
+    if job.first_error:
+        terminal.note(f"The first error: {job.first_error}")
