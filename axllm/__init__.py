@@ -52,3 +52,8 @@ def __getattr__(name: str) -> Any:
         if name in names:
             return getattr(import_module(f"axllm.{home}"), name)
     raise AttributeError(f"module 'axllm' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    """For completion, which would otherwise offer this module's imports and miss the late names."""
+    return [*__all__, "__version__"]

@@ -167,6 +167,14 @@ def test_a_gated_repository_says_so_and_opens_with_a_token():
     assert "no such repository" in axllm("pull", "lab/typo", status=1).stderr
 
 
+def test_a_repository_of_gguf_files_says_so_before_any_is_fetched(hub, tmp_path):
+    hub.repos["lab/small-GGUF"] = folder = tmp_path / "gguf"
+    folder.mkdir()
+    (folder / "Small-Q4.GGUF").write_bytes(b"GGUF")
+    assert "Small-Q4.GGUF is a GGUF file" in axllm("pull", "lab/small-GGUF", status=1).stderr
+    assert not [path for path in hub.requests if "resolve" in path]
+
+
 def test_a_hub_that_cannot_be_reached_suggests_a_mirror():
     assert "HF_ENDPOINT" in axllm("pull", "lab/tiny", env={"HF_HUB_OFFLINE": "1"}, status=1).stderr
 

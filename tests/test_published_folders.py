@@ -176,9 +176,10 @@ def test_a_folder_without_a_tokenizer_gives_the_hub_id(checkpoint, tmp_path, cap
     assert "built for an ax630c" in caplog.text
 
 
-def test_a_gptq_checkpoint_gives_its_tokenizer_and_embeddings(card, load, checkpoint, cold, tmp_path):
+@pytest.mark.parametrize("name", ["model.safetensors", "gptq_model-4bit-128g.safetensors"])
+def test_a_gptq_checkpoint_gives_its_tokenizer_and_embeddings(card, load, checkpoint, cold, tmp_path, name):
     (compile_model(checkpoint, tmp_path / "model", tokenizer=False) / EMBEDDINGS).unlink()
-    weights = shutil.copytree(checkpoint, tmp_path / "gptq") / "model.safetensors"
+    weights = (shutil.copytree(checkpoint, tmp_path / "gptq") / "model.safetensors").rename(tmp_path / "gptq" / name)
     packed = {"model.layers.0.mlp.up_proj.qweight": np.zeros((8, 96), np.int32)}
     save_file(load_weights(checkpoint / "model.safetensors") | packed, weights)
     assert_close(load(tmp_path / "model", tokenizer=weights.parent).logits(IDS), cold(IDS))
@@ -186,9 +187,47 @@ def test_a_gptq_checkpoint_gives_its_tokenizer_and_embeddings(card, load, checkp
         load(weights.parent)
 
 
-def test_a_gguf_file_names_its_cause(load, tmp_path):
-    (tmp_path / "files").mkdir()
-    (tmp_path / "files/q4.gguf").write_bytes(b"GGUF")
-    for name in ("files", "files/q4.gguf"):
-        with pytest.raises(ModelError, match="GGUF file"):
-            load(tmp_path / name)
+@pytest.mark.parametrize("name", ["model.embed_tokens.weight", "model.layers.0.mlp.up_proj.weight"])
+def test_integers_are_never_taken_for_weights(load, checkpoint, tmp_path, name):
+    path = shutil.copytree(checkpoint, tmp_path / "packed") / "model.safetensors"
+    weights = load_weights(path)
+    save_file(weights | {name: np.zeros(weights[name].shape, np.uint8)}, path)
+    with pytest.raises(ModelError, match=f"{name} is quantised"):
+        load(path.parent)
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("q4.gguf", "GGUF file"),
+        ("Q4.GGUF", "GGUF file"),
+        ("qwen.rkllm", "Rockchip"),
+        ("model.onnx", "ONNX"),
+        ("qwen.tar.gz", "archive"),
+        ("pytorch_model-00001-of-00002.bin", "pickled"),
+        ("adapter_model.safetensors", "LoRA adapter"),
+    ],
+)
+def test_another_programs_file_names_its_cause(load, checkpoint, tmp_path, name, cause):
+    path = tmp_path / "files" / name
+    path.parent.mkdir()
+    path.write_bytes(b"\x80")
+    for model, tokenizer in ((path, None), (path.parent, None), (checkpoint, path)):
+        with pytest.raises(ModelError, match=cause):
+            load(model, tokenizer=tokenizer)
+
+
+def test_ollamas_blobs_are_known_by_their_first_bytes(load, tmp_path):
+    (tmp_path / "sha256-0abc").write_bytes(b"GGUF\x03\0\0\0")
+    with pytest.raises(ModelError, match="GGUF file"):
+        load("sha256-0abc")
+
+
+def test_any_file_of_a_checkpoint_names_its_tokenizer(load, checkpoint, tmp_path):
+    for name in ("tokenizer.json", "tokenizer_config.json", "config.json", "model.safetensors"):
+        assert load(checkpoint, tokenizer=checkpoint / name).tokenize("red") == tiny.tokenizer().encode("red").ids
+    (tmp_path / "spiece.model").touch()
+    with pytest.raises(ModelError, match=r"call it tokenizer\.model"):
+        load(checkpoint, tokenizer="spiece.model")
+    with pytest.raises(ModelError, match="is a checkpoint, and has no compiled build"):
+        load(checkpoint, build="int4")

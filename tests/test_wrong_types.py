@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from tokenizers.processors import TemplateProcessing
 
-from axllm import LLM, InputError
+from axllm import LLM, Embedder, InputError
 from axllm.api.settings import Settings
 from axllm.decoding.options import Options
 from tests import tiny
@@ -54,6 +54,18 @@ def test_so_are_the_methods_own_switches(sim):
         for value in [*WRONG[bool], np.ones(2)]:
             with pytest.raises(InputError, match="must be true or false"):
                 call(value)
+
+
+def test_other_arguments_of_a_wrong_kind(sim, checkpoint):
+    for call in (
+        lambda: LLM(checkpoint, adapters={1: "folder"}),
+        lambda: LLM(checkpoint, cache_dir="a\0b"),
+        lambda: sim.precompute("red", progress=True),
+        lambda: sim.classify(user("red"), ["a", "b"], enable_thinking="false"),
+        lambda: Embedder(checkpoint).encode(np.array("red")),
+    ):
+        with pytest.raises(InputError, match="must be"):
+            call()
 
 
 def test_embedding_tokens_leaves_out_bos(load, tmp_path):

@@ -12,6 +12,7 @@ from axllm.api.engine import Engine, check_callbacks
 from axllm.api.loaded import LoadedModel, read_settings
 from axllm.api.settings import EMBEDDER_SETTINGS, PathLike
 from axllm.api.texts import TextReader
+from axllm.api.tokens import checked_text
 from axllm.decoding.pooling import Pooling
 from axllm.errors import AxllmError, InputError
 from axllm.model.description import Progress
@@ -78,9 +79,7 @@ class Embedder(LoadedModel):
 
     def tokenize(self, text: str) -> list[int]:
         """A text's own token ids, without the start and end tokens that `encode` adds."""
-        if not isinstance(text, str):
-            raise InputError(f"tokenize takes a string, not {text!r:.40}.")
-        return self._reader.tokenize(text)
+        return self._reader.tokenize(checked_text(text))
 
 
 def text_ids(
@@ -124,7 +123,8 @@ def encode_counted(
 
 
 def _as_sequence(texts: Any) -> Sequence[Any]:
-    if isinstance(texts, str | bytes | Mapping | Set) or not isinstance(texts, Iterable):
+    is_scalar = not isinstance(texts, Iterable) or getattr(texts, "ndim", None) == 0
+    if is_scalar or isinstance(texts, str | bytes | Mapping | Set):
         raise InputError(f"texts must be a string or a list of strings, not {texts!r:.40}.")
     return texts if isinstance(texts, Sequence) else list(texts)
 

@@ -183,8 +183,8 @@ class Engine:
 
     def show_progress(self, task: Task, event: Progressed, progress: Progress | None) -> None:
         """In the caller's thread. The task waits for it, so that it can still cancel the next pass."""
-        self._callbacks.running = True
         try:
+            self._callbacks.running = True
             if progress:
                 progress(*event)
         finally:

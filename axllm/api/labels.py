@@ -8,6 +8,7 @@ from axllm.backends.layout import OutputHead
 from axllm.decoding.labels import Classification
 from axllm.decoding.request import Request
 from axllm.errors import ContextOverflowError, InputError
+from axllm.parameters import read_switch
 from axllm.text.messages import is_list
 
 _OPTIONS = ("tools", "adapter", "trim", "enable_thinking")
@@ -17,7 +18,7 @@ def classification(engine: Engine, messages: Any, labels: Any, options: Mapping[
     given = {name: value for name, value in options.items() if value is not None}
     for name in given.keys() - set(_OPTIONS):
         raise InputError(f"classify samples nothing, so it has no option {name!r:.60}. It takes {', '.join(_OPTIONS)}.")
-    if given.get("enable_thinking"):
+    if read_switch("enable_thinking", given.get("enable_thinking")):
         raise InputError("classify reads the label at the start of the reply, so the model cannot think first.")
     if engine.layout.head is not OutputHead.LOGITS:
         raise InputError("This build was compiled with --post_topk and gives no logits, so it cannot classify.")

@@ -128,7 +128,7 @@ class PromptBuilder:
         if isinstance(prompt, str):
             return self._encode(prompt, add_special_tokens=True)
         if not are_token_ids(prompt):
-            raise InputError("A prompt must be text, a list of token ids, or an array of embedding rows.")
+            raise InputError("A prompt must be text or a list of token ids. generate also takes embedding rows.")
         return self._known([int(token) for token in prompt])
 
     def rows_to_run(self, prompt: Array, room: int | None) -> Array:

@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from axllm.model.description import Model
 
 PathLike = str | os.PathLike[str]
-_PATH = (str, os.PathLike)
 
 
 @dataclass
@@ -57,13 +56,12 @@ class Settings:
                 value = read_switch(name, value)
             if parameter.is_simple and value is not None:
                 setattr(self, name, parameter.check(name, value))
-        paths = self.adapters.values() if isinstance(self.adapters, Mapping) else [None]
         for name, good, wanted in (
-            ("tokenizer", isinstance(self.tokenizer, _PATH), "a path or a hub id"),
-            ("cache_dir", isinstance(self.cache_dir, _PATH), "a path"),
+            ("tokenizer", _is_path(self.tokenizer), "a path or a hub id"),
+            ("cache_dir", _is_path(self.cache_dir), "a path"),
             ("build", isinstance(self.build, str), "a name"),
             ("encoder", isinstance(self.encoder, str), "a name"),
-            ("adapters", all(isinstance(path, _PATH) for path in paths), "a dict of names and folders"),
+            ("adapters", _are_named_paths(self.adapters), "a dict of names and folders"),
             ("progress", callable(self.progress), "a function of (done, total)"),
         ):
             if not good and getattr(self, name) is not None:
@@ -104,7 +102,7 @@ class Settings:
         from axllm.model.locate import locate
         from axllm.model.vision_files import with_size
 
-        if not isinstance(model, _PATH):
+        if not _is_path(model):
             raise InputError(f"The model must be a folder or a hub id, not {model!r:.40}.")
         tokenizer = os.fspath(self.tokenizer) if self.tokenizer else None
         size = self.width_and_height()
@@ -114,6 +112,14 @@ class Settings:
         if size:
             found.vision = with_size(found.vision, size)
         return found
+
+
+def _is_path(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike) and "\0" not in os.fsdecode(value)
+
+
+def _are_named_paths(value: Any) -> bool:
+    return isinstance(value, Mapping) and all(isinstance(name, str) and _is_path(path) for name, path in value.items())
 
 
 SETTINGS = parameters_of(Settings)

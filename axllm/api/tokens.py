@@ -42,10 +42,16 @@ def are_token_ids(value: Any) -> bool:
     return is_flat and all(issubclass(kind, Integral) and kind is not bool for kind in set(map(type, value)))
 
 
-def tokenize(tokenizer: Tokenizer, text: str, add_special_tokens: bool = False) -> list[int]:
+def checked_text(text: Any) -> str:
     if not isinstance(text, str):
-        raise InputError(f"tokenize takes text, not {type(text).__name__}.")
-    return tokenizer.encode(text, add_special_tokens=read_switch("add_special_tokens", add_special_tokens))
+        raise InputError(f"tokenize takes a string, not {text!r:.40}.")
+    return text
+
+
+def tokenize(tokenizer: Tokenizer, text: str, add_special_tokens: bool = False) -> list[int]:
+    return tokenizer.encode(
+        checked_text(text), add_special_tokens=read_switch("add_special_tokens", add_special_tokens)
+    )
 
 
 def detokenize(tokenizer: Tokenizer, ids: Sequence[int]) -> str:

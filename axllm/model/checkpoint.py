@@ -1,7 +1,7 @@
 """The weights of a Hugging Face checkpoint or PEFT adapter, without torch."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from axllm.errors import ModelError
@@ -15,15 +15,36 @@ _WITHOUT_HEAD = re.compile(r"^(?=embed_tokens|layers\.|norm\.)")  # the start of
 
 
 def weight_files(folder: Path) -> list[Path]:
-    if (folder / "model.safetensors").exists():
-        return [folder / "model.safetensors"]
+    for whole in (folder / "model.safetensors", *sorted(folder.glob("gptq_model-*[0-9]g.safetensors"))):
+        if whole.exists():  # the second name is AutoGPTQ's
+            return [whole]
     shards = Config.read(folder / "model.safetensors.index.json").section("weight_map")
     return sorted({path for name in shards.values if (path := shards.file(name))})
 
 
 def embedding_tensors(files: Iterable[Path]) -> dict[str, StoredTensor]:
     """Works on a quantised checkpoint too, whose other tensors we cannot read."""
-    return read_tensors(files, "embed_tokens.weight")
+    tensors = read_tensors(files, "embed_tokens.weight")
+    if EMBEDDINGS in tensors:
+        _refuse_quantised(EMBEDDINGS, tensors[EMBEDDINGS])
+    return tensors
+
+
+def checked_tensor(
+    tensors: Mapping[str, StoredTensor], name: str, shape: tuple[int, ...], folder: Path
+) -> StoredTensor:
+    """A weight of the checkpoint in `folder`, with the `shape` that its config implies."""
+    if name in tensors:
+        _refuse_quantised(name, tensors[name])
+    found = tensors[name].shape if name in tensors else "missing"
+    if found != shape:
+        raise ModelError(f"In {folder}, {name} is {found}, but config.json implies {shape}.")
+    return tensors[name]
+
+
+def _refuse_quantised(name: str, tensor: StoredTensor) -> None:
+    if tensor.dtype.kind in "iu":
+        raise ModelError(f"Cannot use {tensor.path}: {name} is quantised. Use the original weights.")
 
 
 def is_headless(files: Iterable[Path]) -> bool:

@@ -16,15 +16,13 @@ from axllm.model.families import find_family
 from axllm.model.host_steps import host_steps
 from axllm.model.integrity import check_file
 from axllm.model.layer_kinds import layer_kinds
+from axllm.model.other_formats import other_format
 from axllm.model.vision_files import checkpoint_vision
 
 DetectChip = Callable[[], str | None]  # called late: a checkpoint needs no driver
 
 
 def describe(folder: Path, name: str, tokenizer: Path | None, build: str | None, chip: DetectChip) -> Model:
-    _refuse_gguf(folder / name)
-    if tokenizer:
-        _refuse_gguf(tokenizer)
     files = list_files(folder)
     builds = find_builds(files)
     weights, twin = weight_files(folder), folder.with_name(f"{folder.name or '.'}_axmodel")
@@ -40,26 +38,12 @@ def describe(folder: Path, name: str, tokenizer: Path | None, build: str | None,
         return describe_build(BuildFiles(folder, chosen), name, tokenizer, machine)
     if twin.is_dir():
         return describe(twin, name, tokenizer, build, chip)
-    _refuse_other_formats(folder, files)
+    if weights:
+        raise ModelError(f"{folder} is a checkpoint, and has no compiled build for --build {build} to choose.")
+    advice = other_format(files) or "Name the model's own folder."
     raise ModelError(
-        f"{folder} holds neither compiled layers (*_l0_together.axmodel) nor a checkpoint "
-        "(model.safetensors). Name the model's own folder."
+        f"{folder} holds neither compiled layers (*_l0_together.axmodel) nor a checkpoint (model.safetensors). {advice}"
     )
-
-
-def _refuse_other_formats(folder: Path, files: list[PurePosixPath]) -> None:
-    if any(file.name.startswith("pytorch_model") for file in files):
-        raise ModelError(f"{folder} has only pickled PyTorch weights. Convert them to safetensors.")
-    for file in files:
-        _refuse_gguf(folder / file)
-
-
-def _refuse_gguf(path: Path) -> None:
-    if path.suffix.lower() == ".gguf" and path.is_file():
-        raise ModelError(
-            f"{path} is a GGUF file, which is for llama.cpp. axllm runs models compiled to .axmodel files, "
-            "and simulates safetensors checkpoints."
-        )
 
 
 def _declared_build(vendor: Config, folder: Path) -> list[Build]:

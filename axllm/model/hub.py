@@ -12,11 +12,12 @@ from axllm.model.config import Config
 from axllm.model.description import Progress
 from axllm.model.folder import DetectChip
 from axllm.model.host_steps import PER_LAYER_KEYS, per_layer_candidates
+from axllm.model.other_formats import other_format
 
 _SETTINGS = re.compile(
     r"(post_|generation_|tokenizer_)?config\.json|.*tokenizer.*\.(json|txt|model)|chat_template\.(jinja|json)"
     r"|vocab\.json|merges\.txt|added_tokens\.json|special_tokens_map\.json|model\.safetensors\.index\.json|run.*\.sh"
-    r"|.*\.tiktoken|(video_)?(pre)?processor_config\.json|modules\.json"
+    r"|.*\.tiktoken|(video_)?(pre)?processor_config\.json|modules\.json|tokenization_\w+\.py"
 )
 
 show_bars = False  # the hub client's own, which count bytes; the library prints nothing, so only commands set this
@@ -114,10 +115,9 @@ def _needed(
         rest = [*adapters, *per_layer, vision, table, *build.layers.values(), build.post]
         return _settings(files, build.folder) + [file for file in rest if file and file in files]
     shards = [file for file in files if re.fullmatch(r"model(-\d+-of-\d+)?\.safetensors", str(file))]
-    if not shards and any(file.suffix == ".gguf" for file in files):
-        raise ModelError(f"{repo} holds GGUF files, which are for llama.cpp. Name a model compiled for Axera chips.")
     if not shards:
-        raise ModelError(f"{repo} holds neither compiled Axera layers nor safetensors weights.")
+        advice = other_format(files) or "Name a model that is compiled for Axera chips."
+        raise ModelError(f"{repo} holds neither compiled Axera layers nor safetensors weights. {advice}")
     return _settings(files, PurePosixPath()) + shards
 
 

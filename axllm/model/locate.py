@@ -7,7 +7,8 @@ from axllm.errors import ModelError
 from axllm.model import hub, store
 from axllm.model.description import Model, Progress
 from axllm.model.folder import DetectChip, describe
-from axllm.model.tokenizer_files import is_tokenizer_folder
+from axllm.model.other_formats import refuse_file
+from axllm.model.tokenizer_files import is_tokenizer_folder, named_tokenizer
 from axllm.model.vision_files import with_encoder
 
 
@@ -29,6 +30,7 @@ def locate(
         local = _local(name, store.models_dirs())
         tokens = _tokenizer(tokenizer, local, progress) if tokenizer else None
         if local:
+            refuse_file(local)
             store.remember(local)
             return described(local if local.is_dir() else local.parent, local.name)
         repo = name if store.is_repo_id(name) else store.repo_called(name)
@@ -58,7 +60,7 @@ def _local(name: str, parents: list[Path]) -> Path | None:
 
 def _tokenizer(name: str, model: Path | None, progress: Progress | None) -> Path:
     if path := _local(name, store.models_dirs() + ([model] if model else [])):
-        return path.parent if path.name == "tokenizer.json" else path
+        return named_tokenizer(path)
     if not store.is_repo_id(name):
         raise ModelError(f"--tokenizer {name} is not a folder, a file or a hub id.")
     found = next(filter(is_tokenizer_folder, store.downloaded(name)), None)

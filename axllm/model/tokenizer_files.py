@@ -7,6 +7,7 @@ from axllm.errors import ModelError
 from axllm.model.builds import for_chip
 from axllm.model.config import Config
 from axllm.model.families import Family, tokenizer_advice
+from axllm.model.other_formats import refuse_file
 
 _MARKERS = ("tokenizer.json", "vocab.json", "tokenizer.model")
 _CONTENT = (*_MARKERS, "merges.txt", "tokenizer_config.json", "chat_template.jinja")
@@ -14,6 +15,21 @@ _CONTENT = (*_MARKERS, "merges.txt", "tokenizer_config.json", "chat_template.jin
 
 def is_tokenizer_folder(folder: Path) -> bool:
     return any((folder / name).is_file() for name in _MARKERS)
+
+
+def named_tokenizer(path: Path) -> Path:
+    """What --tokenizer means. Any file of a Hugging Face checkpoint stands for its folder."""
+    if path.is_dir():
+        return path
+    refuse_file(path)
+    if path.name in (*_CONTENT, "config.json") or path.suffix == ".safetensors":
+        return path.parent
+    if path.suffix in (".json", ".model"):
+        raise ModelError(
+            f"{path} is not read under that name. If it is a tokenizer, call it tokenizer{path.suffix}, "
+            "and give --tokenizer its folder."
+        )
+    return path
 
 
 def find_tokenizer(places: list[Path], vendor: Config, chip: str | None, family: Family | None) -> Path:

@@ -12,6 +12,11 @@ from axllm.tensors import Array
 _HEAD_SIZES = {"gemma3_text": 256, "qwen3": 128, "qwen3_vl_text": 128, "qwen3_5_text": 256}  # where a config has none
 
 
+def rope_settings(config: Config) -> Config:
+    """Newer versions of transformers use the first name."""
+    return config.section("rope_parameters") or config.section("rope_scaling")
+
+
 class Architecture:
     gated_attention = False  # if so, the query projection gives each head a gate for its output too
     mrope_axes: Array | None = None  # for each RoPE frequency, which of three rows of positions it follows
@@ -55,7 +60,7 @@ class Architecture:
     def frequencies(self, sliding: bool) -> Array:
         """RoPE's angle per position, (head size / 2,)."""
         config = self._config
-        rope = config.section("rope_parameters") or config.section("rope_scaling")
+        rope = rope_settings(config)
         base = config.value("rope_theta", 1e6 if self.gemma else 1e4)
         if "full_attention" in rope:
             rope = rope.section("sliding_attention" if sliding else "full_attention")

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from axllm.backends.sim.architecture import Architecture
+from axllm.backends.sim.architecture import Architecture, rope_settings
 from axllm.errors import ModelError
 from axllm.model.config import Config
 from axllm.tensors import Array
@@ -36,8 +36,7 @@ def interleaved_axes(config: Config, frequencies: int, default_sections: list[in
 
 
 def _sections(config: Config, default: list[int]) -> list[int]:
-    rope = config.section("rope_parameters") or config.section("rope_scaling")
-    sections = rope.items("mrope_section", int) or default
+    sections = rope_settings(config).items("mrope_section", int) or default
     if len(sections) != 3 or min(sections) < 0:
         raise ModelError(f"mrope_section in {config.path} must hold three counts, not {sections}.")
     return sections

@@ -6,8 +6,8 @@ import numpy as np
 
 from axllm.backends.sim import kernels as float32_kernels
 from axllm.backends.sim.architecture import Architecture
-from axllm.errors import InputError, ModelError, import_extra
-from axllm.model.checkpoint import EMBEDDINGS, read_tensors
+from axllm.errors import import_extra
+from axllm.model.checkpoint import EMBEDDINGS, checked_tensor, read_tensors
 from axllm.model.description import Model
 from axllm.tensors import BF16, Array, to_float32
 
@@ -16,8 +16,6 @@ class Network:
     """A checkpoint, from which layers are read one at a time."""
 
     def __init__(self, model: Model, shape: Architecture, weights: str = "f32") -> None:
-        if weights not in ("f32", "s8"):
-            raise InputError(f"weights must be 'f32' or 's8', not {weights!r}.")
         self.kernels: Any = float32_kernels
         if weights == "s8":
             import_extra("numba", "fast", "--weights s8")
@@ -27,18 +25,12 @@ class Network:
         self.model, self.shape = model, shape
         self.tensors = read_tensors(model.weights)
         self.vocab = self.tensors[EMBEDDINGS].shape[0] if EMBEDDINGS in self.tensors else 0
-        self.check(EMBEDDINGS, (self.vocab, self.shape.hidden))
+        checked_tensor(self.tensors, EMBEDDINGS, (self.vocab, shape.hidden), model.folder)
         self._frequencies = {sliding: self.shape.frequencies(sliding) for sliding in (False, True)}
         self._turns: dict[bool, tuple[object, Array]] = {}
 
-    def check(self, name: str, shape: tuple[int, ...]) -> None:
-        found = self.tensors[name].shape if name in self.tensors else "missing"
-        if found != shape:
-            raise ModelError(f"In {self.model.folder}, {name} is {found}, but config.json implies {shape}.")
-
     def read(self, name: str, shape: tuple[int, ...]) -> Array:
-        self.check(name, shape)
-        return self.tensors[name].read()
+        return checked_tensor(self.tensors, name, shape, self.model.folder).read()
 
     def norm(self, name: str, size: int) -> Array:
         weight = to_float32(self.read(f"{name}.weight", (size,)))
@@ -96,8 +88,8 @@ class Layer:
         self._qkv = Projections(network, f"{name}.self_attn", "q", "k", "v")
         self._out = Projections(network, f"{name}.self_attn", "o")
         self._mlp = Mlp(network, name)
-        places = ["input", "post_attention"] + ["pre_feedforward", "post_feedforward"] * shape.gemma
-        self._norms = [network.norm(f"{name}.{place}_layernorm", shape.hidden) for place in places]
+        places = ["input", "post_attention", *(["pre_feedforward", "post_feedforward"] if shape.gemma else [])]
+        self._norms = {place: network.norm(f"{name}.{place}_layernorm", shape.hidden) for place in places}
         self._head_norm = None
         if f"{name}.self_attn.q_norm.weight" in network.tensors:
             pair = [network.norm(f"{name}.self_attn.{side}_norm", shape.head_size) for side in "qk"]
@@ -107,28 +99,38 @@ class Layer:
         self, x: Array, positions: Array, cache: tuple[Array, Array], mask: Array, lora: dict[str, Array]
     ) -> tuple[Array, Array, Array]:
         """From bf16 rows to their K, V and output rows. `mask` is float32 (rows, cache rows + rows)."""
-        shape, kernels, norms = self.network.shape, self.network.kernels, self._norms
-        norm, eps, rows = kernels.rms_norm, shape.eps, len(x)
         x = to_float32(x)
         if self._input_scale:
             x = x * self._input_scale
-        heads = self._qkv(norm(x, norms[0], eps), lora).reshape(rows, -1, shape.head_size)
+        keys, values, attended = self._attention(self._norm(x, "input"), positions, cache, mask, lora)
+        if self.network.shape.gemma:  # it has a norm after each half too
+            x = x + self._norm(attended, "post_attention")
+            x += self._norm(self._mlp(self._norm(x, "pre_feedforward"), lora), "post_feedforward")
+        else:
+            x = x + attended
+            x += self._mlp(self._norm(x, "post_attention"), lora)
+        return keys, values, x.astype(BF16)
+
+    def _norm(self, x: Array, place: str) -> Array:
+        return self.network.kernels.rms_norm(x, self._norms[place], self.network.shape.eps)
+
+    def _attention(
+        self, x: Array, positions: Array, cache: tuple[Array, Array], mask: Array, lora: dict[str, Array]
+    ) -> tuple[Array, Array, Array]:
+        shape, rows = self.network.shape, len(x)
+        heads = self._qkv(x, lora).reshape(rows, -1, shape.head_size)
         gates = None
         if shape.gated_attention:  # each query head is followed by its gate
             gate_heads = slice(1, 2 * shape.heads, 2)
             gates, heads = heads[:, gate_heads].reshape(rows, -1), np.delete(heads, gate_heads, axis=1)
         turned = heads[:, : -shape.kv_heads]  # queries, then keys
         if self._head_norm is not None:
-            turned = float32_kernels.rms_norm(turned, self._head_norm, eps)
+            turned = float32_kernels.rms_norm(turned, self._head_norm, shape.eps)
         turned = self._rotate(turned, positions)
         keys = turned[:, shape.heads :].reshape(rows, -1).astype(BF16)
         values = heads[:, -shape.kv_heads :].reshape(rows, -1).astype(BF16)
-        y = kernels.attend(turned[:, : shape.heads] * shape.score_scale, cache, (keys, values), mask)
-        y = self._out(y if gates is None else y * float32_kernels.sigmoid(gates), lora)
-        x = x + (norm(y, norms[1], eps) if shape.gemma else y)
-        y = self._mlp(norm(x, norms[2 if shape.gemma else 1], eps), lora)
-        x += norm(y, norms[3], eps) if shape.gemma else y
-        return keys, values, x.astype(BF16)
+        y = self.network.kernels.attend(turned[:, : shape.heads] * shape.score_scale, cache, (keys, values), mask)
+        return keys, values, self._out(y if gates is None else y * float32_kernels.sigmoid(gates), lora)
 
     def _rotate(self, heads: Array, positions: Array) -> Array:
         turns = self.network.turns(positions, self._sliding)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from axllm.backends.sim.architecture import Architecture
+from axllm.backends.sim.architecture import Architecture, rope_settings
 from axllm.backends.sim.kernels import rms_norm, sigmoid
 from axllm.backends.sim.mrope import interleaved_axes
 from axllm.backends.sim.network import Mlp, Network
@@ -24,7 +24,7 @@ class Qwen35Architecture(Architecture):
         self.conv_taps = config.size("linear_conv_kernel_dim", 4)
         self.conv_width = 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
 
-        rope = config.section("rope_parameters") or config.section("rope_scaling")
+        rope = rope_settings(config)
         share = rope.value("partial_rotary_factor", config.value("partial_rotary_factor", 0.25))
         self._rotary_size = int(self.head_size * share)
         self._rope_base = rope.value("rope_theta", config.value("rope_theta", 1e4))

@@ -11,10 +11,9 @@ from functools import partial
 import numpy as np
 
 from axllm.backends.sim.kernels import gated, rms_norm, rotate, rotation_table
-from axllm.backends.sim.vit import Step, Weights, attend_all, gelu, gelu_tanh
+from axllm.backends.sim.vit import Step, Weights, attend_all, gelu, gelu_tanh, pixel_normaliser
 from axllm.errors import InputError, ModelError
 from axllm.model.checkpoint import read_tensors
-from axllm.model.config import Config
 from axllm.model.description import Model
 from axllm.model.signature import Tensor, Tensors
 from axllm.tensors import Array
@@ -68,13 +67,10 @@ class _QwenEncoder(ABC):
     def _build(self, weights: Weights) -> Encode: ...
 
     def _patch_embedding(self, weights: Weights) -> Step:
-        """A compiled encoder normalises the pixels itself."""
-        settings = Config.read(self._folder / "preprocessor_config.json")
-        mean = np.array(settings.items("image_mean", float) or self.default_mean, np.float32)
-        std = np.array(settings.items("image_std", float) or self.default_std, np.float32)
+        normalise = pixel_normaliser(self._folder, self.default_mean, self.default_std)
         kernel = weights.read("patch_embed.proj.weight", (self.hidden, 3, self.frames, self.patch, self.patch))
         matrix = np.moveaxis(kernel, 1, -1).reshape(self.hidden, -1).T
-        return lambda pixels: ((pixels[0].astype(np.float32) / 255 - mean) / std).reshape(-1, len(matrix)) @ matrix
+        return lambda pixels: normalise(pixels[0]).reshape(-1, len(matrix)) @ matrix
 
     def _turns(self) -> Array:
         """Half of a head's frequencies follow the patch's row, and half its column."""

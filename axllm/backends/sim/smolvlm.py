@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from axllm.backends.sim.vit import Weights, attend_all, gelu_tanh
+from axllm.backends.sim.vit import Weights, attend_all, gelu_tanh, pixel_normaliser
 from axllm.errors import ModelError
 from axllm.model.checkpoint import read_tensors
 from axllm.model.config import Config
@@ -39,7 +39,7 @@ class SmolVlmEncoder:
 
     def __init__(self, model: Model) -> None:
         assert model.vision
-        self._model, self._preprocessor = model, model.vision.folder / "preprocessor_config.json"
+        self._model, self._folder = model, model.vision.folder
         self._shape = shape = SiglipShape(model.vision.config)
         self._text_hidden = model.config.size("hidden_size")
         rows = (shape.grid // shape.shuffle) ** 2
@@ -52,7 +52,7 @@ class SmolVlmEncoder:
         shape, hidden = self._shape, self._shape.hidden
         tensors, folder = read_tensors(self._model.weights), self._model.folder
         tower, connector = (Weights(tensors, folder, f"model.{name}") for name in ("vision_model", "connector"))
-        mean, deviation = _normalisation(Config.read(self._preprocessor))
+        normalise = pixel_normaliser(self._folder, [0.5] * 3, [0.5] * 3)
         kernel = tower.read("embeddings.patch_embedding.weight", (hidden, 3, shape.patch, shape.patch))
         kernel = kernel.transpose(2, 3, 1, 0).reshape(-1, hidden)  # from (y, x, colour), as a patch is laid out
         offsets = tower.read("embeddings.position_embedding.weight", (shape.grid**2, hidden))
@@ -62,7 +62,7 @@ class SmolVlmEncoder:
         project = connector.linear("modality_projection.proj", self._text_hidden, hidden * shape.shuffle**2, bias=False)
 
         def encode(pixels: Array) -> list[Array]:
-            x = _squares((pixels[0] / np.float32(255) - mean) / deviation, shape.patch) @ kernel + offsets
+            x = _squares(normalise(pixels[0]), shape.patch) @ kernel + offsets
             for block in blocks:
                 x = block(x)
             return [project(_squares(norm(x).reshape(shape.grid, shape.grid, hidden), shape.shuffle))[None]]
@@ -95,11 +95,3 @@ def _squares(grid: Array, side: int) -> Array:
     height, width, channels = grid.shape
     squares = grid.reshape(height // side, side, width // side, side, channels).swapaxes(1, 2)
     return squares.reshape(-1, side * side * channels)
-
-
-def _normalisation(preprocessor: Config) -> tuple[Array, Array]:
-    """Each colour's mean and standard deviation, on a scale from 0 to 1."""
-    mean, deviation = (preprocessor.items(key, float) or [0.5] * 3 for key in ("image_mean", "image_std"))
-    if len(mean) != 3 or len(deviation) != 3 or min(deviation) <= 0:
-        raise ModelError(f"image_mean and image_std in {preprocessor.path} must be three numbers each, for RGB.")
-    return np.array(mean, np.float32), np.array(deviation, np.float32)

@@ -1,12 +1,14 @@
 """The parts that vision transformers share, in float32."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from axllm.errors import ModelError
+from axllm.model.checkpoint import checked_tensor
+from axllm.model.config import Config
 from axllm.tensors import Array, StoredTensor, to_float32
 
 Step = Callable[[Array], Array]
@@ -16,14 +18,10 @@ class Weights:
     """The tensors of a checkpoint whose names start with `prefix`."""
 
     def __init__(self, tensors: Mapping[str, StoredTensor], folder: Path, prefix: str) -> None:
-        self._tensors, self._folder, self._prefix = tensors, folder, prefix.rstrip(".")
+        self._tensors, self._folder, self._prefix = tensors, folder, prefix
 
     def read(self, name: str, shape: tuple[int, ...]) -> Array:
-        name = f"{self._prefix}.{name}"
-        found = self._tensors[name].shape if name in self._tensors else "missing"
-        if found != shape:
-            raise ModelError(f"In {self._folder}, {name} is {found}, but config.json implies {shape}.")
-        return to_float32(self._tensors[name].read())
+        return to_float32(checked_tensor(self._tensors, f"{self._prefix}.{name}", shape, self._folder).read())
 
     def linear(self, name: str, outputs: int, inputs: int, bias: bool = True) -> Step:
         matrix = self.read(f"{name}.weight", (outputs, inputs)).T
@@ -35,6 +33,16 @@ class Weights:
         return lambda x: (
             (x - x.mean(axis=1, keepdims=True)) / np.sqrt(x.var(axis=1, keepdims=True) + eps) * weight + bias
         )
+
+
+def pixel_normaliser(folder: Path, default_mean: Sequence[float], default_std: Sequence[float]) -> Step:
+    """From RGB bytes to what a checkpoint's encoder was trained on. A compiled encoder does this itself."""
+    settings = Config.read(folder / "preprocessor_config.json")
+    mean = np.array(settings.items("image_mean", float) or default_mean, np.float32)
+    std = np.array(settings.items("image_std", float) or default_std, np.float32)
+    if len(mean) != 3 or len(std) != 3 or std.min() <= 0:
+        raise ModelError(f"image_mean and image_std in {settings.path} must be three numbers each, for RGB.")
+    return lambda pixels: (pixels / np.float32(255) - mean) / std
 
 
 def gelu_tanh(x: Array) -> Array:
