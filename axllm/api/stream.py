@@ -2,6 +2,7 @@
 
 import math
 import threading
+from abc import abstractmethod
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import suppress
@@ -19,42 +20,78 @@ _AHEAD = 16  # chunks that may wait for the reader, so that its work overlaps th
 class Stream(Iterator[Chunk]):
     """Work begins with the first read, and stays a few chunks ahead. At the end, `reply` holds the whole."""
 
+    def __init__(self, engine: Engine) -> None:
+        self.reply: Reply | None = None
+        self._engine = engine
+        self._ended = False
+        self._reading = threading.RLock()
+        self._on_reply: Callable[[Reply], None] | None = None
+
+    @abstractmethod
+    def cancel(self) -> None:
+        """Stop within one pass. The reader still gets a last chunk, with the finish reason 'cancelled'."""
+
+    def close(self) -> None:
+        """Cancel, and drop what has not been read."""
+        self.cancel()
+        # A signal handler or a callback can get here in the middle of a read, and must leave the end to that read.
+        if not self._engine.worker.in_forked_child and not self._reading._is_owned():  # type: ignore[attr-defined]
+            with self._reading:
+                self._read_to_end()
+
+    def result(self) -> Reply:
+        """Generate the rest, and return the whole reply."""
+        self._check_process()
+        with self._reading:
+            self._read_to_end()
+        if not self.reply:
+            raise AxllmError("This stream has failed, so it has no reply.")
+        return self.reply
+
+    def __iter__(self) -> "Stream":
+        self._check_process()
+        return self
+
+    @abstractmethod
+    def __aiter__(self) -> AsyncIterator[Chunk]:
+        """The event loop never blocks. Leaving the loop early cancels the reply."""
+
+    def __enter__(self) -> "Stream":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @abstractmethod
+    def _read_to_end(self) -> None:
+        """Wait for the end, and drop the chunks."""
+
+    def _check_process(self) -> None:
+        """A forked child would wait for good: for the parent's worker, or for a lock that was held at the fork."""
+        if not self._ended and self._engine.worker.in_forked_child:
+            self._engine.worker.check_usable()
+
+
+class TaskStream(Stream):
+    """The reply to one request, which the scheduler runs as one task."""
+
     def __init__(
         self, engine: Engine, task: Generation, progress: Progress | None, cancel: threading.Event | None
     ) -> None:
-        self.reply: Reply | None = None
-        self._engine, self._task, self._progress = engine, task, progress
+        super().__init__(engine)
+        self._task, self._progress = task, progress
         task.wants_progress, task.cancel_event = progress is not None, cancel
-        self._started = self._ended = False
+        self._started = False
         self._chunks: deque[Chunk] = deque()  # received, and not yet read
         self._wants_chunks = True  # False once only the whole reply matters
         self._chunks_received = 0
         self._tokens_read: dict[int, int] = {}  # by choice
         self._cut_short = False  # by a reader that has seen only `_tokens_read`
-        self._reading = threading.RLock()
-        self._on_reply: Callable[[Reply], None] | None = None
 
     def cancel(self) -> None:
-        """Stop within one pass. The reader still gets a last chunk, with the finish reason 'cancelled'."""
         self._task.cancel_requested = True
         if self._started and not self._ended:
             self._engine.worker.wake()
-
-    def close(self) -> None:
-        """Cancel, and drop what has not been read."""
-        self.cancel()
-        if not self._engine.worker.in_forked_child:
-            with self._reading:
-                self._receive_all()
-
-    def result(self) -> Reply:
-        """Generate the rest, and return the whole reply."""
-        with self._reading:
-            self._run_ahead()
-            self._receive_all()
-        if not self.reply:
-            raise AxllmError("This stream has failed, so it has no reply.")
-        return self.reply
 
     def __next__(self) -> Chunk:
         with self._reading:
@@ -65,9 +102,9 @@ class Stream(Iterator[Chunk]):
         raise StopIteration
 
     async def __aiter__(self) -> AsyncIterator[Chunk]:
-        """The event loop never blocks. Leaving the loop early cancels the reply."""
         import asyncio
 
+        self._check_process()
         loop, arrived = asyncio.get_running_loop(), asyncio.Event()
 
         def on_event() -> None:
@@ -89,12 +126,6 @@ class Stream(Iterator[Chunk]):
                     yield self._chunks.popleft()
         finally:
             self.cancel()
-
-    def __enter__(self) -> "Stream":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def __del__(self) -> None:
         self.cancel()  # else it would keep its cache rows for good
@@ -122,7 +153,8 @@ class Stream(Iterator[Chunk]):
             if task.chunks_sent >= allowed_before:  # else it has not paused, and will see the new limit
                 worker.wake()
 
-    def _receive_all(self) -> None:
+    def _read_to_end(self) -> None:
+        self._run_ahead()
         while not self._ended:
             self._receive()
         self._chunks.clear()
@@ -168,14 +200,15 @@ class Stream(Iterator[Chunk]):
 
 def start_together(streams: Sequence[Stream]) -> None:
     """Start new streams of one model at once, to run to their end unread. Collect each with `result`."""
-    for stream in streams:
+    together = [_of_one_task(stream) for stream in streams]
+    for stream in together:
         stream._run_ahead()
         stream._started = True
     try:
-        if streams:
-            streams[0]._engine.submit([stream._task for stream in streams])
+        if together:
+            together[0]._engine.submit([stream._task for stream in together])
     except BaseException:
-        for stream in streams:
+        for stream in together:
             stream.cancel()
             stream._ended = True
         raise
@@ -183,7 +216,14 @@ def start_together(streams: Sequence[Stream]) -> None:
 
 def count_wait(stream: Stream, seconds: float) -> None:
     """Add to a new stream's time in the queue what it has waited before it was made."""
-    stream._task.meter.waited_before = seconds
+    _of_one_task(stream)._task.meter.waited_before = seconds
 
 
-TaskStream = Stream
+def on_reply(stream: Stream, callback: Callable[[Reply], None]) -> None:
+    """Have a new stream pass its whole reply to `callback`, before the reader gets the last chunk."""
+    _of_one_task(stream)._on_reply = callback
+
+
+def _of_one_task(stream: Stream) -> TaskStream:
+    assert isinstance(stream, TaskStream), "only a conversation makes another kind"
+    return stream

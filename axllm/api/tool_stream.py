@@ -10,7 +10,7 @@ from axllm.api.toolbox import Toolbox
 from axllm.decoding.option_checks import check_options
 from axllm.decoding.results import Choice, Chunk, Reply
 from axllm.decoding.stats import Usage
-from axllm.errors import AxllmError, InputError
+from axllm.errors import InputError
 from axllm.text.messages import Message, ToolCall
 
 _UNFINISHED = "Error: The turn was interrupted before this call finished."
@@ -18,10 +18,7 @@ _BETWEEN_ROUNDS = "\n"
 
 
 class ToolStream(Stream):
-    """A round is one reply and the calls in it. The functions run in the reader's thread, as it reads on.
-
-    Each round is an ordinary `Stream`, and this class takes nothing from that one but its interface.
-    """
+    """A round is one reply and the calls in it. The functions run in the reader's thread, as it reads on."""
 
     def __init__(
         self,
@@ -31,36 +28,20 @@ class ToolStream(Stream):
         max_rounds: int,
     ) -> None:
         """`start` answers the history as it stands, and `record` adds a round's messages to it."""
-        self.reply = None
-        self._cancelled = self._ended = False
-        self._round: Stream | None = None
-        self._start, self._record, self._rounds_left = start, record, max_rounds
         self._round = start(options)
+        super().__init__(self._round._engine)
+        self._start, self._record, self._rounds_left = start, record, max_rounds
+        self._cancelled = False
         self._later_options = _after_first_round(options)
         self._toolbox = Toolbox(options["tools"])
         self._cancel_event: threading.Event | None = options.get("cancel")
         self._replies: list[Reply] = []  # of the rounds that are in the history
         self._text: list[str] = []
         self._needs_separator = False
-        self._reading = threading.RLock()
 
     def cancel(self) -> None:
         self._cancelled = True
-        if self._round:
-            self._round.cancel()
-
-    def close(self) -> None:
-        self.cancel()
-        if not self._current._engine.worker.in_forked_child:
-            with self._reading:
-                self._current.close()
-                self._read_all()
-
-    def result(self) -> Reply:
-        self._read_all()
-        if not self.reply:
-            raise AxllmError("This stream has failed, so it has no reply.")
-        return self.reply
+        self._round.cancel()
 
     def __next__(self) -> Chunk:
         with self._reading:
@@ -77,7 +58,7 @@ class ToolStream(Stream):
     async def __aiter__(self) -> AsyncIterator[Chunk]:
         try:
             while not self._ended:
-                async for chunk in self._current:
+                async for chunk in self._round:
                     if shown := self._show(chunk):
                         yield shown
                 for call, result in self._record_round():
@@ -92,21 +73,17 @@ class ToolStream(Stream):
             self.cancel()
 
     @property
-    def _current(self) -> Stream:
-        assert self._round, "the first round is made with this object"
-        return self._round
-
-    @property
     def _stopping(self) -> bool:
         return self._cancelled or (self._cancel_event is not None and self._cancel_event.is_set())
 
-    def _read_all(self) -> None:
+    def _read_to_end(self) -> None:
         for _ in self:
             pass
+        self._round.close()  # if the turn has failed, the round may still be running
 
     def _next_chunk(self) -> Chunk | None:
         while not self._ended:
-            for chunk in self._current:
+            for chunk in self._round:
                 if shown := self._show(chunk):
                     return shown
             for call, result in self._record_round():
@@ -135,7 +112,7 @@ class ToolStream(Stream):
 
         Those messages are in the history already, so however the turn ends, no call there lacks its result.
         """
-        reply = self._current.reply
+        reply = self._round.reply
         if reply is None or any(reply is known for known in self._replies):  # closed meanwhile
             return []
         self._replies.append(reply)
@@ -147,7 +124,7 @@ class ToolStream(Stream):
 
     def _go_on(self) -> Chunk | None:
         """Start the next round, or end the turn and return its last chunk."""
-        reply = self._current.reply
+        reply = self._round.reply
         if self._ended or reply is None:
             self._ended = True
             return None
