@@ -1,5 +1,7 @@
 """A grammar allows what its schema allows, as a JSON reply and in every call format. jsonschema is the reference."""
 
+import datetime
+import ipaddress
 import itertools
 import json
 import random
@@ -10,6 +12,7 @@ import pydantic
 import pytest
 
 from axllm import InputError
+from axllm.text.messages import check_tools
 from tests.call_templates import TEMPLATES
 from tests.hard_schemas import optional, record, ref, text
 from tests.support import user
@@ -34,8 +37,17 @@ def grammar(family, schema):
     return constraint(family, [{"name": "time"}, {"name": "lamp", "parameters": schema}])
 
 
+def received(family, schema, start, value):
+    """The arguments that the caller gets if the model writes these, or None if it cannot."""
+    said, tools = spelled(family, value), check_tools([{"name": "lamp", "parameters": schema}])
+    if not accepts(*start, said):
+        return None
+    ((_, arguments),) = read(FORMATS[family], said, tools=tools, enforced=True, required=True)[2]
+    return arguments
+
+
 def check(family, schema, *values):
-    start, validator = grammar(family, schema), jsonschema.Draft202012Validator(schema)
+    start, validator = grammar(family, schema), jsonschema.validators.validator_for(schema)(schema)
     assert {validator.is_valid(value) for value in values} == {True, False}
     for value in values:
         assert accepts(*start, spelled(family, value)) == validator.is_valid(value), value
@@ -120,6 +132,8 @@ def test_what_we_add_to_a_tools_schema_takes_no_key_that_it_names(family):
     check(family, base | {"anyOf": [level, level | {"required": ["on"]}]}, right, wrong, {"on": True})
     check(family, base | ref("level") | {"$defs": {"level": level}}, right, wrong)
     check(family, base | {"required": ["level"]}, right, wrong)
+    closed = {"properties": {"level": NUMBER}, "additionalProperties": False}
+    check(family, base | {"allOf": [closed]}, {"level": 1}, right)
     tree = {"type": "object", "properties": {"size": NUMBER, "child": {"$ref": "#"}}}
     check(family, tree, {"child": {"more": 1, "size": 1}}, {"child": {"size": "x"}})
     # As zod writes a schema that it has seen before
@@ -171,6 +185,89 @@ def test_a_required_call_may_be_followed_by_others(family):
         said = written(TEMPLATES[family], some)
         assert accepts(*start, said)
         assert read(FORMATS[family], said, enforced=True, required=True)[2] == some
+
+
+@pytest.mark.parametrize("family", ["qwen_xml", "minicpm"])
+@pytest.mark.parametrize(
+    ("part", "right", "wrong"),
+    [
+        ({"type": ["integer", "string"], "maximum": 9, "multipleOf": 3}, [9, "3rd"], [12, 4, 1.5]),
+        ({"anyOf": [WORD, {"type": "array", "items": NUMBER, "minItems": 1}]}, [[1], "a [1]"], [[], ["a"], " []"]),
+        ({"required": ["a"]}, [{"a": 1}, [], "a"], [{}, "{'b': 1}"]),
+        ({"allOf": [{"minimum": 2}, {"minimum": 1, "maximum": 5}]}, [2, None], [1, 6]),
+        ({"type": "string", "enum": ["a", "long", 1], "maxLength": 2}, ["a"], ["long", 1]),
+        ({"enum": ["a", "b"], "pattern": "^a"}, ["a"], ["b"]),
+    ],
+)
+def test_text_without_quotes_never_reaches_the_caller_as_an_invalid_value(family, part, right, wrong):
+    schema = record({"x": part})
+    start = grammar(family, schema)
+    for value in right:
+        assert received(family, schema, start, {"x": value}) == {"x": value}
+    for value in wrong:
+        if arguments := received(family, schema, start, {"x": value}):
+            jsonschema.validate(arguments, schema)
+
+
+@pytest.mark.parametrize("family", ["qwen_xml", "minicpm"])
+def test_xml_refuses_what_it_could_not_read_back(family):
+    def union(*values):
+        return {"anyOf": [record({"kind": {"const": f"k{n}"}, "x": value}) for n, value in enumerate(values)]}
+
+    check(family, union(NUMBER, {"type": "boolean"}), {"kind": "k1", "x": True}, {"kind": "k1", "x": 1})
+    for ambiguous in (union(WORD, NUMBER), union({"const": "7"}, NUMBER)):
+        with pytest.raises(InputError, match=r"'anyOf'.*'x'.*'lamp'"):
+            grammar(family, ambiguous)
+    with pytest.raises(InputError, match=r"'properties'.*'lamp'"):
+        grammar(family, record({'a">b': WORD}))
+
+
+def test_gemma_quotes_a_key_that_needs_it():
+    schema, said = record({"og:title": NUMBER}), '<|tool_call>call:lamp{<|"|>og:title<|"|>:1}<tool_call|>'
+    assert accepts(*grammar("gemma", schema), said)
+    assert read(FORMATS["gemma"], said)[2] == [("lamp", {"og:title": 1})]
+
+
+@everywhere
+def test_references_by_id_and_anchor(family):
+    inner = {"$id": "parts/level.json", "$defs": {"n": NUMBER | {"$anchor": "n"}}, "items": ref("n"), "type": "array"}
+    schema = record({"a": inner, "b": {"$ref": "parts/level.json#n"}, "c": ref("n")})
+    schema |= {"$id": "https://example.com/lamp.json", "$defs": {"n": {"type": "null"}}}
+    right = {"a": [1], "b": 1, "c": None}
+    check(family, schema, right, right | {"a": [None]}, right | {"b": None}, right | {"c": 1})
+
+
+@everywhere
+def test_what_zod_and_older_drafts_write(family):
+    properties = {
+        "pair": {"type": "array", "items": [NUMBER, optional(2, NUMBER)], "additionalItems": False, "minItems": 1},
+        "scores": {"type": "object", "propertyNames": WORD, "additionalProperties": NUMBER, "nullable": False},
+        "note": {"anyOf": [{"not": {}}, NUMBER]},
+        "gain": {"type": "number", "minimum": 0, "exclusiveMinimum": True},
+    }
+    schema = {"$schema": "http://json-schema.org/draft-04/schema#", "type": "object", "properties": properties}
+    right = [{"gain": 1, "note": 2, "scores": {"a": 1}}, {"pair": [1]}, {"pair": [1, {"p1": 1, "p0": 0}]}]
+    wrong = [{"gain": 0}, {"note": True}, {"scores": {"a": True}}, {"pair": []}, {"pair": [1, {}, 2]}]
+    check(family, schema | {"propertyOrdering": list(properties)}, *right, *wrong)
+
+
+class Job(pydantic.BaseModel):
+    wait: datetime.timedelta | None = None
+    day: datetime.date | None = None
+    hosts: tuple[ipaddress.IPv4Address, ipaddress.IPv6Address] | None = None
+    host: ipaddress.IPv6Address | None = None
+    secret: pydantic.SecretStr | None = None
+
+
+@everywhere
+def test_pydantics_formats(family):
+    start = grammar(family, Job.model_json_schema())
+    right = {"wait": "PT1H30M", "day": "2026-01-31", "hosts": ["10.0.0.255", "::1"], "host": "fe80::1:2", "secret": "x"}
+    assert accepts(*start, spelled(family, right))
+    for wrong in ({"wait": "soon"}, {"day": "2026-04-31"}, {"hosts": ["10.0.0.256", "::"]}, {"host": "1::2::3"}):
+        with pytest.raises(pydantic.ValidationError):
+            Job.model_validate(wrong)
+        assert not accepts(*start, spelled(family, wrong))
 
 
 def test_random_schemas_allow_just_the_valid_values():

@@ -148,6 +148,30 @@ def test_values_get_the_schemas_types(family):
     assert repr_sorted(calls) == repr_sorted([("lamp.set", expected)])
 
 
+@each_format
+def test_a_valid_value_keeps_its_type(family):
+    pair = {"type": "array", "prefixItems": [{"type": "integer"}], "items": {"type": "string"}}
+    properties = {
+        "pair": pair,
+        "by_key": {"patternProperties": {"^n": {"type": "integer"}}, "additionalProperties": {"type": "string"}},
+        "code": {"allOf": [{"type": "string"}, {"maxLength": 3}]},
+        "size": {"anyOf": [{"type": "integer", "maximum": 9}, {"type": "string"}]},
+        "huge": {},
+    }
+    given = {"pair": [1, "2"], "by_key": {"n": 1}, "code": "12", "size": "10", "huge": "1e999"}
+    tools = check_tools([{"name": "f", "parameters": {"properties": properties}}])
+    assert read(FORMATS[family], written(TEMPLATES[family], [("f", given)]), tools=tools)[2] == [("f", given)]
+
+
+@pytest.mark.parametrize(
+    "odd", [{"type": [{}]}, {"anyOf": 3}, {"$ref": 3}, {"$ref": "#/no"}, {"properties": []}, {"enum": 3}, "text"]
+)
+def test_a_malformed_schema_does_not_keep_a_call_from_being_read(odd):
+    tools = check_tools([{"name": "f", "parameters": {"properties": {"a": odd}}}])
+    calls = [("f", {"a": {"b": [1]}})]
+    assert read(QWEN_JSON, written(TEMPLATES["qwen_json"], calls), tools=tools)[2] == calls
+
+
 @pytest.mark.parametrize("family", sorted(FORMATS.keys() - {"llama"}))
 def test_a_call_in_a_thought_counts_only_if_the_turn_ends_there(family):
     found, call = FORMATS[family], written(TEMPLATES[family], [PORCH])
@@ -182,15 +206,55 @@ def test_a_required_call_that_is_cut_anywhere_leaves_no_text(family):
 @each_format
 def test_a_call_of_the_models_own_choice_that_is_cut_leaves_no_half(family):
     call = written(TEMPLATES[family], [PORCH])
-    # Llama's JSON may be an answer until it has named a tool and begun the arguments.
-    said, first = ("", call.index("ameters")) if family == "llama" else ("Sure.", 2)
-    for length in range(first, len(call)):
+    said = "" if family == "llama" else "Sure."  # Llama's call can only come first
+    for length in range(2, len(call)):
         assert read(FORMATS[family], said + call[:length], cut=True)[:2] == ("", said)
     assert read(FORMATS[family], "1 <", cut=True) == ("", "1 <", [])
 
 
-@pytest.mark.parametrize(("before", "after"), [("{", "}"), ("{", ""), ("", "}")])
-def test_a_call_may_copy_the_doubled_braces_of_qwens_template(before, after):
+@each_format
+def test_a_cut_call_leaves_no_half_after_a_whole_one_or_when_a_value_holds_its_closing_tag(family):
+    found = FORMATS[family]
+    text = written(TEMPLATES[family], [PORCH, ("lamp.set", {"room": f"a{found.closing} and more"})])
+    for length in range(text.index(found.closing) + 20, text.index("more")):
+        assert read(found, text[:length], cut=True) == ("", "", [PORCH])
+
+
+@pytest.mark.parametrize("text", ['{"name": "Ada", "par', '{"name": "time", "age": 3', '{"type": "cat", "le'])
+def test_llamas_other_json_is_an_answer_also_when_it_is_cut(text):
+    assert read(LLAMA, text, cut=True) == ("", text, [])
+
+
+@pytest.mark.parametrize("family", ["qwen_json", "qwen_xml", "gemma"])
+def test_a_call_needs_no_closing_tag_before_the_next(family):
+    found, call = FORMATS[family], written(TEMPLATES[family], [PORCH])
+    unclosed = call.removesuffix(found.closing)
+    assert read(found, unclosed * 2 + call) == read(found, unclosed * 3) == ("", "", [PORCH] * 3)
+    assert read(found, unclosed + call[:30], cut=True) == ("", "", [PORCH])
+
+
+@pytest.mark.parametrize("family", sorted(FORMATS.keys() - {"llama"}))
+def test_a_thought_that_the_template_opened_may_name_the_tag_and_end_in_several_calls(family):
+    found, calls = FORMATS[family], written(TEMPLATES[family], [PORCH, PORCH])
+    assert read(found, f"I write {found.opening} now.\n{calls}", thinking=True)[1:] == ("", [PORCH, PORCH])
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        '{"type": "function", "name": "lamp.set", "parameters": {"room": "porch"}}',
+        '{"type": "function", "function": {"name": "lamp.set", "parameters": {"room": "porch"}}}',
+        '{"function": {"name": "lamp.set", "arguments": "{\\"room\\": \\"porch\\"}"}}',
+        '{"parameters": {"room": "porch"}, "name": "lamp.set"}',
+        '\n{\n    "name": "lamp.set",\n    "parameters": {\n        "room": "porch"\n    }\n}',
+    ],
+)
+def test_a_call_may_have_the_shape_in_which_the_template_lists_the_tools(call):
+    assert read(LLAMA, call) == read(QWEN_JSON, f"<tool_call>{call}</tool_call>") == ("", "", [PORCH])
+
+
+@pytest.mark.parametrize(("before", "after"), [("{", "}"), ("{", ""), ("", "}"), ("```json\n", "\n```")])
+def test_a_call_may_stand_in_a_code_block_or_copy_the_doubled_braces_of_qwens_template(before, after):
     text = f'<tool_call>\n{before}{{"name": "lamp.set", "arguments": {{"room": "porch"}}}}{after}\n</tool_call>'
     assert read(QWEN_JSON, text) == ("", "", [PORCH])
 

@@ -173,15 +173,10 @@ class Grammars:
             answers.append(_json_reply(rules, options.json_schema))
         if options.may_call_tools:
             answers.append(_calls(rules, budget, options, reply_format))
-        thought, end = "", reply_format.end_think
-        if not options.constrained:  # it is only for strict tools
+        if not options.constrained:  # the grammar is only there for strict tools
             names = [function["name"] for function in _callable(options)]
             answers = [text_and_calls(rules, reply_format, answers[0], names)]
-            thought = optional_thought(rules, reply_format, in_thought) if in_thought or end in self._controls else ""
-        elif in_thought or (options.enable_thinking and end in self._controls):
-            opening = "" if in_thought else rules.markup(reply_format.think)
-            # Spelled out, the tag would end the thought for the reader alone.
-            thought = f"{opening} {rules.text_then(without(end), end + reply_format.after_thought)}"
+        thought = self._thought(rules, options, reply_format, in_thought)
         grammar = rules.grammar(f"{thought} {rules.either(answers)}")
         limits = self._llg.LLParserLimits(
             # A value that holds itself is forced without end, and only the count of the parser's items stops that.
@@ -189,6 +184,19 @@ class Grammars:
             max_lexer_states=max(_LEXER_STATES // options.width, _LEAST_LEXER_STATES),
         )
         return Constraint(self._llg.LLMatcher(self._vocabulary, grammar, log_level=0, limits=limits), self._stop_ids)
+
+    def _thought(self, rules: Rules, options: Options, reply_format: ReplyFormat, in_thought: bool) -> str:
+        """What comes before the answer."""
+        end = reply_format.end_think
+        if not in_thought and end not in self._controls:
+            return ""
+        if not options.constrained:
+            return optional_thought(rules, reply_format, in_thought)
+        if not in_thought and not options.enable_thinking:
+            return ""
+        opening = "" if in_thought else rules.markup(reply_format.think)
+        # Spelled out, the tag would end the thought for the reader alone.
+        return f"{opening} {rules.text_then(without(end), end + reply_format.after_thought)}"
 
 
 def _json_reply(rules: Rules, schema: dict[str, Any]) -> str:

@@ -93,7 +93,7 @@ def _converted(value: Any, choices: list[Schema]) -> Any:
 
 def _fitting(value: Any, choices: list[Schema]) -> list[Schema]:
     """The choices that have this value's type, and no other constant."""
-    return [x for x in choices if has_type(value, x["type"]) and x.get("const", value) == value]
+    return [x for x in choices if has_type(value, x["type"]) and ("const" not in x or x["const"] == value)]
 
 
 def _from_text(written: str, choices: list[Schema]) -> Any:

@@ -8,12 +8,13 @@ import json
 import re
 from typing import Any
 
-from axllm.text.argument_types import Bare
+from axllm.text.argument_types import Bare, other_reading
 from axllm.text.tokenizer import END_TOOL_CALL, GEMMA_QUOTE, TOOL_CALL
 
 Call = tuple[str, dict[str, Any]]
 
 _JSON = json.JSONDecoder(strict=False)  # models put raw line breaks in strings
+_FENCE = re.compile(r"\A```(json)?\s*")
 
 
 class UnfinishedCallError(ValueError):
@@ -59,6 +60,8 @@ def _json_call(text: str) -> tuple[Call, str]:
         raise
     if not isinstance(call, dict):
         raise ValueError("not an object")
+    if call.keys() <= {"id", "type", "function"} and isinstance(call.get("function"), dict):
+        call = call["function"]  # in the shape in which templates list the tools
     # Models mix up the two names. Other keys alone may be the arguments, so they are not dropped.
     arguments = call.get("arguments", call.get("parameters"))
     if arguments is None and call.keys() <= {"type", "name", "arguments", "parameters"}:
@@ -71,9 +74,9 @@ def _json_call(text: str) -> tuple[Call, str]:
 
 def read_qwen_json(text: str) -> Call:
     # Some of Qwen2.5's templates show the call in doubled braces, and models copy one or both.
-    body = text.removeprefix(TOOL_CALL).lstrip()
+    body = _FENCE.sub("", text.removeprefix(TOOL_CALL).lstrip())
     call, rest = _json_call(body[1:] if body.startswith("{{") else body)
-    if not END_TOOL_CALL.startswith(rest.removeprefix("}").lstrip()):
+    if not END_TOOL_CALL.startswith(rest.removeprefix("}").lstrip("` \n")):
         raise ValueError("text after the call")
     return call
 
@@ -141,7 +144,9 @@ def _gemma_value(cursor: _Cursor) -> Any:
         return _gemma_object(cursor)
     if not cursor.take(r"\s*\["):
         word = cursor.need(r"[^,\]}<]+")[0].strip()
-        return None if word in ("null", "None") else Bare(word)
+        # Spelled in any other way, as 007 and 1.50 are, it may be a string whose quotes were left out.
+        value = other_reading(word)
+        return value if value is None or json.dumps(value) == word else Bare(word)
     items: list[Any] = []
     while not cursor.take(r"\s*\]"):
         if items:

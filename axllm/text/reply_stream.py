@@ -2,9 +2,9 @@
 
 import codecs
 import json
-import re
 import secrets
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from axllm.files import parse_json
@@ -13,8 +13,8 @@ from axllm.text.call_readers import UnfinishedCallError
 from axllm.text.messages import Tool, ToolCall
 from axllm.text.reply_formats import ReplyFormat
 
-_UNTAGGED_STARTS = ('{"name"', '{"type"')  # other JSON is an answer, and is not held back
-_UNTAGGED_NAME = re.compile(r'"name"\s*:\s*"([^"]*)"\s*,\s*"(?:par|arg)')
+# Other JSON is an answer, and is not held back.
+_UNTAGGED_STARTS = ('{"name"', '{"type"', '{"function"', '{"parameters"')
 
 
 @dataclass(slots=True)
@@ -151,9 +151,10 @@ class ReplyStream:
         tagged = self._format.tagged
         start = self._pending.lstrip() if tagged else "".join(self._pending.split())
         openings = (self._format.opening,) if tagged else _UNTAGGED_STARTS
+        may_be_call = any(opening.startswith(start) for opening in openings)
         if start.startswith(openings):
             self._begin_call()
-        elif any(opening.startswith(start) for opening in openings) and (self._only_calls or not self._last):
+        elif may_be_call and (not self._last or self._only_calls or (self._cut and len(start) > 1)):
             return False
         else:
             self._tools = False
@@ -179,25 +180,41 @@ class ReplyStream:
             except UnfinishedCallError as error:
                 self._awaited = error.awaited
             except ValueError:
-                return self._give_up(self._pending.index(self._format.opening) + len(self._format.opening))
+                return self._take_unclosed_call(end) or self._give_up(self._after_opening)
         if not self._last:
             return False
         try:
             return self._take_call(len(self._pending))  # models leave out the last closing tag
         except ValueError:
+            if self._take_unclosed_call(len(self._pending)):
+                return True
             if self._cut and (self._only_calls or self._is_half_a_call()):
                 return False
         # No call is closed from here on, so only the last one can still be whole.
         last = self._pending.rfind(self._format.opening)
-        later = last > self._pending.index(self._format.opening) and not self._awaited
+        later = last >= self._after_opening and not self._awaited
         return self._give_up(last if later else len(self._pending))
 
+    @property
+    def _after_opening(self) -> int:
+        return self._pending.index(self._format.opening) + len(self._format.opening)
+
+    def _take_unclosed_call(self, end: int) -> bool:
+        """A model may open the next call without closing this one."""
+        following = self._pending.find(self._format.opening, self._after_opening, end)
+        if self._format.tagged and following >= 0:
+            with suppress(ValueError):
+                return self._take_call(following)
+        return False
+
     def _is_half_a_call(self) -> bool:
-        """As opposed to a malformed call that has ended, or JSON that is an answer."""
+        """As opposed to JSON that is an answer. A malformed call that has ended does not get here."""
         if self._format.tagged:
-            return self._format.closing not in self._pending
-        named = _UNTAGGED_NAME.search(self._pending)
-        return named is not None and named[1] in self._schemas
+            return True
+        text = "".join(self._pending.split())
+        from_name = text[max(text.find('"name"'), 0) :]
+        heads = [f'"name":"{name}","{key}' for name in self._schemas for key in ("parameters", "arguments")]
+        return any(from_name.startswith(head) or head.startswith(from_name) for head in heads)
 
     def _take_call(self, end: int) -> bool:
         try:

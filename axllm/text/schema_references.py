@@ -1,5 +1,6 @@
 """Find the part of a JSON schema that a `$ref` means. Nothing is ever fetched."""
 
+import re
 from contextlib import suppress
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urljoin
@@ -8,6 +9,7 @@ Schema = dict[str, Any]
 
 _BY_NAME = ("properties", "patternProperties", "$defs", "definitions")  # their keys are names, not keywords
 _DATA = ("const", "enum", "default", "examples")
+_INDEX = re.compile("[0-9]{1,9}")
 _MOST_ADDRESSES, _LONGEST_ADDRESS = 1_000, 300  # joining addresses is slow
 
 
@@ -76,7 +78,10 @@ def _join(base: str | None, address: str) -> str | None:
 
 def _descend(target: Any, pointer: str) -> Any:
     for step in unquote(pointer).split("/")[1:]:
-        if isinstance(target, list):
-            target = {str(index): item for index, item in enumerate(target)}
-        target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
+        if isinstance(target, dict):
+            target = target.get(step.replace("~1", "/").replace("~0", "~"))
+        elif isinstance(target, list) and _INDEX.fullmatch(step) and int(step) < len(target):
+            target = target[int(step)]
+        else:
+            return None
     return target
