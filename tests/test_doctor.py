@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from axllm.api.settings import Settings
-from axllm.jobs import doctor
+from axllm.jobs import doctor, driver_check
 from axllm.jobs.verdict import verdict
 from tests import tiny
 from tests.emulator.models import compile_model
@@ -79,7 +79,7 @@ def test_the_report_is_json_however_the_driver_fails_to_start(compiled, tmp_path
 
 def test_a_driver_that_hangs_is_reported(tmp_path, monkeypatch):
     monkeypatch.setenv("AXLLM_DRIVER_DIR", card_library(tmp_path / "driver", "pause();")["AXLLM_DRIVER_DIR"])
-    monkeypatch.setattr(doctor, "_START_SECONDS", 1)
+    monkeypatch.setattr(driver_check, "_START_SECONDS", 1)
     *_, last = doctor.examine(None, Settings(), None)
     assert (last.status, "did not start within" in last.detail) == ("FAILED", True)
 
@@ -88,7 +88,7 @@ def test_an_unforeseen_error_becomes_a_finding(card, compiled, monkeypatch):
     def fail(device):
         raise OSError("no such ioctl")
 
-    monkeypatch.setattr(doctor, "_memory", fail)
+    monkeypatch.setattr(driver_check, "_memory", fail)
     found = {finding.check: finding for finding in doctor.examine(str(compiled), Settings(), None)}
     assert "OSError: no such ioctl" in found["card"].detail
     assert found["load"].status == "ok"

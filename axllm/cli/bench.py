@@ -22,10 +22,7 @@ from axllm.errors import InputError
 @click.option("--trace", type=flags.FILE, help="Write one request's per-layer timeline, for Perfetto.")
 @click.option("--plot", type=flags.FILE, help="Draw time to first token against prompt length.")
 @flags.as_json
-@flags.system
-@flags.image
-@flags.sampling
-@flags.loading
+@flags.answering
 def bench(model: str, prompt_tokens: str, as_json: bool, **given: Any) -> None:
     """Measure load time, first token, decode speed and memory."""
     import shlex

@@ -16,10 +16,7 @@ _raw = click.option("--raw", is_flag=True, help="Continue the prompt as it is, w
 
 @click.command()
 @click.argument("model", type=flags.MODEL, required=False)
-@flags.system
-@flags.image
-@flags.sampling
-@flags.loading
+@flags.answering
 @flags.logs
 def chat(model: str | None, **given: Any) -> int:
     """Chat in the terminal. When input is piped, each line is one turn or command.
@@ -45,10 +42,7 @@ run = click.Command("run", params=chat.params, callback=chat.callback, help="The
 @click.argument("prompt")
 @_raw
 @flags.as_json
-@flags.system
-@flags.image
-@flags.sampling
-@flags.loading
+@flags.answering
 @flags.logs
 def generate(model: str, prompt: str, raw: bool, as_json: bool, **given: Any) -> None:
     """Answer one prompt. A PROMPT of - is read from standard input."""
@@ -88,10 +82,7 @@ def generate(model: str, prompt: str, raw: bool, as_json: bool, **given: Any) ->
 @click.option("--resume-anyway", is_flag=True, help="Resume although the model or the flags have changed.")
 @flags.parallel
 @_raw
-@flags.system
-@flags.image
-@flags.sampling
-@flags.loading
+@flags.answering
 @flags.logs
 def batch(model: str, source: Path, output: Path, restart: bool, resume_anyway: bool, raw: bool, **given: Any) -> None:
     """Answer each row of a file: JSON Lines, a JSON array or CSV. An IN of - is standard input."""

@@ -21,10 +21,7 @@ from axllm.errors import InputError, import_extra
 @click.option("--max-queue", type=click.IntRange(0), default=32, show_default=True, help="How many more may wait.")
 @click.option("--lora", multiple=True, metavar="NAME=FOLDER", help="Offer clients an adapter. Can be repeated.")
 @flags.logs
-@flags.system
-@flags.image
-@flags.sampling
-@flags.loading
+@flags.answering
 def serve(names: tuple[str, ...], host: str, port: int, max_queue: int, lora: tuple[str, ...], **given: Any) -> None:
     """Serve one model, or several that are loaded when asked for. Sampling flags set the defaults."""
     for module in ("starlette", "uvicorn", "pydantic"):

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from axllm.jobs.doctor import Finding
+from axllm.jobs.findings import Finding
 
 _BRANCHES = "masks with branches"  # axllm checks this itself on first use, and has a slower way
 
