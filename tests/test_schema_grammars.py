@@ -222,6 +222,12 @@ def test_xml_refuses_what_it_could_not_read_back(family):
         grammar(family, record({'a">b': WORD}))
 
 
+@pytest.mark.parametrize("family", ["qwen_xml", "minicpm"])
+def test_json_inside_xml_may_hold_the_tags_between_arguments(family):
+    value = {"x": ["</parameter><parameter=y>", "</param><param name=y>"]}
+    assert read(FORMATS[family], spelled(family, value))[2] == [("lamp", value)]
+
+
 def test_gemma_quotes_a_key_that_needs_it():
     schema, said = record({"og:title": NUMBER}), '<|tool_call>call:lamp{<|"|>og:title<|"|>:1}<tool_call|>'
     assert accepts(*grammar("gemma", schema), said)
@@ -235,6 +241,14 @@ def test_references_by_id_and_anchor(family):
     schema |= {"$id": "https://example.com/lamp.json", "$defs": {"n": {"type": "null"}}}
     right = {"a": [1], "b": 1, "c": None}
     check(family, schema, right, right | {"a": [None]}, right | {"b": None}, right | {"c": 1})
+
+
+def test_up_to_draft_7_an_id_beside_a_reference_does_not_count():
+    definitions = {"a": NUMBER | {"$id": "n.json"}, "b": WORD | {"$id": "parts/n.json"}}
+    schema = {"allOf": [{"$id": "parts/", "$ref": "n.json"}], "definitions": definitions}
+    check(
+        "reply", schema | {"$schema": "http://json-schema.org/draft-07/schema#", "$id": "http://example.com/"}, 1, "a"
+    )
 
 
 @everywhere

@@ -381,12 +381,13 @@ def test_gemmas_thoughts_stay_out_of_the_text(scripted, tmp_path, how):
     assert (reply.reasoning, reply.text, len(reply.tool_calls)) == (("why", "", 1) if how else ("why", "red", 0))
 
 
-def test_an_unknown_call_format_is_refused_and_the_templates_end_of_turn_stops(scripted, tmp_path):
+def test_an_unknown_call_format_must_be_enforced_and_the_templates_end_of_turn_stops(scripted, tmp_path):
     source = template('[CALLS][{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson }}}]', end="<|endoftext|>")
     llm = open_model(scripted, tmp_path, source, "red<|endoftext|>blue")
     assert llm.chat(user("Hello")).text == "red"
     with pytest.raises(InputError, match="format that cannot be read"):
         llm.chat(user("Hello"), tools=TOOLS)
+    assert [call.name for call in llm.chat(user("Hello"), tools=TOOLS, tool_choice="time").tool_calls] == ["time"]
 
 
 @pytest.mark.parametrize(("name", "expected"), [("qwen3_5", QWEN_XML), ("minicpm5", MINICPM), ("gemma4", GEMMA)])

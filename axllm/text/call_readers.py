@@ -6,6 +6,7 @@ It returns the name and the arguments, and raises ValueError if the text is malf
 
 import json
 import re
+from contextlib import suppress
 from typing import Any
 
 from axllm.text.argument_types import Bare, other_reading
@@ -14,6 +15,7 @@ from axllm.text.tokenizer import END_TOOL_CALL, GEMMA_QUOTE, TOOL_CALL
 Call = tuple[str, dict[str, Any]]
 
 _JSON = json.JSONDecoder(strict=False)  # models put raw line breaks in strings
+_STRICT_JSON = json.JSONDecoder()
 _FENCE = re.compile(r"\A```(json)?\s*")
 
 
@@ -43,6 +45,14 @@ class _Cursor:
         if match := self.take(f"(.*?){pattern}"):
             return match[1]
         raise UnfinishedCallError(awaited)
+
+    def take_json(self) -> str:
+        """An array or an object, if a whole one comes next. Its strings may hold any tag."""
+        start = self._at
+        if self.take(r"\s*(?=[\[{])"):
+            with suppress(ValueError):
+                self._at = _STRICT_JSON.raw_decode(self._text, self._at)[1]
+        return self._text[start : self._at]
 
     def ahead(self, text: str) -> bool:
         return self._text.find(text, self._at) >= 0
@@ -92,7 +102,7 @@ def read_qwen_xml(text: str) -> Call:
     if cursor.ahead(f"{TOOL_CALL}\n<function="):
         raise ValueError("another call begins")
     while key := cursor.take(r"\s*<parameter=([^>\n]+)>"):
-        value = cursor.until(r"</parameter>(?=\s*(?:<parameter=|</function>))", "</function>")
+        value = cursor.take_json() + cursor.until(r"</parameter>(?=\s*(?:<parameter=|</function>))", "</function>")
         arguments[key[1]] = Bare(value.removeprefix("\n").removesuffix("\n"))
     cursor.need(r"\s*</function>\s*(</tool_call>)?\Z")
     return name, arguments
@@ -106,7 +116,8 @@ def read_minicpm(text: str) -> Call:
         if cursor.take(r"\s*<!\[CDATA\["):
             arguments[key[1]] = cursor.until(rf"\]\]>\s*{end}", "]]>")
         else:
-            arguments[key[1]] = Bare(cursor.until(rf'(?:{end}|(?=<function name="))', "</function>"))
+            value = cursor.take_json() + cursor.until(rf'(?:{end}|(?=<function name="))', "</function>")
+            arguments[key[1]] = Bare(value)
     cursor.need(r"\s*</function>\Z")
     return name, arguments
 

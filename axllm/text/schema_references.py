@@ -23,7 +23,9 @@ class _Document(NamedTuple):
 
 class References:
     def __init__(self, root: Schema) -> None:
-        self._id_keyword = "id" if "draft-04" in str(root.get("$schema")) else "$id"
+        draft = str(root.get("$schema"))
+        self._id_keyword = "id" if "draft-04" in draft else "$id"
+        self._ref_hides_id = "draft-0" in draft  # up to draft 7
         self._root = _Document("", root, {})
         self._by_address = {"": self._root}
         self._around: dict[int, _Document] = {}  # by the id() of each schema that holds a reference
@@ -56,7 +58,7 @@ class References:
 
     def _enter(self, schema: Schema, document: _Document) -> _Document:
         """Note the schema's names, and return the document that it is in."""
-        name = schema.get(self._id_keyword)
+        name = None if self._ref_hides_id and "$ref" in schema else schema.get(self._id_keyword)
         address, _, older_anchor = name.partition("#") if isinstance(name, str) else ("", "", "")
         if address:
             has_room = len(self._by_address) <= _MOST_ADDRESSES
