@@ -225,7 +225,8 @@ def test_xml_refuses_what_it_could_not_read_back(family):
 @pytest.mark.parametrize("family", ["qwen_xml", "minicpm"])
 def test_json_inside_xml_may_hold_the_tags_between_arguments(family):
     value = {"x": ["</parameter><parameter=y>", "</param><param name=y>"]}
-    assert read(FORMATS[family], spelled(family, value))[2] == [("lamp", value)]
+    said = spelled(family, {"x": "JSON"}).replace("JSON", json.dumps(value["x"]))
+    assert read(FORMATS[family], said)[2] == [("lamp", value)]
 
 
 def test_gemma_quotes_a_key_that_needs_it():
