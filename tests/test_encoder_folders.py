@@ -135,8 +135,8 @@ def test_the_vendors_settings(publish):
     config |= {"vision_spatial_merge_size": 4, "vision_temporal_patch_size": 1}
     config |= {"vision_fps": 3, "vision_tokens_per_second": 2}
     vision = vision_of(publish("m", "qwen2_5_vl", ["x_vision.axmodel"], config))
-    assert (vision.size, vision.patch_size, vision.merge_size, vision.temporal_patch_size) == ((448, 308), 14, 4, 1)
-    assert (vision.fps, vision.tokens_per_second) == (3, 2)
+    assert (vision.size, vision.merge_size, vision.temporal_patch_size) == ((448, 308), 4, 1)
+    assert vision.tokens_per_second == 2
 
 
 @pytest.mark.parametrize(
@@ -167,7 +167,7 @@ def test_checkpoints(checkpoint, tmp_path, model_type, family):
     config = {"model_type": model_type, "text_config": text, "vision_config": {"patch_size": 16}}
     (folder / "config.json").write_text(json.dumps(config))
     vision = vision_of(folder)
-    assert (vision.family, vision.patch_size, vision.size, vision.config.values) == (family, 16, None, config)
+    assert (vision.family, vision.size, vision.config.values) == (family, None, config)
 
 
 def test_a_text_model_has_none(checkpoint, compiled, publish):
@@ -181,7 +181,7 @@ def test_a_text_model_has_none(checkpoint, compiled, publish):
         ({"vlm_type": 2, "filename_image_encoder_axmodel": "gone.axmodel"}, "gone.axmodel is missing"),
         ({"vlm_type": 2, "filename_image_encoder_axmodel": 7}, "holds no image encoder"),
         ({"vlm_type": 2, "vision_width": "wide"}, "must be of type int"),
-        ({"vlm_type": 2, "vision_patch_size": 0}, "cannot be 0"),
+        ({"vlm_type": 2, "vision_spatial_merge_size": 0}, "cannot be 0"),
         ({"vlm_type": [], "filename_image_encoder_axmodel": "gone.axmodel"}, "is missing"),
     ],
 )

@@ -27,12 +27,17 @@ def read_stream():
 signal.signal(signal.SIGALRM, interrupt)
 llm, options, chance = LLM(sys.argv[1], parallel=2), {"max_tokens": 6, "ignore_eos": True}, random.Random(0)
 chat = [{"role": "user", "content": "Hello"}]
+talk = llm.conversation(trim=True, **options)
 calls = [
     lambda: llm.generate([1, 2, 3], **options),
     lambda: llm.chat_many([chat] * 3, **options),
     lambda: llm.logits([6, 7]),
     read_stream,
     llm.reset,
+    lambda: next(talk.send("Hello", stream=True)),
+    lambda: talk.prefill("When does the next"),
+    lambda: llm.classify(chat, ["yes", "no"]),
+    lambda: llm.generate([8] * 40, progress=lambda done, total: None, **options),
 ]
 expected = llm.generate([1, 2, 3], **options).token_ids
 for _ in range(1000):
@@ -45,6 +50,9 @@ for _ in range(1000):
         armed = False
     assert llm.generate([1, 2, 3], **options).token_ids == expected
 signal.setitimer(signal.ITIMER_REAL, 0)
+for call in calls:
+    call()
+assert [message["role"] for message in talk.messages] == ["user", "assistant"] * (len(talk.messages) // 2)
 llm.close()
 """
 
@@ -62,7 +70,12 @@ if child := os.fork():
     assert stream.result().token_ids == expected
 else:
     os.environ["AXEMU_REPORT"] = "child"
-    for use in (lambda: llm.generate([1]), lambda: llm.logits([1]), llm.reset, stream.result):
+    chat = [{"role": "user", "content": "Hello"}]
+    for use in (
+        *(lambda: llm.generate([1]), lambda: llm.logits([1]), llm.reset, stream.result),
+        *(lambda: llm.prefill(chat), lambda: llm.classify(chat, ["a", "b"]), lambda: llm.chat_many([chat])),
+        *(lambda: llm.precompute("Be brief."), lambda: llm.conversation().send("Hello"), lambda: LLM(sys.argv[1])),
+    ):
         try:
             use()
         except AxllmError as error:
@@ -94,7 +107,7 @@ def test_the_model_is_usable_after_each_of_a_thousand_interrupts(run):
 
 @pytest.mark.parametrize("moment", ["idle", "during a reply"])
 def test_a_forked_child_gets_a_clear_error_and_leaves_the_device_alone(run, moment):
-    assert run(FORK, moment).count("before the process forked") == 4
+    assert run(FORK, moment).count("process forked") == 10
     child = read_report("child")
     assert (child["models"], child["violations"]) == (3, 0)
     assert child["runtime"]

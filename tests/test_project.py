@@ -95,6 +95,10 @@ def test_everything_public_is_documented():
         assert not [word for word in (command.name, *own) if word not in commands]
 
 
+def test_the_package_offers_only_its_public_names():
+    assert [name for name in dir(axllm) if not name.startswith("_")] == sorted(axllm.__all__)
+
+
 def anchors_of(page):
     headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
     return [re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings]

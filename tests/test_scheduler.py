@@ -11,6 +11,7 @@ from axllm import AxllmError, DeviceError
 from axllm.api.loaded import engine_of
 from axllm.api.stream import start_together
 from tests import tiny
+from tests.emulator.models import compile_model
 from tests.sharing import CHECKABLE, assert_as_alone, with_cheap_chunks
 from tests.support import user
 
@@ -47,8 +48,8 @@ class Watch:
     """What reaches the stack from now on. The checks of the masks, which run once, are got out of the way first."""
 
     def __init__(self, llm, monkeypatch):
-        for stream in together(llm, [[1, 2], [3, 4]], max_tokens=3):
-            stream.result()
+        masks = engine_of(llm).scheduler.masks
+        engine_of(llm).call(lambda: masks.gaps and masks.branches)
         llm.reset()
         self.passes = []  # the positions of each one's real rows
         self.uploads = 0  # of cache rows that were parked or are being moved
@@ -103,6 +104,22 @@ def test_two_streams_read_in_step_compute_and_copy_no_row_twice(llm, monkeypatch
     one, other = (llm.generate(tiny.prompt(40, seed), stream=True, max_tokens=50, **PLAIN) for seed in (1, 2))
     assert len(list(zip(one, other, strict=True))) == 50
     assert (watch.rows, watch.uploads) == (2 * (40 + 49), 0)
+
+
+@pytest.mark.parametrize("kind", ["three streams", "two adapters", "recurrent layers"])
+def test_other_streams_read_in_step_compute_no_row_twice(card, load, checkpoint, tmp_path, monkeypatch, kind):
+    source = tiny.write_hybrid(tmp_path / "hybrid") if kind == "recurrent layers" else checkpoint
+    llm = load(compile_model(source, tmp_path / "build", rank=4 if kind == "two adapters" else 0))
+    adapters = [None] * (3 if kind == "three streams" else 2)
+    if kind == "two adapters":
+        adapters = [tiny.write_adapter(tmp_path / f"adapter{seed}", seed) for seed in (1, 2)]
+    watch = Watch(llm, monkeypatch)
+    streams = [
+        llm.generate(tiny.prompt(20, seed), stream=True, max_tokens=40, adapter=adapter, **PLAIN)
+        for seed, adapter in enumerate(adapters)
+    ]
+    assert len(list(zip(*streams, strict=True))) == 40
+    assert watch.rows == len(streams) * (20 + 39)
 
 
 def test_one_at_a_time_gives_the_order_and_the_rounding_of_separate_calls(open_llm, monkeypatch):

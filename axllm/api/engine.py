@@ -5,19 +5,17 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
-from datetime import date
 from pathlib import Path
 from time import perf_counter
 from typing import Any, TypeVar
 
 from axllm.api.background import Background
+from axllm.api.load_steps import default_options, for_use, load_stack, load_text_parts
 from axllm.api.prompts import PromptBuilder
 from axllm.api.requests import RequestBuilder
 from axllm.api.settings import PathLike, Settings
-from axllm.backends.choose import computed_by, open_stack
+from axllm.backends.choose import computed_by
 from axllm.backends.device_memory import MIB
-from axllm.backends.headers import may_hold_norm
 from axllm.backends.layout import OutputHead
 from axllm.backends.stack import Shortcut, Stack
 from axllm.cache.disk import DiskCache
@@ -25,24 +23,19 @@ from axllm.cache.file import Entry
 from axllm.cache.identity import Identifier
 from axllm.cache.kv import KVCache
 from axllm.cache.store import Store, cache_directory
-from axllm.decoding.option_checks import check_options
 from axllm.decoding.scheduler import Scheduler
 from axllm.decoding.task import FunctionCall, Progressed, Task
 from axllm.decoding.worker import Worker
 from axllm.errors import AxllmError, DeviceError, InputError, ModelError
 from axllm.files import user_path
-from axllm.model.description import Model, Progress
-from axllm.model.embedding_models import check_last_token_pooling
+from axllm.model.description import Progress
 from axllm.model.embeddings import open_embeddings
 from axllm.runtime.checks import check_at_load
 from axllm.runtime.kind_checks import kind_checks
 from axllm.runtime.runner import Runner
 from axllm.runtime.shortcut_checks import take_sound_shortcuts
 from axllm.runtime.soft_cap import settle_soft_cap
-from axllm.text.reply_formats import ReplyFormat
-from axllm.text.template import ChatTemplate
-from axllm.text.tokenizer import Tokenizer
-from axllm.vision.reader import family_of, input_modalities, open_reader
+from axllm.vision.reader import input_modalities, open_reader
 
 T = TypeVar("T")
 
@@ -56,16 +49,16 @@ class Engine:
     def __init__(self, name: PathLike, settings: Settings, embeds: bool | None = False) -> None:
         """With `embeds`, the model gives hidden rows for an `Embedder`, and no logits. With None, its files decide."""
         began, today = perf_counter(), settings.today()
-        self.model = model = _for_use(settings.locate(name), embeds)
+        self.model = model = for_use(settings.locate(name), embeds)
         identifier = Identifier(model, computed_by(model, settings.weights))
         self.parallel, self.input_modalities = settings.parallel, input_modalities(model)
-        self.defaults = _default_options(model)
+        self.defaults = default_options(model)
         self.adapters: dict[str, list[Path] | Path] = {**model.adapters}
         self.adapters |= {key: user_path(path) for key, path in (settings.adapters or {}).items()}
         self._callbacks = threading.local()
         progress = settings.progress or (lambda done, total: None)
-        text = Background(lambda: _load_text(model, today, settings.trust_remote_code))
-        stack = _open_stack(model, settings, progress, text)
+        text = Background(lambda: load_text_parts(model, today, settings.trust_remote_code))
+        stack = load_stack(model, settings, progress, text)
         try:
             tokenizer, template, reply_format, stop_ids = text.result()
             self.tokenizer, self.template = tokenizer, template
@@ -220,58 +213,3 @@ class Engine:
 def check_callbacks(progress: Any, cancel: Any) -> None:
     if not (progress is None or callable(progress)) or not (cancel is None or hasattr(cancel, "is_set")):
         raise InputError("progress must be a function of (done, total), and cancel a threading.Event.")
-
-
-def _for_use(model: Model, embeds: bool | None) -> Model:
-    """An embedder loads no image encoder, and a post model only for its norm."""
-    if embeds or (embeds is None and model.embeds):
-        check_last_token_pooling(model)
-        return replace(model, embeds=True, vision=None, post=model.post if may_hold_norm(model) else None)
-    if model.embeds:
-        raise ModelError(f"{model.name} is an embedding model, so it cannot reply. Use Embedder, or 'axllm embed'.")
-    return model
-
-
-def _load_text(
-    model: Model, today: date | None, trust_remote_code: bool
-) -> tuple[Tokenizer, ChatTemplate, ReplyFormat, set[int]]:
-    """Probing the template also compiles it, so the first request does not wait for that."""
-    from axllm.text.loading import load_text
-    from axllm.text.template_probe import find_reply_format, find_turn_ends
-
-    reserved = family.reserved if (family := family_of(model)) else ()
-    tokenizer, template, stop_ids = load_text(model, today, trust_remote_code, reserved)
-    reply_format = find_reply_format(template)
-    return tokenizer, template, reply_format, stop_ids | find_turn_ends(template, tokenizer, reply_format)
-
-
-def _open_stack(model: Model, settings: Settings, progress: Progress, text: Background[Any]) -> Stack:
-    """Stops at the next file if the tokenizer fails meanwhile. If both fail, the error is always the tokenizer's."""
-
-    def before_each_file(done: int, total: int) -> None:
-        text.raise_if_failed()
-        progress(done, total)
-
-    try:
-        return open_stack(
-            model,
-            settings.backend,
-            devices=settings.cards(model),
-            max_context=settings.max_context,
-            device_memory=settings.device_memory,
-            groups=settings.groups,
-            weights=settings.weights,
-            progress=before_each_file,
-        )
-    except Exception:  # Ctrl-C does not wait
-        text.result()
-        raise
-
-
-def _default_options(model: Model) -> dict[str, Any]:
-    defaults = model.sampling | ({} if model.thinking is None else {"enable_thinking": model.thinking})
-    try:
-        check_options({}, defaults)
-    except InputError as error:
-        raise ModelError(f"The sampling settings in {model.folder} are wrong: {error}") from error
-    return defaults

@@ -87,12 +87,11 @@ class Settings:
         """From the argument, else AXLLM_DEVICES, else the vendor's config, which names cards on a chip too."""
         from axllm.backends.drivers import find_drivers
 
-        given: Any = os.environ.get("AXLLM_DEVICES") or None if self.devices is None else self.devices
+        given: Any = self.devices
         if given is None:
-            given = model.devices if model and "card" in find_drivers() else []
-        parts = [
-            str(part).strip() for part in (given if isinstance(given, list | tuple | range) else str(given).split(","))
-        ]
+            given = os.environ.get("AXLLM_DEVICES") or (model.devices if model and "card" in find_drivers() else [])
+        listed = given if isinstance(given, list | tuple | range) else str(given).split(",")
+        parts = [str(part).strip() for part in listed]
         if not all(part.isdecimal() and len(part) < 4 for part in parts) or len(set(map(int, parts))) < len(parts):
             raise InputError(f"devices must be different card numbers, like 0,1, not {given!r}.")
         return list(map(int, parts))

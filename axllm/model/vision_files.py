@@ -17,14 +17,11 @@ class VisionFiles:
     encoder: Path | None = None  # a checkpoint has none: its weights hold the encoder
     encoders: list[Path] = field(default_factory=list)  # all that the build has
     problem: str | None = None  # why pictures cannot be read
-    # The encoder's own tensors overrule the size and the patch size.
-    size: tuple[int, int] | None = None  # width and height
+    size: tuple[int, int] | None = None  # width and height; the encoder's own tensors overrule it
     size_is_required: bool = False  # the user gave it, so an encoder of another size is refused
-    patch_size: int | None = None
     merge_size: int = 2
     temporal_patch_size: int = 2
     tokens_per_second: float | None = None
-    fps: float | None = None
 
 
 def checkpoint_vision(config: Config, folder: Path) -> VisionFiles | None:
@@ -94,19 +91,14 @@ def _with_settings(vision: VisionFiles, vendor: Config) -> VisionFiles:
         def size(key: str) -> int | None:
             return next((source.size(key) for source in sources if key in source), None)
 
-        def rate(key: str) -> float | None:
-            found = next((source.get(key, float) for source in sources if key in source), None)
-            return found if found and found > 0 else None
-
         width, height = size("width"), size("height")
+        rate = next((x.get("tokens_per_second", float) for x in sources if "tokens_per_second" in x), None)
         return replace(
             vision,
             size=(width, height) if width and height else None,
-            patch_size=size("patch_size"),
             merge_size=size("spatial_merge_size") or 2,
             temporal_patch_size=size("temporal_patch_size") or 2,
-            tokens_per_second=rate("tokens_per_second"),
-            fps=rate("fps"),
+            tokens_per_second=rate if rate and rate > 0 else None,
         )
     except ModelError as error:
         return replace(vision, problem=f"The vision settings cannot be used: {error}")
@@ -119,8 +111,4 @@ def _settings_in(config: Config) -> list[Config]:
         for key, value in config.values.items()
         if key.startswith("vision_")
     }
-    section = config.section("vision_config")
-    # Some of Hugging Face's classes write a square patch's side twice.
-    if isinstance(sides := section.values.get("patch_size"), list) and sides:
-        section = Config(section.values | {"patch_size": sides[0]}, section.path)
-    return [Config(flat, config.path), section]
+    return [Config(flat, config.path), config.section("vision_config")]
