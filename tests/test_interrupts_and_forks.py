@@ -57,7 +57,7 @@ llm.close()
 """
 
 FORK = """
-import os, sys
+import asyncio, os, signal, sys, threading
 from axllm import LLM, AxllmError
 
 llm, options = LLM(sys.argv[1]), {"max_tokens": 60, "ignore_eos": True}
@@ -65,22 +65,50 @@ expected = llm.generate([1, 2, 3], **options).token_ids
 stream = llm.generate([1, 2, 3], stream=True, **options)
 if sys.argv[2] == "during a reply":
     next(stream)
+reading, go_on = threading.Event(), threading.Event()
+held = llm.generate([4] * 40, stream=True, progress=lambda *_: reading.set() or go_on.wait(), max_tokens=1)
+if sys.argv[2] == "while a thread reads":
+    threading.Thread(target=held.result).start()
+    reading.wait()
+
+async def read_held():
+    async for _ in held:
+        pass
+
 if child := os.fork():
-    assert os.waitpid(child, 0)[1] == 0
+    status = os.waitpid(child, 0)[1]
+    go_on.set()
+    assert status == 0
     assert stream.result().token_ids == expected
 else:
     os.environ["AXEMU_REPORT"] = "child"
+    signal.alarm(30)  # a child that hangs must not outlive the test
     chat = [{"role": "user", "content": "Hello"}]
     for use in (
         *(lambda: llm.generate([1]), lambda: llm.logits([1]), llm.reset, stream.result),
         *(lambda: llm.prefill(chat), lambda: llm.classify(chat, ["a", "b"]), lambda: llm.chat_many([chat])),
         *(lambda: llm.precompute("Be brief."), lambda: llm.conversation().send("Hello"), lambda: LLM(sys.argv[1])),
+        *(held.result, lambda: list(held), lambda: asyncio.run(read_held())),
     ):
         try:
             use()
         except AxllmError as error:
             print(error)
     llm.close()
+"""
+
+CLOSING_HANDLER = """
+import signal, sys
+from axllm import LLM
+
+llm = LLM(sys.argv[1])
+signal.signal(signal.SIGALRM, lambda *_: stream.close())
+for read in (list, lambda stream: stream.result()) * 10:
+    stream = llm.generate([1], stream=True, ignore_eos=True, speculate=False)
+    signal.setitimer(signal.ITIMER_REAL, 0.002)
+    read(stream)
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    print(stream.reply.finish_reason)
 """
 
 
@@ -105,9 +133,13 @@ def test_the_model_is_usable_after_each_of_a_thousand_interrupts(run):
     run(INTERRUPTS)
 
 
-@pytest.mark.parametrize("moment", ["idle", "during a reply"])
+def test_a_signal_handler_can_close_the_stream_that_is_being_read(run):
+    assert "cancelled" in run(CLOSING_HANDLER)
+
+
+@pytest.mark.parametrize("moment", ["idle", "during a reply", "while a thread reads"])
 def test_a_forked_child_gets_a_clear_error_and_leaves_the_device_alone(run, moment):
-    assert run(FORK, moment).count("process forked") == 10
+    assert run(FORK, moment).count("process forked") == 13
     child = read_report("child")
     assert (child["models"], child["violations"]) == (3, 0)
     assert child["runtime"]

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, overload
 
-from axllm.api.stream import Stream
+from axllm.api.stream import Stream, on_reply
 from axllm.decoding.results import Reply
 from axllm.errors import InputError
 from axllm.inputs.pictures import Picture
@@ -67,7 +67,7 @@ class Conversation:
             self._stream = ToolStream(start, record, options, max_tool_rounds)
         else:
             self._stream = start(options)
-            self._stream._on_reply = lambda reply: record(reply, [reply.message])
+            on_reply(self._stream, lambda reply: record(reply, [reply.message]))
         return self._stream if stream else self._stream.result()
 
     def prefill(self, turn: Turn, *, images: Images = None, **options: Any) -> int:
