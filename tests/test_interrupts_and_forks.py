@@ -88,7 +88,7 @@ else:
         *(lambda: llm.generate([1]), lambda: llm.logits([1]), llm.reset, stream.result),
         *(lambda: llm.prefill(chat), lambda: llm.classify(chat, ["a", "b"]), lambda: llm.chat_many([chat])),
         *(lambda: llm.precompute("Be brief."), lambda: llm.conversation().send("Hello"), lambda: LLM(sys.argv[1])),
-        *(held.result, lambda: list(held), lambda: asyncio.run(read_held())),
+        *(held.result, lambda: list(held), lambda: next(held), lambda: asyncio.run(read_held())),
     ):
         try:
             use()
@@ -139,7 +139,7 @@ def test_a_signal_handler_can_close_the_stream_that_is_being_read(run):
 
 @pytest.mark.parametrize("moment", ["idle", "during a reply", "while a thread reads"])
 def test_a_forked_child_gets_a_clear_error_and_leaves_the_device_alone(run, moment):
-    assert run(FORK, moment).count("process forked") == 13
+    assert run(FORK, moment).count("process forked") == 14
     child = read_report("child")
     assert (child["models"], child["violations"]) == (3, 0)
     assert child["runtime"]

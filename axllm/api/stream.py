@@ -1,11 +1,13 @@
 """A reply as it is generated: an iterator, also for asyncio, that can be cancelled from any thread."""
 
 import math
+import os
 import threading
 from abc import abstractmethod
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
+from weakref import WeakSet
 
 from axllm.api.engine import Engine
 from axllm.decoding.generation import Generation, Written
@@ -15,6 +17,7 @@ from axllm.errors import AxllmError
 from axllm.model.description import Progress
 
 _AHEAD = 16  # chunks that may wait for the reader, so that its work overlaps the device's
+_STREAMS: "WeakSet[Stream]" = WeakSet()
 
 
 class Stream(Iterator[Chunk]):
@@ -24,8 +27,8 @@ class Stream(Iterator[Chunk]):
         self.reply: Reply | None = None
         self._engine = engine
         self._ended = False
-        self._reading = threading.RLock()
-        self._on_reply: Callable[[Reply], None] | None = None
+        self._reading: AbstractContextManager[object] = threading.RLock()
+        _STREAMS.add(self)
 
     @abstractmethod
     def cancel(self) -> None:
@@ -41,16 +44,11 @@ class Stream(Iterator[Chunk]):
 
     def result(self) -> Reply:
         """Generate the rest, and return the whole reply."""
-        self._check_process()
         with self._reading:
             self._read_to_end()
         if not self.reply:
             raise AxllmError("This stream has failed, so it has no reply.")
         return self.reply
-
-    def __iter__(self) -> "Stream":
-        self._check_process()
-        return self
 
     @abstractmethod
     def __aiter__(self) -> AsyncIterator[Chunk]:
@@ -66,10 +64,28 @@ class Stream(Iterator[Chunk]):
     def _read_to_end(self) -> None:
         """Wait for the end, and drop the chunks."""
 
-    def _check_process(self) -> None:
-        """A forked child would wait for good: for the parent's worker, or for a lock that was held at the fork."""
-        if not self._ended and self._engine.worker.in_forked_child:
-            self._engine.worker.check_usable()
+
+class _RefusingLock:
+    """Stands in a forked child for the lock of a stream that only the parent can finish."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._worker = engine.worker
+
+    def __enter__(self) -> None:
+        self._worker.check_usable()
+
+    def __exit__(self, *exception: object) -> None:
+        pass
+
+
+def _replace_locks() -> None:
+    """A thread that was reading at the fork does not exist in the child, so it would never let go there."""
+    for stream in _STREAMS:
+        stream._reading = threading.RLock() if stream._ended else _RefusingLock(stream._engine)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_replace_locks)
 
 
 class TaskStream(Stream):
@@ -87,6 +103,7 @@ class TaskStream(Stream):
         self._chunks_received = 0
         self._tokens_read: dict[int, int] = {}  # by choice
         self._cut_short = False  # by a reader that has seen only `_tokens_read`
+        self._on_reply: Callable[[Reply], None] | None = None
 
     def cancel(self) -> None:
         self._task.cancel_requested = True
@@ -104,7 +121,8 @@ class TaskStream(Stream):
     async def __aiter__(self) -> AsyncIterator[Chunk]:
         import asyncio
 
-        self._check_process()
+        if not self._ended and self._engine.worker.in_forked_child:  # no event would ever come
+            self._engine.worker.check_usable()
         loop, arrived = asyncio.get_running_loop(), asyncio.Event()
 
         def on_event() -> None:
