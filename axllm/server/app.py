@@ -1,6 +1,7 @@
 """The routes of all protocols, put together behind the API key."""
 
 import hmac
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -41,9 +42,8 @@ def create_app(
     ]
     routes = [*(_behind_key(route, api_key) for route in guarded), Route("/health", _health), *page.ROUTES]
     handled = (ApiError, AxllmError, HTTPException, ClientDisconnect, Exception)
-    app = Starlette(
-        routes=routes, middleware=[Middleware(BodyBudget)], exception_handlers=dict.fromkeys(handled, _error)
-    )
+    budget = Middleware(BodyBudget, with_pictures=models.take_pictures)
+    app = Starlette(routes=routes, middleware=[budget], exception_handlers=dict.fromkeys(handled, _error))
     app.state.service = Service(models, defaults, system, pictures, max_queue)
     app.state.connections = Connections(models.parallel + max_queue)
     app.state.metrics = Metrics(app.state.service.traffic, app.state.connections)
@@ -56,7 +56,7 @@ def _behind_key(route: Route, api_key: str | None) -> Route:
 
     async def check(request: Request) -> Response:
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not hmac.compare_digest(key.encode("latin-1"), api_key.encode()):
+        if scheme.lower() != "bearer" or not hmac.compare_digest(key.encode("latin-1"), os.fsencode(api_key)):
             raise ApiError(401, "The API key is missing or wrong.", "invalid_api_key")
         return await route.endpoint(request)
 

@@ -9,13 +9,17 @@ from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from axllm.files import parse_json
+from axllm.memory import return_free_memory
 from axllm.server.errors import ApiError
 
 MAX_TEXT = 2 << 20  # of a body, all that is not a picture; parsed JSON can take 25 times its size
 MAX_WITH_PICTURES = 32 << 20
-MAX_IN_FLIGHT = 128 << 20  # the bodies of all unanswered requests together
+# The bodies of all unanswered requests together
+MAX_TEXT_IN_FLIGHT, MAX_PICTURES_IN_FLIGHT = 32 << 20, 128 << 20
+SMALL_BODY = 16 << 10  # such as a plain chat's. It never waits for larger ones, and is never refused for them.
 MAX_SILENCE = 20.0  # seconds without a byte, so that a camera that drops off the network gives its share back
 MIN_SPEED = 8 << 10  # bytes a second, on average, so that a trickle cannot keep its share either
+_BURST = 8 << 20  # when the bodies in flight have fallen by this much, their memory goes back to the system
 
 _BASE64 = re.compile(rb'(?<=[",])[\w+/=\\-]{64,}')  # a whole JSON string, or the end of a data URL
 
@@ -23,8 +27,9 @@ _BASE64 = re.compile(rb'(?<=[",])[\w+/=\\-]{64,}')  # a whole JSON string, or th
 class BodyBudget:
     """Middleware that counts a body from its first byte to the end of its answer, since its pictures live as long."""
 
-    def __init__(self, app: ASGIApp) -> None:
-        self._app, self._in_flight = app, 0
+    def __init__(self, app: ASGIApp, with_pictures: bool) -> None:
+        self._app, self._in_flight, self._peak = app, 0, 0
+        self._limit = MAX_PICTURES_IN_FLIGHT if with_pictures else MAX_TEXT_IN_FLIGHT
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         received = 0
@@ -33,25 +38,31 @@ class BodyBudget:
             nonlocal received
             message = await receive()
             size = len(message.get("body", b""))
-            if self._in_flight + size > MAX_IN_FLIGHT:
-                limit = f"{MAX_IN_FLIGHT >> 20} MiB of requests in progress"
+            if self._in_flight + size > self._limit and received + size > SMALL_BODY:
+                limit = f"{self._limit >> 20} MiB of requests in progress"
                 raise ApiError(429, f"The server is at its limit of {limit}. Try again shortly.", "queue_full")
             received += size
             self._in_flight += size
+            self._peak = max(self._peak, self._in_flight)
             return message
 
         try:
             await self._app(scope, receive_counted, send)
         finally:
             self._in_flight -= received
+            if self._peak - self._in_flight > _BURST:
+                self._peak = self._in_flight
+                asyncio.get_running_loop().call_later(1, return_free_memory)  # by then the bodies have been freed
 
 
 class BodyReader:
     def __init__(self) -> None:
-        self._parsing = asyncio.Lock()  # one body at a time, since parsing makes copies
+        self._parsing = asyncio.Lock()  # one large body at a time, since parsing makes copies
 
     async def read(self, request: Request, with_pictures: bool) -> Any:
         data = await _receive(request, MAX_WITH_PICTURES if with_pictures else MAX_TEXT)
+        if len(data) <= SMALL_BODY:
+            return _parse(data)
         async with self._parsing:
             return await asyncio.to_thread(_parse, data)
 

@@ -40,6 +40,7 @@ class Models:
         self.parallel = Settings(**settings).parallel
         self.check: Callable[[LLM], None] = lambda llm: None  # of each chat model, as it is loaded
         self._served = [Served(source, settings) for source in sources]
+        self.take_pictures = any("image" in served.input_modalities for served in self._served)
         names = [served.name for served in self._served]
         if twice := next((name for name in names if names.count(name) > 1), None):
             raise InputError(f"Two models are named '{twice}', so clients could not tell them apart. Rename a folder.")

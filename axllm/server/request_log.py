@@ -47,6 +47,8 @@ class RequestLog:
         finally:
             error = outcome_of(scope).error  # a stream that fails has already begun with 200
             self._report(scope, CLIENT_LEFT if left else error.status if error else status, perf_counter() - began)
+            # An open connection keeps its last scope, and with it the reply, or the body in an error's traceback.
+            scope["state"].clear()
 
     def _report(self, scope: Scope, status: int, seconds: float) -> None:
         outcome = outcome_of(scope)

@@ -15,6 +15,9 @@ def read_input(given: Any, instructions: str | None) -> list[Message]:
     messages: list[Message] = [{"role": "system", "content": instructions}] if instructions else []
     for at, item in enumerate(items):
         _add(messages, as_object(f"input[{at}]", item), f"input[{at}]")
+    for message in messages:
+        if "reasoning_content" in message:
+            message["reasoning_content"] = "".join(message["reasoning_content"])
     return messages
 
 
@@ -24,8 +27,7 @@ def _add(messages: list[Message], item: Json, where: str) -> None:
         _add_message(messages, item, where)
     elif kind == "reasoning":
         if thought := _thought(item, where):
-            turn = _assistant_turn(messages)
-            turn["reasoning_content"] = turn.get("reasoning_content", "") + thought
+            _assistant_turn(messages).setdefault("reasoning_content", []).append(thought)
     elif kind == "function_call":
         call = {"id": item.get("call_id") or "", "name": item.get("name"), "arguments": item.get("arguments")}
         _assistant_turn(messages).setdefault("tool_calls", []).append(call)
@@ -49,7 +51,8 @@ def _add_message(messages: list[Message], item: Json, where: str) -> None:
     content = _parts(rest.pop("content", None), f"{where}.content")
     if item.get("role") == "assistant":
         turn = _assistant_turn(messages)
-        turn |= rest | {"content": turn["content"] + content}
+        turn.update(rest)
+        turn["content"] += content
     else:
         messages.append({"role": None} | rest | {"content": content})
 

@@ -21,7 +21,7 @@ from axllm.errors import AxllmError
 from axllm.inputs.pictures import Picture
 from axllm.jobs.pictures import check_pictures, with_pictures
 from axllm.server.answers import Answer, Writer, outcome_of, until_client_leaves
-from axllm.server.bodies import BodyReader
+from axllm.server.bodies import SMALL_BODY, BodyReader
 from axllm.server.errors import ApiError, shutting_down
 from axllm.server.field_conditions import Situation
 from axllm.server.field_tables import Api
@@ -34,7 +34,6 @@ from axllm.text.messages import check_messages, with_system
 
 MAX_TEXTS = 2048  # to embed in one request, as at OpenAI
 MAX_LOGPROBS = 60_000  # in one reply, alternatives included; each takes about 1 KB until the reply has been sent
-_LIGHT_BODY = 64 << 10  # bytes
 
 
 @dataclass
@@ -77,8 +76,7 @@ class Service:
         check_pictures(llm, self._pictures)
 
     async def read_body(self, request: Request, with_pictures: bool = False) -> Any:
-        sees = any("image" in served.input_modalities for served in self.models.all())
-        return await self._bodies.read(request, with_pictures and sees)
+        return await self._bodies.read(request, with_pictures and self.models.take_pictures)
 
     async def answer(self, request: Request, ask: Ask, make_writer: Callable[[str], Writer]) -> Response:
         """Bad input raises here, before anything is sent."""
@@ -186,7 +184,7 @@ def _is_heavy(request: Request, options: Json) -> bool:
         or options.get("tool_choice") not in (None, "auto", "none")
         or any(map(_is_strict, tools))
     )
-    return has_grammar or int(request.headers.get("content-length", _LIGHT_BODY + 1)) > _LIGHT_BODY
+    return has_grammar or int(request.headers.get("content-length", SMALL_BODY + 1)) > SMALL_BODY
 
 
 def _is_strict(tool: Any) -> bool:

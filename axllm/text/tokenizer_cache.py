@@ -1,6 +1,5 @@
 """Keep tokenizers on disk in their packed form. Making one takes seconds on a desktop, and far longer on a board."""
 
-import ctypes
 import json
 import logging
 from collections.abc import Callable, Sequence
@@ -13,6 +12,7 @@ import xxhash
 
 from axllm.errors import ModelError
 from axllm.files import atomic_write, file_digest, user_cache_dir
+from axllm.memory import return_free_memory
 from axllm.text import packing
 from axllm.text.conversion import Converted
 from axllm.text.vocabulary import Vocabulary
@@ -41,7 +41,7 @@ def cached(files: Sequence[Path], family: str, convert: Callable[[], Converted])
     loaded = _take(convert())
     if _name(files, family) == name:  # else a file was replaced meanwhile
         loaded = _pack_and_write(path, loaded)
-    _return_free_memory()
+    return_free_memory()  # parsing a tokenizer frees over 100 MiB in small pieces
     return loaded
 
 
@@ -81,9 +81,3 @@ def _pack_and_write(path: Path, loaded: Loaded) -> Loaded:
     except OSError as error:
         log.warning("The tokenizer cannot be kept in %s, so every start is slower: %s.", path.parent, error.strerror)
     return loaded
-
-
-def _return_free_memory() -> None:
-    """Parsing a tokenizer frees over 100 MiB in small pieces, which glibc would keep for this process."""
-    with suppress(AttributeError, OSError, TypeError):  # on other systems
-        ctypes.CDLL(None).malloc_trim(0)
