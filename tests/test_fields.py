@@ -113,7 +113,7 @@ def test_honoured_fields_become_options(api, body, options):
 
 
 def situation(llm, messages=(), **options):
-    return Situation(engine_of(llm), check_options(options, {}), list(messages))
+    return Situation(engine_of(llm), check_options(options, {}), list(messages), None if messages else "the old ferry")
 
 
 def test_the_defaults_of_vllm_llama_cpp_and_sillytavern_ask_for_nothing(sim):
@@ -153,8 +153,11 @@ def test_some_fields_are_refused_only_where_they_would_change_the_answer(sim, lo
         "parse_tool_calls": False,
         "mm_processor_kwargs": {"max_pixels": 9},
     }
-    refuse_what_matters(fields | {"truncate_prompt_tokens": -1}, Api.CHAT, plain)
-    fields |= {"truncate_prompt_tokens": 9, "top_n_sigma": 0.5, "samplers": ["temperature", "top_k", "top_p", "min_p"]}
+    for length in (-1, 13):
+        refuse_what_matters(fields | {"truncate_prompt_tokens": length}, Api.CHAT, plain)
+    with pytest.raises(ApiError, match="the prompt is longer"):
+        refuse_what_matters({"truncate_prompt_tokens": 2}, Api.COMPLETIONS, plain)
+    fields |= {"top_n_sigma": 0.5, "samplers": ["temperature", "top_k", "top_p", "min_p"]}
     for name, value in fields.items():
         for body in ({name: value}, {"options": {name: value}}):
             with pytest.raises(ApiError, match=f"'{name}' is not supported if"):

@@ -78,6 +78,8 @@ def respond(server, stream, **given):
         ('"on"', {"extra_body": {"json_schema": {"enum": ["on", "off"]}}}, "stop"),
         (CALL % "on", {"tools": [{"type": "function", "function": LIGHT}], "tool_choice": "required"}, "tool_calls"),
         ("red green blue", {"max_tokens": 2, "n": 2}, "length"),
+        ("red green blue", {"stop": "en bl", "logprobs": True}, "stop"),
+        ("red EN", {"stop": "END"}, "stop"),
     ],
 )
 def test_the_finish_reason_comes_in_a_chunk_of_its_own(server, says, reply, given, reason):

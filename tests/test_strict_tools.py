@@ -4,17 +4,13 @@ import random
 import sys
 from functools import cache
 
-import numpy as np
 import pytest
 
-from axllm.decoding.grammar import Grammars
 from axllm.decoding.option_checks import check_options
-from axllm.text.tokenizer import Tokenizer
-from axllm.text.vocabulary import Vocabulary
 from tests import tiny
 from tests.call_templates import TEMPLATES
 from tests.support import user
-from tests.test_tool_calls import FORMATS, each_format, read, vocabulary, written
+from tests.test_tool_calls import FORMATS, accepts, constraint, each_format, read, written
 
 STATE = {"type": "object", "properties": {"state": {"enum": ["on", "off"]}}, "required": ["state"]}
 LIGHT = {"name": "light", "parameters": STATE, "strict": True}
@@ -23,24 +19,14 @@ CALL = '<tool_call>\n{"name": "light", "arguments": {"state": "%s"}}\n</tool_cal
 
 
 @cache
-def grammar_of(family):
-    tokenizer = Tokenizer(Vocabulary(vocabulary(family)))
-    end = tokenizer.controls["<|im_end|>"]
-    options = check_options({"tools": TOOLS}, {})
-    return tokenizer, end, Grammars(tokenizer, tokenizer.size, [end]).compile(options, FORMATS[family], False)
+def strict(family):
+    return constraint(family, TOOLS, tool_choice="auto")
 
 
 def allows(family, text, spelled=False):
     """Whether the model may write this text and end its turn. `spelled` writes the tags without their own tokens."""
-    tokenizer, end, constraint = grammar_of(family)
-    constraint = constraint.fork()
-    for token in [*(tokenizer.encode_plain(text) if spelled else tokenizer.encode(text)), end]:
-        scores = np.zeros(tokenizer.size, np.float32)
-        constraint.mask(scores)
-        if scores[token] < 0:
-            return False
-        constraint.note(token)
-    return True
+    tokenizer, start = strict(family)
+    return accepts(tokenizer, start, tokenizer.escape(text) if spelled else text)
 
 
 def call(family, name, **arguments):

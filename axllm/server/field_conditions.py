@@ -15,7 +15,8 @@ _SAMPLER_ORDER = {"k": "top_k", "p": "top_p", "m": "min_p", "t": "temperature"} 
 class Situation(NamedTuple):
     engine: Engine
     options: Options
-    messages: list[Message]  # none for a raw prompt
+    messages: list[Message]
+    prompt: Any  # in place of messages
 
 
 class Condition(NamedTuple):
@@ -27,8 +28,10 @@ def _is_positive(value: Any, situation: Situation) -> bool:
     return not isinstance(value, int | float) or value > 0
 
 
-def _is_below_context(value: Any, situation: Situation) -> bool:
-    return not isinstance(value, int) or 0 < value < situation.engine.layout.limit
+def _is_below_prompt(value: Any, situation: Situation) -> bool:
+    engine, options, messages, prompt = situation
+    request = engine.requests.chat(messages, options) if messages else engine.requests.raw(prompt, options)
+    return not isinstance(value, int) or 0 < value < len(request.prompt)
 
 
 def _reorders_samplers(value: Any, situation: Situation) -> bool:
@@ -53,7 +56,7 @@ def _adds_tokens(value: Any, situation: Situation) -> bool:
 
 
 POSITIVE = Condition("it is above 0", _is_positive)
-BELOW_CONTEXT = Condition("it is less than the model's context", _is_below_context)
+BELOW_PROMPT = Condition("the prompt is longer", _is_below_prompt)
 OTHER_ORDER = Condition("it lacks or reorders `top_k`, `top_p`, `min_p` and `temperature`", _reorders_samplers)
 OTHER_VARIABLES = Condition("it sets a variable of the model's template other than thinking", _sets_other_variables)
 THINKS = Condition("the model can think", _can_think)

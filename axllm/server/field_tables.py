@@ -198,7 +198,7 @@ REFUSED = [
     Row("add_special_tokens", "The template adds them.", Api.CHAT | Api.RESPONSES, only_if=when.ADDS_TOKENS),
     Row("add_special_tokens", _SEND_IDS, Api.COMPLETIONS, neutral=(True,), only_if=when.ADDS_TOKENS),
     Row("add_special_tokens", _SEND_IDS, Api.EMBEDDINGS, neutral=(True,)),
-    Row("truncate_prompt_tokens", "Use `trim`.", only_if=when.BELOW_CONTEXT),
+    Row("truncate_prompt_tokens", "Use `trim`.", only_if=when.BELOW_PROMPT),
     Row("truncate_prompt_tokens", "Use `truncate`.", _VECTORS),
     Row(
         "grammar guided_regex guided_choice guided_grammar structural_tag structured_outputs.regex "

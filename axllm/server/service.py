@@ -30,7 +30,7 @@ from axllm.server.models import Models
 from axllm.server.protocol import Json
 from axllm.server.traffic import Traffic
 from axllm.tensors import Array
-from axllm.text.messages import check_messages, with_system
+from axllm.text.messages import Message, check_messages, with_system
 
 MAX_TEXTS = 2048  # to embed in one request, as at OpenAI
 MAX_LOGPROBS = 60_000  # in one reply, alternatives included; each takes about 1 KB until the reply has been sent
@@ -116,17 +116,19 @@ class Service:
             return await asyncio.get_running_loop().run_in_executor(lane, prepare)
 
     def _prepare(self, llm: LLM, ask: Ask, given: Json) -> Stream:
-        engine, is_raw = engine_of(llm), ask.messages is None and ask.prompt is not None
+        engine, messages = engine_of(llm), self._messages(ask)
         options = engine.requests.options(given)
         engine.requests.warn_of_greedy_defaults(ask.options, options)  # those among the server's flags
-        # A client must not make the server open its files.
-        messages = [] if is_raw else check_messages(ask.messages, allow_paths=False)
-        refuse_what_matters(ask.body, ask.api, Situation(engine, options, messages))
+        refuse_what_matters(ask.body, ask.api, Situation(engine, options, messages, ask.prompt))
         given = given | _limit_logprobs(options, llm.max_context)
-        if is_raw:
-            return llm.generate(ask.prompt, stream=True, **given)
-        system = ask.body.get("system") or self._system
-        return llm.chat(with_system(with_pictures(messages, self._pictures), system), stream=True, **given)
+        return llm.chat(messages, stream=True, **given) if messages else llm.generate(ask.prompt, stream=True, **given)
+
+    def _messages(self, ask: Ask) -> list[Message]:
+        """The whole chat, or nothing for a raw prompt."""
+        if ask.prompt is not None:
+            return []
+        messages = check_messages(ask.messages, allow_paths=False)  # a client must not make the server open its files
+        return with_system(with_pictures(messages, self._pictures), ask.body.get("system") or self._system)
 
     async def embed(self, request: Request, model: str | None, texts: Sequence[Any], **options: Any) -> Embedded:
         served, outcome = self.models.find(model, embedding=True), outcome_of(request.scope)

@@ -3,6 +3,7 @@
 The wording is what these models were trained on, so it cannot change.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from axllm.text import chatml
@@ -72,18 +73,28 @@ def qwen3_5(
     system, turns = chatml.split_system(chatml.results_as_user_turns(trimmed))
     if tools:
         system = _paragraphs(_QWEN_TOOLS.format(chatml.list_tools(tools)), system or "")
-    text = "" if system is None else chatml.turn("system", system)
-    question = chatml.last_question(turns)
+    opening = "" if system is None else chatml.turn("system", system)
+    return opening + _turns(turns, _qwen_answer) + _reply_opening(add_generation_prompt, enable_thinking)
+
+
+def _turns(turns: list[Message], write_answer: Callable[[Message, bool], str]) -> str:
+    """`write_answer` takes an assistant's turn, and whether it comes after the last question."""
+    question, text = chatml.last_question(turns), ""
     for index, turn in enumerate(turns):
-        content = turn["content"]
-        if turn["role"] == "assistant":
-            reasoning, answer = chatml.split_reasoning(turn)
-            calls = "\n".join(_qwen_call(**call["function"]) for call in turn.get("tool_calls", ()))
-            content = _paragraphs(answer, calls)
-            if index > question:
-                content = chatml.think_block(reasoning.strip()) + content
+        content = write_answer(turn, index > question) if turn["role"] == "assistant" else turn["content"]
         text += chatml.turn(turn["role"], content)
-    return text + chatml.OPEN_REPLY + _REPLY_OPENINGS[enable_thinking] if add_generation_prompt else text
+    return text
+
+
+def _reply_opening(add_generation_prompt: bool, enable_thinking: bool | None) -> str:
+    return chatml.OPEN_REPLY + _REPLY_OPENINGS[enable_thinking] if add_generation_prompt else ""
+
+
+def _qwen_answer(turn: Message, is_current: bool) -> str:
+    reasoning, answer = chatml.split_reasoning(turn)
+    calls = "\n".join(_qwen_call(**call["function"]) for call in turn.get("tool_calls", ()))
+    thought = chatml.think_block(reasoning.strip()) if is_current else ""
+    return thought + _paragraphs(answer, calls)
 
 
 def _paragraphs(*texts: str) -> str:
@@ -110,19 +121,16 @@ def minicpm5(
     if tools:
         system = turns.pop(0)["content"] if turns[0]["role"] == "system" else None
         turns.insert(0, {"role": "system", "content": _minicpm_system(system, tools)})
-    text = "<s>"
-    question = chatml.last_question(turns)
-    for index, turn in enumerate(turns):
-        content = turn["content"]
-        if turn["role"] == "assistant":
-            reasoning, answer = chatml.split_reasoning(turn)
-            calls = "\n".join(_minicpm_call(**call["function"]) for call in turn.get("tool_calls", ()))
-            content = answer
-            if reasoning and index > question:
-                content = chatml.think_block(reasoning.strip("\n")) + answer.lstrip("\n")
-            content += f"\n{calls}" if answer and calls else calls
-        text += chatml.turn(turn["role"], content)
-    return text + chatml.OPEN_REPLY + _REPLY_OPENINGS[enable_thinking] if add_generation_prompt else text
+    return "<s>" + _turns(turns, _minicpm_answer) + _reply_opening(add_generation_prompt, enable_thinking)
+
+
+def _minicpm_answer(turn: Message, is_current: bool) -> str:
+    reasoning, answer = chatml.split_reasoning(turn)
+    calls = "\n".join(_minicpm_call(**call["function"]) for call in turn.get("tool_calls", ()))
+    content = answer
+    if reasoning and is_current:
+        content = chatml.think_block(reasoning.strip("\n")) + answer.lstrip("\n")
+    return content + (f"\n{calls}" if answer and calls else calls)
 
 
 def _minicpm_system(system: str | None, tools: list[Tool]) -> str:
