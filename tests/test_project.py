@@ -36,6 +36,7 @@ ORDER = [
     "backends",
     "model",
     "tensors",
+    "memory",
     "files",
     "parameters",
     "errors",

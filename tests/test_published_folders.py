@@ -93,7 +93,7 @@ def test_damaged_sentencepiece_files_give_only_clear_errors(tmp_path):
         for _ in range(40):
             path.write_bytes(good[: choose.randrange(len(good) - 100)])
             with pytest.raises(ModelError, match=path.name):
-                load_file(path, "Gemma3")
+                load_file(tmp_path if path.suffix == ".model" else path, "Gemma3")
 
 
 def test_gemma_with_only_a_kind_0_file(card, load, tmp_path):

@@ -43,11 +43,11 @@ def _reorders_samplers(value: Any, situation: Situation) -> bool:
 
 def _sets_other_variables(value: Any, situation: Situation) -> bool:
     given = {name for name, setting in value.items() if setting is not None and name not in THINKING_SWITCHES}
-    return any(map(situation.engine.template.mentions, given))
+    return any(map(situation.engine.requests.prompts.template.mentions, given))
 
 
 def _can_think(value: Any, situation: Situation) -> bool:
-    template = situation.engine.template
+    template = situation.engine.requests.prompts.template
     return can_think(template, find_reply_format(template))
 
 

@@ -30,8 +30,6 @@ def load_text(
 ) -> tuple[Tokenizer, ChatTemplate, set[int]]:
     """The tokenizer, the template, and every id that ends a reply. `reserved` is for `Tokenizer`."""
     path, family = model.tokenizer, find_family(model.tokenizer_family)
-    if path.name == "tokenizer.model":
-        path = path.parent
     loaded = (
         _from_file(path, model.tokenizer_family) if path.is_file() else _from_folder(path, family, trust_remote_code)
     )
