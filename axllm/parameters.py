@@ -29,7 +29,7 @@ class Parameter:
     def check(self, name: str, value: Any) -> Any:
         """A simple parameter's value, as its own type."""
         if self.choices:
-            if value not in self.choices:
+            if not isinstance(value, str) or value not in self.choices:
                 raise InputError(f"{name} must be one of {', '.join(self.choices)}, not {value!r:.40}.")
             return value
         if self.kind is bool:

@@ -12,7 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 
 from axllm import DeviceError
 from axllm.api.loaded import engine_of
-from axllm.api.stream import start_together
+from axllm.api.task_stream import start_together
 from tests import tiny
 from tests.emulator import MASK_FAULTS
 from tests.sharing import CHECKABLE, assert_as_alone, with_cheap_chunks

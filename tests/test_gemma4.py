@@ -9,7 +9,7 @@ import pytest
 
 from axllm import LLM, ModelError
 from axllm.api.loaded import engine_of
-from axllm.api.stream import start_together
+from axllm.api.task_stream import start_together
 from axllm.cache.identity import Identifier
 from axllm.model import hub, per_layer
 from axllm.model.config import Config

@@ -10,7 +10,7 @@ from itertools import pairwise
 import pytest
 
 from axllm import DeviceError
-from axllm.api.stream import start_together
+from axllm.api.task_stream import start_together
 from tests import tiny
 from tests.emulator.models import SMALL, scripted_model, take_calls
 from tests.support import user

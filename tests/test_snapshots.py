@@ -6,7 +6,7 @@ import pytest
 
 from axllm import LLM
 from axllm.api.loaded import engine_of
-from axllm.api.stream import start_together
+from axllm.api.task_stream import start_together
 from tests import tiny
 from tests.sharing import CHECKABLE, assert_as_alone, with_cheap_chunks
 from tests.support import assert_close, user

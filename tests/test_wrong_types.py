@@ -59,6 +59,8 @@ def test_so_are_the_methods_own_switches(sim):
 def test_other_arguments_of_a_wrong_kind(sim, checkpoint):
     for call in (
         lambda: LLM(checkpoint, adapters={1: "folder"}),
+        lambda: LLM(checkpoint, backend=np.ones(2)),
+        lambda: LLM(checkpoint, cache_memory=1e308),
         lambda: LLM(checkpoint, cache_dir="a\0b"),
         lambda: sim.precompute("red", progress=True),
         lambda: sim.classify(user("red"), ["a", "b"], enable_thinking="false"),

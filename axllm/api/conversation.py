@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, overload
 
-from axllm.api.stream import Stream, on_reply
+from axllm.api.stream import Stream
+from axllm.api.task_stream import on_reply
 from axllm.decoding.results import Reply
 from axllm.errors import InputError
 from axllm.inputs.pictures import Picture

@@ -13,7 +13,8 @@ from axllm.api.labels import classification
 from axllm.api.loaded import LoadedModel, read_settings
 from axllm.api.precompute import store_opening
 from axllm.api.settings import SETTINGS, PathLike
-from axllm.api.stream import Stream, TaskStream, start_together
+from axllm.api.stream import Stream
+from axllm.api.task_stream import TaskStream, start_together
 from axllm.decoding.generation import start_generation
 from axllm.decoding.options import Options
 from axllm.decoding.request import Request

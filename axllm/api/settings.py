@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from axllm.model.description import Model
 
 PathLike = str | os.PathLike[str]
+_MOST_MIB = 1e30  # more than any machine has, and still a number when counted in bytes
 
 
 @dataclass
@@ -25,7 +26,9 @@ class Settings:
     tokenizer: PathLike | None = declare(None, str, "A tokenizer folder, file or hub id.", metavar="PATH")
     build: str | None = declare(None, str, "Which of a folder's builds to use.", metavar="NAME")
     devices: Sequence[int] | str | int | None = declare(None, str, "The cards to split the layers over.", metavar="0,1")
-    device_memory: float | None = declare(None, float, "Use at most this many MiB of each device.", 1e-3, metavar="MB")
+    device_memory: float | None = declare(
+        None, float, "Use at most this many MiB of each device.", 1e-3, _MOST_MIB, metavar="MB"
+    )
     max_context: int | None = declare(None, int, "Hold at most this many tokens.", 1)
     weights: str | None = declare(None, str, "The simulator's weights (f32).", choices=("f32", "s8"))
     groups: str | None = declare(
@@ -40,8 +43,8 @@ class Settings:
         None, str, "The size of a Qwen image encoder, where it is not fixed.", metavar="WxH"
     )
     cache_dir: PathLike | None = declare(None, Path, "Where prompt caches are stored.")
-    cache_memory: float = declare(128, float, "Host MiB for other conversations (128).", metavar="MB")
-    snapshot_memory: float = declare(128, float, "Host MiB for recurrent states (128).", metavar="MB")
+    cache_memory: float = declare(128, float, "Host MiB for other conversations (128).", 0, _MOST_MIB, metavar="MB")
+    snapshot_memory: float = declare(128, float, "Host MiB for recurrent states (128).", 0, _MOST_MIB, metavar="MB")
     date: datetime.date | str | None = declare(
         None, str, "Pin the date that a chat template prints.", metavar="YYYY-MM-DD"
     )

@@ -14,7 +14,8 @@ from typing import Any, BinaryIO, NamedTuple
 
 from axllm.api.llm import LLM
 from axllm.api.loaded import engine_of
-from axllm.api.stream import Stream, start_together
+from axllm.api.stream import Stream
+from axllm.api.task_stream import start_together
 from axllm.decoding.results import Choice, Reply
 from axllm.decoding.stats import Totals
 from axllm.errors import InputError, ModelError

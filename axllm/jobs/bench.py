@@ -18,7 +18,7 @@ import numpy as np
 from axllm.api.llm import LLM
 from axllm.api.loaded import engine_of
 from axllm.api.precompute import store_tokens
-from axllm.api.stream import start_together
+from axllm.api.task_stream import start_together
 from axllm.backends.device_memory import MIB
 from axllm.backends.stack import ENCODER, model_name
 from axllm.cache.store import Store

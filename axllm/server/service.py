@@ -15,7 +15,8 @@ from starlette.responses import Response
 from axllm.api.embedder import Embedder, encode_counted
 from axllm.api.llm import LLM
 from axllm.api.loaded import engine_of
-from axllm.api.stream import Stream, count_wait
+from axllm.api.stream import Stream
+from axllm.api.task_stream import count_wait
 from axllm.decoding.options import Options
 from axllm.errors import AxllmError
 from axllm.inputs.pictures import Picture
