@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -10,19 +11,22 @@ from axllm.files.text import MAX_TEXT_BYTES, read_text
 
 MAX_DEPTH = 64
 
-_STRING_OR_BRACKET = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?|[\[\]{}]', re.DOTALL)
+_STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?', re.DOTALL)
+_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # as signed bytes: one level in, one level out
+_NOT_BRACKETS = bytes(byte for byte in range(256) if byte not in b"[{]}")
 
 
 def parse_json(text: str) -> Any:
     """`json.loads` with bounded nesting. Raises ValueError."""
-    if text.count("[") + text.count("{") > MAX_DEPTH:
-        depth = 0
-        for match in _STRING_OR_BRACKET.finditer(text):
-            char = text[match.start()]
-            depth += (char in "[{") - (char in "]}")
-            if depth > MAX_DEPTH:
-                raise ValueError(f"nested deeper than the limit of {MAX_DEPTH} levels")
+    if text.count("[") + text.count("{") > MAX_DEPTH and _depth(text) > MAX_DEPTH:
+        raise ValueError(f"nested deeper than the limit of {MAX_DEPTH} levels")
     return json.loads(text)
+
+
+def _depth(text: str) -> int:
+    """Without a loop in Python, which a body of a million brackets would keep busy for a second."""
+    steps = _STRING.sub("", text).encode("ascii", "ignore").translate(_STEPS, _NOT_BRACKETS)
+    return max(accumulate(memoryview(steps).cast("b")), default=0)
 
 
 def encode_json(value: Any, indent: int | None = None) -> bytes:
