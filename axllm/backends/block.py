@@ -29,9 +29,10 @@ class Block:
         self.layers = [layer for layer in files if layer != POST]
         self.buffers: dict[str, Buffer] = {}
         self._programs: dict[int, Program] = {}  # those that stay loaded
-        self._runs: dict[tuple[int, Binding], PreparedRun] = {}  # of those programs
-        self._steps: dict[Hashable, PreparedRun] = {}  # of all their layers
+        self._runs: dict[tuple[int, Binding], PreparedRun] = {}  # one layer each, for those programs
+        self._steps: dict[Hashable, PreparedRun] = {}  # whole decode steps
         self._masks: dict[int, bytes] = {}  # on the device, by layer type
+        self._needs_only_caches = False  # no layer takes another's K and V, or a per-layer input
         with device.borrowed():
             self.plan = MemoryPlan(device, files, budget)
 
@@ -100,7 +101,7 @@ class Block:
 
     def writers(self, call: Call) -> list[Callable[[], None]]:
         """What `upload` does, for arrays that are updated in place."""
-        self._masks.clear()
+        self._masks.clear()  # the writers will change the device's masks without recording them
         arrays = {"input": call.hidden, "indices": call.indices} | {f"mask {n}": x for n, x in enumerate(call.masks)}
         return [self.device.writer(self.buffers[key], array) for key, array in arrays.items()]
 

@@ -33,7 +33,7 @@ class DeviceStack(Stack):
     backend = "native"
     needs_check = True
     _queued = False
-    _repeated: RepeatedStep | None = None  # while one call repeats the other
+    _repeated: RepeatedStep | None = None  # kept for as long as each call repeats the one before
 
     def __init__(
         self, devices: Sequence[Device], model: Model, max_context: int | None, budget: int | None, progress: Progress

@@ -118,11 +118,11 @@ class KVCache:
             self.compact(running, waiting)
             start = find_free_rows(live, limit, count)
         assert start is not None, "admission keeps the sequences within the cache"
-        self.free_rows(start, count, live)
+        self.vacate_rows(start, count, live)
         return start
 
-    def free_rows(self, start: int, count: int, live: Sequence[Slot]) -> None:
-        """Park the idle slots that have any of these rows, which no live slot has."""
+    def vacate_rows(self, start: int, count: int, live: Sequence[Slot]) -> None:
+        """Park the idle slots that have any of these rows. No live slot may have one."""
         for idle in self._idle.copy():
             if idle.slot.history > start:
                 rows = idle.slot.rows

@@ -41,10 +41,10 @@ class Scheduler:
             task.error = error
             self._recover(error, [task])
 
-    def step(self, has_no_news: Callable[[], bool]) -> bool:
+    def step(self, inbox_is_empty: Callable[[], bool]) -> bool:
         """Plan a pass, run it and hand out the results. Returns False if every task waits for its caller.
 
-        A reply that decodes alone goes on for as long as the worker `has_no_news`.
+        A reply that decodes alone makes many passes in one step. It stops as soon as the worker's inbox has anything.
         """
         self._retire()
         if not self._tasks:
@@ -52,7 +52,7 @@ class Scheduler:
         began, device_began = perf_counter(), self._runner.stack.device_time
         try:
             if sequence := self._decoding_alone():
-                self._decode_alone(sequence, has_no_news)
+                self._decode_alone(sequence, inbox_is_empty)
             elif not self._step_together():
                 self._involved = []
                 return False
@@ -72,7 +72,7 @@ class Scheduler:
             return None
         return None if task.paused or task.in_callback or not self._runner.states.is_loaded(slot) else sequence
 
-    def _decode_alone(self, sequence: Sequence, has_no_news: Callable[[], bool]) -> None:
+    def _decode_alone(self, sequence: Sequence, inbox_is_empty: Callable[[], bool]) -> None:
         """The commonest work by far. There is nobody to admit, no row to move, and nothing to plan but drafts."""
         runner, task, slot = self._runner, sequence.task, sequence.live_slot
         alone, output = [sequence], Output(runner, 0)
@@ -85,12 +85,13 @@ class Scheduler:
                 self._run(plan, self._cache.allocate(plan.rows, [slot], []))
                 return
             length = len(sequence.tokens)
-            self._cache.free_rows(slot.history, 1, [slot])
+            self._cache.vacate_rows(slot.history, 1, [slot])
             decoder.step(sequence.tokens[-1])
             task.meter.count_pass(1)
             self._advance(sequence, output)
+            # Forced tokens need a longer pass, and a beam is replaced by its forks.
             got_one_token = task.sequences == alone and len(sequence.tokens) == length + 1
-            if not got_one_token or sequence.finished or task.must_stop or not has_no_news():
+            if not got_one_token or sequence.finished or task.must_stop or not inbox_is_empty():
                 return
 
     def _step_together(self) -> bool:

@@ -68,7 +68,7 @@ class Worker:
         signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
         try:
             while not self._closed:
-                if not self._scheduler.step(has_no_news=self._inbox.empty):
+                if not self._scheduler.step(inbox_is_empty=self._inbox.empty):
                     self._accept(self._inbox.get())
                 while not self._inbox.empty() and not self._closed:
                     self._accept(self._inbox.get())

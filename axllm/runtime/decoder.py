@@ -9,7 +9,10 @@ from axllm.runtime.slot import Segment, Slot
 
 
 class Decoder:
-    """Most steps only update the tensors of the one before, and repeat its call. Valid until any other pass."""
+    """Most steps only update the tensors of the one before, and repeat its call.
+
+    Any other pass overwrites those tensors or their copies on the device, so make a new decoder after one.
+    """
 
     def __init__(self, runner: Runner, slot: Slot, prompt: Prompt) -> None:
         self._runner, self._slot = runner, slot
@@ -18,7 +21,7 @@ class Decoder:
         self._call: Call | None = None
 
     def step(self, token: int) -> None:
-        """Its K and V go to the cache row just above the slot's."""
+        """Read one token. Its K and V go to the cache row just above the slot's, which the caller has vacated."""
         runner, slot, call = self._runner, self._slot, self._call
         row = slot.history
         if call is None or row > call.shape.history or not self._can_repeat:

@@ -45,7 +45,7 @@ class DecodeInputs:
         return Call(shape, hidden, positions, self._masks, first_row, 1, depth, per_layer)
 
     def follow(self, slot: Slot, token: int) -> None:
-        """Update the last call's arrays for its slot's next token."""
+        """Update the last call's arrays for its slot's next token. After the prompt, all mRoPE axes advance by one."""
         for mask in self._attention_masks:
             mask.show(slot)
         self._hidden_bytes[:] = self._embeddings.bf16_row(token)

@@ -11,7 +11,7 @@ from axllm.runtime.soft_cap import SoftCap
 from axllm.tensors import BF16, Array
 
 _INFINITY, _MINUS_INFINITY = 0x7F80, 0xFF80  # in bf16. The bits just above each are NaNs.
-_DEPTH = 32
+_DEPTH = 32  # rows that the logits are folded into
 _REFERENCE_STEP = 32  # in units of the temperature; the best weight is then within e^16 of 1
 
 
@@ -21,7 +21,8 @@ class Logits:
     def __init__(self, output: Array, vocab: int, soft_cap: SoftCap | None = None, for_shortlist: bool = False) -> None:
         """`vocab` is the number of real tokens. Logits past it are padding.
 
-        They must be scanned for NaN in any case. That scan also finds the best, or prepares `for_shortlist`.
+        The scan for NaN also finds the best token. With `for_shortlist` it prepares `shortlist` instead.
+        That only changes the speed: either result is worked out later if it is needed.
         """
         self._output, self._real, self._soft_cap = output, output[:vocab], soft_cap
         self._bits: Array | None = None  # where their order finds the best
@@ -86,7 +87,10 @@ class Logits:
 
 
 class _Folded:
-    """The bits, folded into rows. Only the columns with a high peak need a second look, and so does the remainder."""
+    """The bits, folded into rows, with a few left over at the end. A column's peak is its maximum.
+
+    The best logits lie in the columns with the highest peaks, or among those left over.
+    """
 
     def __init__(self, bits: Array) -> None:
         self._bits, self._width = bits, len(bits) // _DEPTH
@@ -98,7 +102,7 @@ class _Folded:
     def shortlist(self, count: int, changed: Array | None) -> Array | None:
         ranked = self._peaks.astype(np.int32)  # numpy partitions these several times quicker than int16
         if changed is not None:
-            ranked[changed % self._width] = 0  # such a peak may be about to fall
+            ranked[changed % self._width] = 0  # these columns set no floor: a penalty may lower their peaks
         ranked.partition(-count)
         floor = ranked.item(-count)
         if floor <= 0:

@@ -41,7 +41,7 @@ class RowOutputs(NamedTuple):
     numbers: list[int]  # among the group's outputs
     caches: list[Buffer]
     row_bytes: int
-    addresses: RowAddresses  # which says what row that is
+    addresses: RowAddresses  # holds the addresses of that row, and moves them from step to step
 
 
 class Program(ABC):

@@ -52,7 +52,7 @@ class Library:
         An argument that is a ctypes object may be changed later. Other threads run during the call only if it `waits`.
         """
         checked, unchecked = getattr(self, name), (self._dll if waits else self._dll_keeping_gil)[name]
-        unchecked.restype = checked.restype
+        unchecked.restype = checked.restype  # without `argtypes`, ctypes passes the converted arguments as they are
         converted = (kind.from_param(x) for kind, x in zip(checked.argtypes, arguments, strict=True))
         return DriverCall(partial(unchecked, *converted), partial(self.failure, name))
 

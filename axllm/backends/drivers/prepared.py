@@ -33,7 +33,7 @@ class RowAddresses:
         self._row = 0
 
     def new(self, kind: Any) -> Any:
-        """An instance of this ctypes type."""
+        """An instance of this ctypes type that lives in the array, and keeps it alive."""
         instance = kind.from_buffer(self._words, _WORD * self._used)
         self._used += math.ceil(ctypes.sizeof(kind) / _WORD)
         return instance
@@ -44,5 +44,6 @@ class RowAddresses:
         self._row_bytes[start // _WORD] = row_bytes
 
     def point_at(self, row: int) -> None:
+        """Move every followed address to this cache row."""
         distance, self._row = row - self._row, row
         self._words += self._row_bytes if distance == 1 else distance * self._row_bytes
