@@ -11,12 +11,14 @@ import sys
 import zlib
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 from PIL import Image, ImageFile, ImageOps, JpegImagePlugin
 
 from axllm import Conversation, InputError
+from axllm.api.task_stream import TaskStream
 from axllm.inputs.pictures import BICUBIC, LANCZOS, open_picture
 from axllm.text.messages import check_messages, pictures_of, plain_messages, text_of
 
@@ -278,7 +280,7 @@ def test_a_history_keeps_only_what_the_model_saw(asks_for_pixels):
 
         if asks_for_pixels:
             pictures_of(messages[-1])[0].pixels(64, 64)
-        stream = SimpleNamespace(result=result)
+        stream = Mock(spec=TaskStream, result=result)
         return stream
 
     frame = noise(2560, 1440)

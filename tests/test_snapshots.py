@@ -9,7 +9,7 @@ from axllm.api.loaded import engine_of
 from axllm.api.task_stream import start_together
 from tests import tiny
 from tests.sharing import CHECKABLE, assert_as_alone, with_cheap_chunks
-from tests.support import assert_close, user
+from tests.support import assert_close, slow, user
 from tests.test_context_property import walk
 
 SYSTEM = "You run the old ferry. Tickets cost 5, and the river is red."
@@ -155,7 +155,16 @@ def test_snapshots_stay_within_their_budget(load, hybrid):
     assert cached == [39, 39, 39, 0, 0]
 
 
-@pytest.mark.parametrize("budget", [128, 0])
+@pytest.mark.parametrize(
+    ("backend", "budget"),
+    [
+        ("sim", 0),
+        ("card", 128),
+        *(pytest.param(name, 128, marks=slow) for name in ("sim", "chip", "axengine")),
+        *(pytest.param(name, 0, marks=slow) for name in ("card", "chip", "axengine")),
+    ],
+    indirect=["backend"],
+)
 def test_every_request_equals_its_own_run_alone(backend, drivers, hybrid, fresh, tmp_path, request, budget):
     def open_llm(rank, **settings):
         return backend(hybrid, snapshot_memory=budget, **settings)
