@@ -61,6 +61,7 @@ def folders(checkpoint, tmp_path_factory):
 def server(compiled, folders, drivers, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ollama-server")
     with serving(compiled, folder, *folders.values(), env=drivers["card"].environment()) as started:
+        started.chat(model="tiny")  # starts the driver, whose report is checked whichever tests run
         yield started
 
 

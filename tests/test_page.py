@@ -59,6 +59,7 @@ def server(talker, checkpoint, drivers):
     looker = vision_build(checkpoint, talker.parent / "looker", "InternVL3")
     finder = embedding_build(checkpoint, talker.parent / "finder")  # which the page must not offer
     with serving(talker, talker.parent, looker, finder, "--no-speculate", env=drivers["card"].environment()) as started:
+        started.chat(model="talker")  # starts the driver, whose report is checked whichever tests run
         yield started
 
 
