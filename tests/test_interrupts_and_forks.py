@@ -56,6 +56,37 @@ assert [message["role"] for message in talk.messages] == ["user", "assistant"] *
 llm.close()
 """
 
+INTERRUPTED_LOADS = """
+import gc, itertools, sys, threading
+from axllm import LLM
+
+def interrupt_in_turn(frame, event, argument):
+    global calls_left
+    if event in ("call", "return") and frame.f_back.f_globals["__name__"].startswith("axllm."):
+        calls_left -= 1
+        if calls_left < 0:
+            raise KeyboardInterrupt
+
+def when_loaded(done, total):
+    if done == total:
+        sys.setprofile(interrupt_in_turn)
+
+for moment in itertools.count():
+    calls_left, llm = moment, None
+    try:
+        llm = LLM(sys.argv[1], progress=when_loaded, skip_check=True)
+    except KeyboardInterrupt:
+        pass
+    sys.setprofile(None)
+    if llm:
+        break
+    gc.collect()
+    for thread in set(threading.enumerate()) - {threading.main_thread()}:
+        thread.join(20)
+        assert not thread.is_alive(), (moment, thread.name)
+print(moment)
+"""
+
 FORK = """
 import asyncio, os, signal, sys, threading
 from axllm import LLM, AxllmError
@@ -131,6 +162,10 @@ def run(card, tmp_path):
 
 def test_the_model_is_usable_after_each_of_a_thousand_interrupts(run):
     run(INTERRUPTS)
+
+
+def test_an_interrupt_at_the_end_of_a_load_leaves_no_thread_and_nothing_on_the_device(run):
+    assert int(run(INTERRUPTED_LOADS)) > 10
 
 
 def test_a_signal_handler_can_close_the_stream_that_is_being_read(run):

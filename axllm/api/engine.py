@@ -80,10 +80,11 @@ class Engine:
             progress(stack.layout.layers + 1, stack.layout.layers + 1)
             self.scheduler = Scheduler(self.runner, self.cache, self.parallel)
             self.worker = Worker(self.scheduler, stack.close)
+            weakref.finalize(self, self.worker.close)  # first, in case of Ctrl-C. It also runs at exit.
+            self.worker.start()
         except BaseException:
             stack.close()
             raise
-        weakref.finalize(self, self.worker.close)  # also runs at exit
         self.load_time = perf_counter() - began
 
     def _open_runner(self, stack: Stack, snapshot_bytes: int) -> Runner:

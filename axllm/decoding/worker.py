@@ -26,6 +26,8 @@ class Worker:
         self._closed = False
         self._process = os.getpid()
         self._thread = threading.Thread(target=self._run, name="axllm-scheduler", daemon=True)
+
+    def start(self) -> None:
         self._thread.start()
 
     @property
@@ -60,7 +62,7 @@ class Worker:
         self._closed = True
         self.wake()
         # A finalizer can run in our own thread, or in one that holds a device which we need in order to stop.
-        if threading.current_thread() is not self._thread and not inside_driver():
+        if self._thread.is_alive() and threading.current_thread() is not self._thread and not inside_driver():
             self._thread.join()
 
     def _run(self) -> None:
