@@ -188,7 +188,7 @@ class DeviceStack(Stack):
             except RunError:
                 raise
             except DeviceError as error:
-                raise RunError(f"Running layer {layer} failed: {error}") from error
+                raise RunError.at(layer, error) from error
 
     def _group(self, layer: int, call: Call) -> Group:
         return call.shape.groups[self.layout.type_of[layer]]
@@ -266,7 +266,7 @@ class DeviceStack(Stack):
         except RunError:
             raise
         except DeviceError as error:
-            raise DeviceError(f"Running the post model failed: {error}") from error
+            raise RunError.at(POST, error) from error
 
     def read_rows(self, layer: int, start: int, stop: int) -> Array:
         device, width = self._block_of[layer].device, self.layout.specs[layer].kv_width

@@ -11,6 +11,10 @@ from axllm.errors import DeviceError
 class RunError(DeviceError):
     """An error that already says where in the model it happened."""
 
+    @classmethod
+    def at(cls, layer: int, error: DeviceError) -> "RunError":
+        return cls(f"Running {model_name(layer)} failed: {error}")
+
 
 class PreparedRun:
     def __init__(
@@ -32,7 +36,7 @@ class PreparedRun:
             for run in self._calls:
                 if code := run():
                     layer, call = self._origins[run]
-                    raise RunError(f"Running {model_name(layer)} failed: {call.failure(code)}")
+                    raise RunError.at(layer, call.failure(code))
         finally:
             if self._stream:
                 self._wait(self._stream)

@@ -28,7 +28,7 @@ class RepeatedStep:
                 for write in self._writers:
                     write()
             except DeviceError as error:
-                raise RunError(f"Running layer 0 failed: {error}") from error
+                raise RunError.at(0, error) from error
             start = perf_counter()
             self._layers.run(row)
             return perf_counter() - start

@@ -35,7 +35,7 @@ class Generation(Task, ABC):
         self.sequences = [Sequence(self, request.prompt, [])]
         # Running the last token again rounds differently, which would break the promise of a seed.
         self.keeps_prompt_logits = request.options.seed is not None
-        self._wants_shortlist = request.options.top_k > 1 and request.options.temperature > 0
+        self._wants_shortlist = request.options.is_random and request.options.top_k > 0
 
     def advance(self, sequence: Sequence, output: Output) -> None:
         logits = output.logits(for_shortlist=self._wants_shortlist)

@@ -6,6 +6,7 @@ from typing import Any
 from axllm.parameters import declare, parameters_of
 
 MAX_CHOICES = 64
+_GREEDY_BELOW = 1e-5  # a temperature
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,11 @@ class Options:
     def width(self) -> int:
         """How many sequences are generated, of which the best `n` are returned."""
         return self.beam_width or self.best_of or self.n
+
+    @property
+    def is_random(self) -> bool:
+        """Whether tokens are drawn by chance."""
+        return self.temperature >= _GREEDY_BELOW and self.top_k != 1 and not self.beam_width
 
     @property
     def filters(self) -> set[str]:

@@ -11,7 +11,6 @@ from axllm.runtime.logits import Logits, weigh
 from axllm.tensors import Array
 
 NO_TOKEN_LEFT = "No token is left to choose: logit_bias, min_tokens and the schema rule out all."
-_GREEDY_BELOW = 1e-5
 _FEW = 256
 _BLOCK = 1024
 _LANES = 1024
@@ -119,7 +118,7 @@ class Sampler:
     def __init__(self, options: Options, prompt: Iterable[int], stop_ids: Collection[int], index: int) -> None:
         self._options, self._stop_ids = options, list(stop_ids)
         self._random = None
-        if options.temperature >= _GREEDY_BELOW and options.top_k != 1 and not options.beam_width:
+        if options.is_random:
             self._random = np.random.default_rng(None if options.seed is None else [options.seed % 2**64, index])
         self._bias = (
             np.array(list(options.logit_bias), np.intp),
