@@ -117,6 +117,12 @@ def test_text_ids_and_embeddings_are_the_same_prompt(llm):
         assert llm.generate(prompt, max_tokens=1).token_ids == [logits[: tiny.TOKENS].argmax()]
 
 
+def test_ids_in_a_memoryview_and_a_count_of_no_files(llm):
+    ids = memoryview(np.array([1, 300, 3], np.int32))
+    assert llm.generate(ids, max_tokens=2).token_ids == llm.generate([1, 300, 3], max_tokens=2).token_ids
+    assert llm.chat([{"role": "user", "content": "Hello", "files": 0}], **X).text == "xxx"
+
+
 def test_a_text_far_beyond_the_context_can_be_counted_embedded_and_trimmed(checkpoint):
     text = "".join(f"the old ferry {number} 渡\n" for number in range(2000))
     ids = tiny.tokenizer().encode(text).ids

@@ -38,6 +38,8 @@ def enough_of(tokenizer: Tokenizer, text: str, limit: int, *, from_end: bool = F
 
 
 def are_token_ids(value: Any) -> bool:
+    if isinstance(value, memoryview) and value.itemsize > 1:  # single bytes are more likely encoded text
+        value = np.asarray(value)
     is_flat = is_list(value) or (isinstance(value, np.ndarray) and value.ndim == 1)
     return is_flat and all(issubclass(kind, Integral) and kind is not bool for kind in set(map(type, value)))
 

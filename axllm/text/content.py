@@ -115,9 +115,8 @@ class ContentReader:
 
 
 def _is_given(value: Any) -> bool:
-    """Clients send null, false or something empty for what they do not use."""
-    is_empty = isinstance(value, Sequence | Mapping) and not value
-    return value is not None and value is not False and not is_empty
+    """Clients send null, false, 0 or something empty for what they do not use."""
+    return bool(value) if isinstance(value, int | Sequence | Mapping) else value is not None
 
 
 def _unread_keys(message: Mapping[str, Any]) -> list[str]:
