@@ -27,6 +27,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 def isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "user-cache"))
+    (tmp_path / "kv").mkdir()
     monkeypatch.setenv("AXLLM_CACHE_DIR", str(tmp_path / "kv"))
     monkeypatch.setenv("AXLLM_DRIVER_DIR", str(tmp_path / "no-driver"))
     for name in ("AXLLM_DEVICES", "AXLLM_API_KEY", "AXLLM_MODELS_DIR", "AXLLM_RUN_SCRIPT"):

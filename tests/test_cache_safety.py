@@ -268,8 +268,16 @@ def test_a_mistyped_directory_gets_one_warning(load, checkpoint, caplog):
     assert (done.return_value, "does not exist" in done.output) == (1, True)
 
 
+def test_so_does_one_from_the_environment_but_not_the_default(load, checkpoint, caplog, monkeypatch):
+    monkeypatch.delenv("AXLLM_CACHE_DIR")
+    from_disk(load(checkpoint))
+    assert "does not exist" not in caplog.text
+    monkeypatch.setenv("AXLLM_CACHE_DIR", "shiped")
+    from_disk(load(checkpoint))
+    assert caplog.text.count("shiped does not exist") == 1
+
+
 def test_so_does_one_that_this_user_may_not_read(sim, monkeypatch, caplog):
-    Path("kv").mkdir()
     monkeypatch.setattr(os, "access", lambda path, mode: False)  # permissions do not hold for root
     from_disk(sim)
     from_disk(sim)
@@ -292,7 +300,6 @@ def test_eviction_keeps_its_order_when_the_clock_goes_back(sim, monkeypatch, ahe
 
 def test_a_held_lock_skips_an_optional_write_and_delays_only_a_build(sim, monkeypatch, caplog):
     monkeypatch.setattr(store, "_PATIENCE", 0)
-    Path("kv").mkdir()
     with ThreadPoolExecutor(2) as threads, filelock.FileLock("kv/.lock"):
         assert threads.submit(implicit, sim, SYSTEM).result(30) is None
         build = threads.submit(sim.precompute, SYSTEM)

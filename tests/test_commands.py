@@ -302,7 +302,7 @@ def test_bench(card, compiled):
     names = [event["name"] for event in json.loads(Path("trace.json").read_text())["traceEvents"]]
     assert names == ["layer 0", "layer 1", "layer 2"] + ["layer 0", "layer 1", "layer 2", "post model"] * 4
     assert Path("plot.png").read_bytes().startswith(b"\x89PNG")
-    assert not Path("kv").exists()
+    assert not any(Path("kv").iterdir())
     Path("set.jsonl").write_text('{"prompt": "Hello"}\n{"prompt": "red", "max_tokens": 2}\n')
     assert "first token" in axllm("bench", compiled, "--dataset", "set.jsonl").stdout
     assert "do not fit" in axllm("bench", compiled, "--prompt-tokens", 250, status=1).stderr

@@ -128,7 +128,7 @@ def test_only_a_few_texts_are_held_at_a_time(small, monkeypatch, tmp_path):
     small.encode(tiny.prompt(3, seed) for seed in range(300))
     assert len(held) == 300
     assert max(held) <= 12
-    assert not (tmp_path / "kv").exists()
+    assert not any((tmp_path / "kv").iterdir())
 
 
 def test_the_norm_comes_from_an_output_as_wide_as_a_row(device, embedder, published):

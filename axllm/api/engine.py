@@ -22,7 +22,7 @@ from axllm.cache.disk import DiskCache
 from axllm.cache.file import Entry
 from axllm.cache.identity import Identifier
 from axllm.cache.kv import KVCache
-from axllm.cache.store import Store, cache_directory
+from axllm.cache.store import Store, cache_directory, named_directory
 from axllm.decoding.scheduler import Scheduler
 from axllm.decoding.task import FunctionCall, Progressed, Task
 from axllm.decoding.worker import Worker
@@ -70,7 +70,8 @@ class Engine:
                 model, tokenizer, prompts, reply_format, self.stop_ids, self.runner, self.defaults, self.adapters
             )
             store = Store(cache_directory(settings.cache_dir))
-            self.disk = DiskCache(stack, model.name, identifier, store, is_named=bool(settings.cache_dir))
+            is_named = bool(named_directory(settings.cache_dir))
+            self.disk = DiskCache(stack, model.name, identifier, store, is_named)
             self.cache = KVCache(self.runner, self.disk, int(settings.cache_memory * MIB))
             if limit := model.host_steps.soft_cap:
                 self.runner.soft_cap = settle_soft_cap(stack, self.runner.embeddings, limit)

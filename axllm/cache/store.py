@@ -24,8 +24,13 @@ _PATIENCE = 1.0  # seconds of waiting for the lock without a word
 log = logging.getLogger(__name__)
 
 
+def named_directory(chosen: str | os.PathLike[str] | None) -> str | os.PathLike[str] | None:
+    """The one that the caller or the environment asks for, if any."""
+    return chosen or os.environ.get("AXLLM_CACHE_DIR")
+
+
 def cache_directory(chosen: str | os.PathLike[str] | None) -> Path:
-    chosen = chosen or os.environ.get("AXLLM_CACHE_DIR") or ("kvcache" if os.path.isdir("kvcache") else None)
+    chosen = named_directory(chosen) or ("kvcache" if os.path.isdir("kvcache") else None)
     return user_path(chosen) if chosen else user_cache_dir() / "kvcache"
 
 
