@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from axllm.api.llm import LLM
 from axllm.api.settings import Settings
 from axllm.errors import AxllmError, DeviceError, InputError
+from axllm.memory import return_free_memory
 from axllm.model.description import Progress
 from axllm.server.errors import ApiError, shutting_down
 from axllm.server.served import Opened, Served
@@ -131,6 +132,7 @@ class Models:
         served = loaded.served
         served.opened = {kind: opened for kind, opened in served.opened.items() if opened is not loaded.opened}
         await self._in_thread(loaded.opened.close)
+        asyncio.get_running_loop().call_later(1, return_free_memory)  # by then nothing refers to the model
         log.info("Unloaded %s.", served.name)
 
     async def _in_thread(self, function: Callable[[], T]) -> T:

@@ -12,12 +12,19 @@ def encode_with(inner: tokenizers.Tokenizer, text: str, add_special_tokens: bool
     return inner.encode(text, add_special_tokens=add_special_tokens)
 
 
+def _remember_no_words(model: tokenizers.models.Model) -> None:
+    """In tokenizers 0.23, BPE's word cache outlives its model, so each load would leave megabytes behind."""
+    if isinstance(model, tokenizers.models.BPE) and hasattr(model, "_resize_cache"):
+        model._resize_cache(0)
+
+
 class Vocabulary:
     """All of it is held by the `tokenizers` library. `PackedVocabulary` is the quicker and smaller kind."""
 
     def __init__(self, inner: tokenizers.Tokenizer) -> None:
         inner.no_truncation()
         inner.no_padding()
+        _remember_no_words(inner.model)
         self.inner = inner
         self.added = inner.get_added_tokens_decoder()  # by id
         self.base_size = inner.get_vocab_size(with_added_tokens=False)
