@@ -7,7 +7,7 @@ CHECKABLE = {"logprobs": True, "ignore_eos": True}
 
 
 def with_cheap_chunks(llm):
-    """Sharing then always pays, whatever this machine measures."""
+    """Chunks and sharing then always pay, whatever this machine measures."""
     engine_of(llm).runner.costs.fixed = (1.5, 0)
     return llm
 

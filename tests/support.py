@@ -54,10 +54,15 @@ def assert_matches(logits, recorded, tolerance=0.3):
     np.testing.assert_allclose(log_softmax(logits)[recorded["ids"]], recorded["logprobs"], atol=tolerance, rtol=0)
 
 
-def axllm(*arguments, stdin="", env=None, status=0):
+def command_after(code):
+    """The command, with this Python code run first in its process."""
+    return [sys.executable, "-c", f"{code}\nfrom axllm.cli import main; main()"] if code else COMMAND
+
+
+def axllm(*arguments, stdin="", env=None, status=0, before=""):
     """Run the real command. It must never show a traceback."""
     done = subprocess.run(
-        [*COMMAND, *map(str, arguments)],
+        [*command_after(before), *map(str, arguments)],
         input=stdin,
         capture_output=True,
         encoding="utf-8",

@@ -290,7 +290,9 @@ def test_doctor_names_the_layer_that_was_converted_badly(card, checkpoint, tmp_p
 
 def test_bench(card, compiled):
     arguments = ["bench", compiled, "--prompt-tokens", "32,128", "--output-tokens", 4, "--runs", 2, "--min-tokens", 2]
-    report = json.loads(axllm(*arguments, "--json", "--trace", "trace.json", "--plot", "plot.png").stdout)
+    cheap_chunks = "from axllm.backends.stack import Stack; Stack.chunk_cost = (1.5, 0)"
+    done = axllm(*arguments, "--json", "--trace", "trace.json", "--plot", "plot.png", before=cheap_chunks)
+    report = json.loads(done.stdout)
     short, long = report["results"]
     assert (short["totals"]["prefill_passes"], long["totals"]["decode_passes"], long["totals"]["cached_tokens"]) == (
         4,

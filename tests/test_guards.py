@@ -7,7 +7,6 @@ import re
 import select
 import socket
 import subprocess
-import sys
 import time
 from contextlib import ExitStack, contextmanager, suppress
 from types import SimpleNamespace
@@ -16,7 +15,7 @@ import pytest
 
 from axllm.cli.logs import BURST
 from axllm.server.connections import Connections
-from tests.support import COMMAND, axllm
+from tests.support import axllm, command_after
 
 POST = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\n"
 IMPATIENT = """
@@ -48,7 +47,7 @@ class Server:
 @contextmanager
 def serving(model, *flags, before=""):
     """Without a key. `before` runs in the server's process. Its stderr is read only at the end, into `log`."""
-    command = [sys.executable, "-c", f"{before}\nfrom axllm.cli import main; main()"] if before else COMMAND
+    command = command_after(before)
     env = {name: value for name, value in os.environ.items() if name != "AXLLM_API_KEY"}
     command = [*command, "serve", model, "--port", "0", *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, encoding="utf-8", env=env) as process:

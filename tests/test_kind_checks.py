@@ -12,6 +12,7 @@ from axllm.jobs import doctor
 from axllm.jobs.verdict import verdict
 from tests import tiny, tiny_gemma4
 from tests.emulator.models import compile_model
+from tests.sharing import with_cheap_chunks
 from tests.support import assert_close
 
 GROUPS = "8:47:0,8,24"
@@ -50,7 +51,7 @@ def test_a_recurrent_fault_is_named_and_avoided(card, load, hybrid, tmp_path, ca
     assert verdict(list(found.values())).startswith("Ready."), found
 
     def after_a_padded_chunk(llm):
-        llm.logits(ids[:5])
+        with_cheap_chunks(llm).logits(ids[:5])
         return llm.logits(ids)
 
     expected = load(hybrid).logits(ids)

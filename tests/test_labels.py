@@ -8,6 +8,7 @@ from axllm import ContextOverflowError, InputError
 from axllm.api.loaded import engine_of
 from tests import tiny
 from tests.emulator.models import compile_model
+from tests.sharing import with_cheap_chunks
 from tests.support import user
 
 QUESTION = user("good morning")
@@ -47,7 +48,7 @@ def test_labels_that_share_a_start_match_brute_force(backend, load, checkpoint, 
     ("labels", "posts"), [(["red green", "blue", "old ferry"], 1), (["red blue", "red green", "old"], 2), (["one"], 0)]
 )
 def test_the_post_model_runs_only_where_labels_part(card, load, compiled, labels, posts):
-    llm = load(compiled)
+    llm = with_cheap_chunks(load(compiled))
     card.zero_counts()
     llm.classify(QUESTION, labels)
     assert card["posts"] == posts

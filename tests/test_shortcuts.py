@@ -16,6 +16,7 @@ from axllm.jobs.verdict import verdict
 from tests import tiny, tiny_gemma4
 from tests.emulator import OFFSET_FAULTS, STREAM_FAULTS
 from tests.emulator.models import compile_model
+from tests.sharing import with_cheap_chunks
 from tests.support import assert_close
 
 IDS = tiny.prompt(25)
@@ -34,7 +35,7 @@ def decoded(llm):
 
 def decoded_exactly(llm):
     """The same, with the passes fixed, and with every cache row that was written."""
-    runner = engine_of(llm).runner
+    runner = engine_of(with_cheap_chunks(llm)).runner
     slot = runner.new_slot()
     for part in (IDS[:3], *([token] for token in IDS[3:8])):
         runner.fill(slot, part)
