@@ -61,7 +61,7 @@ class Engine:
         stack = load_stack(model, settings, progress, text)
         try:
             tokenizer, template, reply_format, stop_ids = text.result()
-            self.tokenizer, self.template = tokenizer, template
+            self.tokenizer, self.template, self.reply_format = tokenizer, template, reply_format
             self.layout, self.backend, self.device = stack.layout, stack.backend, stack.device
             self.runner = self._open_runner(stack, int(settings.snapshot_memory * MIB))
             self.stop_ids = sorted(token for token in stop_ids if 0 <= token < self.runner.vocab)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from axllm.api.engine import Engine
 from axllm.decoding.options import Options
 from axllm.text.messages import Message, pictures_of
-from axllm.text.template_probe import can_think, find_reply_format
+from axllm.text.template_probe import can_think
 
 THINKING_SWITCHES = ("enable_thinking", "thinking", "reasoning_effort")  # the template variables that are honoured
 _SAMPLER_ORDER = {"k": "top_k", "p": "top_p", "m": "min_p", "t": "temperature"}  # by llama.cpp's letters
@@ -43,12 +43,11 @@ def _reorders_samplers(value: Any, situation: Situation) -> bool:
 
 def _sets_other_variables(value: Any, situation: Situation) -> bool:
     given = {name for name, setting in value.items() if setting is not None and name not in THINKING_SWITCHES}
-    return any(map(situation.engine.requests.prompts.template.mentions, given))
+    return any(map(situation.engine.template.mentions, given))
 
 
 def _can_think(value: Any, situation: Situation) -> bool:
-    template = situation.engine.requests.prompts.template
-    return can_think(template, find_reply_format(template))
+    return can_think(situation.engine.template, situation.engine.reply_format)
 
 
 def _adds_tokens(value: Any, situation: Situation) -> bool:
