@@ -172,8 +172,7 @@ class Engine:
 
     def next_event(self, task: Task) -> Any:
         """Wait for what a submitted task sends next."""
-        if self.worker.in_forked_child:
-            self.worker.check_usable()
+        self.worker.refuse_forked_child()
         return task.events.get()
 
     def show_progress(self, task: Task, event: Progressed, progress: Progress | None) -> None:

@@ -66,7 +66,7 @@ class _RefusingLock:
         self._worker = engine.worker
 
     def __enter__(self) -> None:
-        self._worker.check_usable()
+        self._worker.refuse_forked_child()
 
     def __exit__(self, *exception: object) -> None:
         pass
@@ -78,5 +78,4 @@ def _replace_locks() -> None:
         stream._reading = threading.RLock() if stream._ended else _RefusingLock(stream._engine)
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_replace_locks)
+os.register_at_fork(after_in_child=_replace_locks)

@@ -47,8 +47,8 @@ class TaskStream(Stream):
     async def __aiter__(self) -> AsyncIterator[Chunk]:
         import asyncio
 
-        if not self._ended and self._engine.worker.in_forked_child:  # no event would ever come
-            self._engine.worker.check_usable()
+        if not self._ended:
+            self._engine.worker.refuse_forked_child()  # no event would ever come
         loop, arrived = asyncio.get_running_loop(), asyncio.Event()
 
         def on_event() -> None:

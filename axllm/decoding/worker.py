@@ -34,12 +34,15 @@ class Worker:
     def in_forked_child(self) -> bool:
         return os.getpid() != self._process
 
-    def check_usable(self) -> None:
+    def refuse_forked_child(self) -> None:
         if self.in_forked_child:
             raise AxllmError(
                 "This model was loaded before the process forked, and only the parent can use it. "
                 "Load it in the child instead, or start the child with multiprocessing's 'spawn' method."
             )
+
+    def check_usable(self) -> None:
+        self.refuse_forked_child()
         if self._closed:
             raise AxllmError("This model is closed.")
 
