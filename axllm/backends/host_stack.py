@@ -9,10 +9,10 @@ from typing import Any, Protocol
 import numpy as np
 
 from axllm.backends.layout import PER_LAYER_INPUT, Group
+from axllm.backends.prepared_run import RunError
 from axllm.backends.read_layout import read_layout
-from axllm.backends.stack import POST, Call, Stack, model_name
+from axllm.backends.stack import POST, Call, Stack
 from axllm.backends.state import StateSides
-from axllm.errors import DeviceError
 from axllm.model.description import Model
 from axllm.model.signature import Signature, Tensor, Tensors
 from axllm.tensors import BF16, Array, as_bytes
@@ -158,7 +158,7 @@ class HostStack(Stack):
         try:
             results = self._sessions[layer].run(None, feed, shape_group=group)
         except (RuntimeError, ValueError, AssertionError) as error:
-            raise DeviceError(f"Running {model_name(layer)} failed: {error}") from error
+            raise RunError.at(layer, error) from error
         self._spent(layer, rows, start, perf_counter())
         return dict(zip(outputs, results, strict=True))
 

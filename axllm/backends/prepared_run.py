@@ -12,7 +12,7 @@ class RunError(DeviceError):
     """An error that already says where in the model it happened."""
 
     @classmethod
-    def at(cls, layer: int, error: DeviceError) -> "RunError":
+    def at(cls, layer: int, error: Exception) -> "RunError":
         return cls(f"Running {model_name(layer)} failed: {error}")
 
 
