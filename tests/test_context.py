@@ -176,17 +176,16 @@ def test_embedding_rows_are_never_matched(backend, cold):
 
 
 @pytest.mark.parametrize("chunk_cost", [1.5, 25], ids=["in a chunk", "in a decode step"])
-def test_nan_is_an_error_and_does_not_poison_later_requests(backend, tmp_path, chunk_cost):
+def test_nan_is_an_error_and_does_not_poison_later_requests(backend, load, tmp_path, chunk_cost):
     source = tiny.write_checkpoint(tmp_path / "source", tie_word_embeddings=False)
     tensors = load_file(source / "model.safetensors")
     tensors["model.embed_tokens.weight"][301] = np.nan
     save_file(tensors, source / "model.safetensors")
     llm = backend(source)
     llm._engine.runner.costs.fixed = (chunk_cost, 0)
-    expected = llm.logits(IDS[:20])
     with pytest.raises(DeviceError, match="NaN"):
         llm.generate([*IDS[:30], 301])
-    assert_close(llm.logits(IDS[:20]), expected)
+    assert_close(llm.logits(IDS[:20]), load(source, groups="512:512:0").logits(IDS[:20]))
 
 
 def test_padding_past_the_vocabulary_is_never_chosen(sim, monkeypatch):
