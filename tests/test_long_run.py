@@ -18,6 +18,7 @@ from tests.support import user
 
 CLIENTS = 16
 ACTIONS = ["whole", "whole", "stream", "cancel", "abandon", "overflow", "error", "reset"]
+ENDINGS = ["length", "cancelled", "abandoned", "overflow", "device error"]
 
 
 def test_a_long_run_stays_flat(card, load, checkpoint, tmp_path):
@@ -48,8 +49,10 @@ def test_a_long_run_stays_flat(card, load, checkpoint, tmp_path):
             {"whole": stream.result, "cancel": stream.cancel, "reset": llm.reset}.get(action, lambda: None)()
             list(stream)
             return stream.reply.finish_reason
-        except (ContextOverflowError, DeviceError) as error:
-            return type(error).__name__
+        except ContextOverflowError:
+            return "overflow"
+        except DeviceError:
+            return "device error"
 
     def run(seeds):
         with ThreadPoolExecutor(CLIENTS) as clients:
@@ -59,11 +62,13 @@ def test_a_long_run_stays_flat(card, load, checkpoint, tmp_path):
         llm.generate([1], max_tokens=1)  # by its end, the scheduler has let go of what was abandoned
         llm.reset()
         gc.collect()
-        held = card.live(), card["bytes"], threading.active_count(), len(os.listdir("/dev/fd"))
-        return endings, sys.getallocatedblocks(), held
+        on_host = threading.active_count(), len(os.listdir("/dev/fd")), sys.getallocatedblocks()
+        return endings, (card.live(), card["bytes"]), on_host
 
-    _, blocks, held = run(range(300))
-    endings, later_blocks, later_held = run(range(300, 2300))
-    assert endings.keys() >= {"length", "cancelled", "abandoned", "ContextOverflowError", "DeviceError"}
-    assert later_held == held
+    _, on_card, (threads, files, blocks) = run(range(300))
+    endings, later_on_card, (later_threads, later_files, later_blocks) = run(range(300, 2300))
+    assert all(endings[ending] >= 20 for ending in ENDINGS), endings  # each is 150 or more on a usual run
+    assert later_on_card == on_card
+    assert later_threads <= threads  # an earlier test's thread may end meanwhile
+    assert later_files <= files
     assert later_blocks - blocks < 1000  # one object kept for each request would be twice that
