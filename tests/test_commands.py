@@ -206,7 +206,7 @@ def test_a_batch_reads_a_bounded_window_ahead_and_cancels_it_when_it_stops(load,
 
     monkeypatch.setattr(rows.Row, "stream", record)
     Path("in.jsonl").write_text('{"prompt": "Hi", "max_tokens": 1}\n' * 3 + '{"prompt": "Hi"}\n' * 100)
-    options = {"max_tokens": 200, "logit_bias": {120: 100}, "speculate": False}
+    options = {"max_tokens": 2000, "logit_bias": {120: 100}, "speculate": False}
     running = Batch(Path("in.jsonl"), Path("out.jsonl"), False).run(load(checkpoint, parallel=2), options, None, False)
     assert [(next(running), len(streams)) for _ in range(3)] == [(1, 8), (2, 9), (3, 10)]
     running.close()
@@ -310,15 +310,23 @@ def test_bench(card, compiled):
     assert "do not fit" in axllm("bench", compiled, "--prompt-tokens", 250, status=1).stderr
 
 
+TEN_MS_A_TOKEN = """
+import time
+from axllm.runtime.runner import Runner
+post = Runner.post
+Runner.post = lambda *given: time.sleep(0.01) or post(*given)
+"""
+
+
 def test_bench_with_several_clients(card, compiled):
     arguments = ["bench", compiled, "--output-tokens", 4, "--concurrency", 3, "--parallel", 1]
-    report = json.loads(axllm(*arguments, "--prompt-tokens", 32, "--runs", 2, "--json").stdout)
+    report = json.loads(axllm(*arguments, "--prompt-tokens", 32, "--runs", 2, "--json", before=TEN_MS_A_TOKEN).stdout)
     (result,) = report["results"]
     totals = result["totals"]
     assert (report["concurrency"], report["parallel"]) == (3, 1)
     assert (totals["completion_tokens"], totals["prompt_tokens"], totals["cached_tokens"]) == (24, 192, 0)
-    # One after the other, the last request of a run waits for all the work of two.
-    assert result["queue_time"]["p99"] > totals["device_time"] / 6
+    # One after the other, the last request of a run waits for the four tokens of each of two.
+    assert result["queue_time"]["p99"] > 0.08
     assert result["total_tokens_per_second"] == pytest.approx(24 / result["wall_time"])
     assert result["wall_time"] > totals["device_time"]
     Path("set.jsonl").write_text('{"prompt": "Hello"}\n' * 5)

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -76,6 +77,12 @@ def test_closing_during_a_reply(card, compiled):
     llm = LLM(compiled)
     stream = llm.generate("Hello", stream=True, logprobs=True, ignore_eos=True)
     next(stream)
+
+    def hold_until_closed(layer, rows):  # else the reply could end first
+        while not llm._engine.worker._closed:
+            time.sleep(0.001)
+
+    llm._engine.runner.stack.tap = hold_until_closed
     with ThreadPoolExecutor(1) as pool:
         rest = pool.submit(stream.result)
         llm.close()

@@ -116,6 +116,7 @@ def test_working_ahead_yields_to_a_request(sim, cold):
     ahead.start()
     assert reached.wait(10)
     start_together([request])
+    engine_of(sim).call(lambda: None)  # by its end, the scheduler has taken the request in
     request_waits.set()
     reply = request.result()
     ahead.join(10)

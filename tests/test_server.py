@@ -275,7 +275,8 @@ def test_leaving_clients_a_full_queue_keep_alives_and_sigterm(drivers, checkpoin
                 running.close()
                 server.wait_for(0)
         assert server.metric('requests_total{finish_reason="cancelled"}') == 8
-        assert server.metric("prefill_passes_total") + server.metric("decode_passes_total") < 100
+        assert server.metric("prefill_passes_total") < 125  # fewer than one of the long prompts would take
+        assert server.metric("decode_passes_total") < 2500  # or one of the long replies
         running, queued = server.send(in_decode), server.send(in_decode)
         server.wait_for(2)
         server.process.send_signal(signal.SIGTERM)

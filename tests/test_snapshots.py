@@ -118,9 +118,13 @@ def test_a_flood_of_newcomers_does_not_starve_an_older_reply(load, hybrid, check
     llm = load(hybrid if recurrent else checkpoint, groups="16:255", parallel=3)  # so that nobody shares a pass
     older = llm.generate(tiny.prompt(2), stream=True, max_tokens=5, ignore_eos=True)
     flood = [llm.generate([token], stream=True, max_tokens=1) for token in range(200)]
-    start_together([older, *flood])
-    ended = older.result().stats.total_time
-    assert sum(stream.result().stats.queue_time < ended for stream in flood) < 100
+    streams, ended = [older, *flood], []
+    for stream in streams:
+        stream._task.on_event = lambda stream=stream: stream._task.sequences or ended.append(stream)
+    start_together(streams)
+    for stream in streams:
+        stream.result()
+    assert ended.index(older) < 100
 
 
 def test_wrong_drafts_are_taken_back_without_a_snapshot(backend, hybrid, fresh, monkeypatch):
