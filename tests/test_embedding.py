@@ -94,9 +94,11 @@ def test_closing_during_a_reply(card, compiled):
 
 def test_closing_from_within_a_pass_waits_for_its_end(driver, compiled):
     llm = LLM(compiled)
+    stream = llm.generate("Hello", stream=True, logprobs=True, ignore_eos=True)
+    next(stream)  # a request that is still being submitted would only be told that the model is closed
     llm._engine.runner.stack.tap = lambda layer, rows: llm.close()  # as a signal handler would
     with pytest.raises(AxllmError, match="closed during"):
-        llm.generate(tiny.prompt(40))
+        stream.result()
     assert not driver.live()
 
 
