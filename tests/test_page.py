@@ -4,6 +4,7 @@ import base64
 import io
 import random
 import re
+import time
 
 import pytest
 from PIL import ExifTags, Image
@@ -102,6 +103,20 @@ def test_the_key_is_asked_for_and_remembered(browser, server):
     browser.refresh()
     assert page.wait(lambda: page.texts("#model option")) == ["talker", "looker"]
     assert (page.one("#model").get_property("value"), page.one("#key").is_displayed()) == ("looker", False)
+
+
+def test_typing_goes_to_the_message_after_the_key_even_in_a_tab_that_loaded_unseen(browser, server):
+    page, first_tab = first_visit(browser, server), browser.current_window_handle
+    tab = browser.execute_cdp_cmd("Target.createTarget", {"url": browser.current_url, "background": True})
+    time.sleep(2)  # for it to ask for the key before it is first drawn
+    browser.switch_to.window(tab["targetId"])
+    try:
+        page.enter_key("key")
+        browser.execute_cdp_cmd("Input.insertText", {"text": "Greet"})
+        assert page.draft() == "Greet"
+    finally:
+        browser.close()
+        browser.switch_to.window(first_tab)
 
 
 def test_a_chat_has_speeds_and_folded_reasoning_and_survives_a_reload(page):

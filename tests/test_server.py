@@ -127,7 +127,8 @@ def test_what_openai_clients_send(server, sim):
 
 def test_schemas_logprobs_and_completions(server, cold):
     wanted = {"type": "json_schema", "json_schema": {"name": "switch", "schema": ON_OFF}}
-    reply = server.chat(response_format=wanted, max_tokens=60, temperature=1, n=2, logprobs=True, top_logprobs=2)
+    sampling = {"temperature": 1, "seed": 0, "n": 2}
+    reply = server.chat(response_format=wanted, max_tokens=60, logprobs=True, top_logprobs=2, **sampling)
     for choice in reply.choices:
         assert choice.message.content in ('{"state": "on"}', '{"state": "off"}')
         assert bytes(byte for item in choice.logprobs.content for byte in item.bytes).decode() == choice.message.content

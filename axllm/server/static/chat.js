@@ -136,4 +136,5 @@ byId("key-form").addEventListener("submit", () => {
 });
 
 for (const turn of turns.value) showTurn(turn, false);
+composer.focus(); // autofocus would wait for the first drawing, and be lost if the key's dialog opens before that
 loadModels().catch(showError);
