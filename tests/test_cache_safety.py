@@ -272,9 +272,11 @@ def test_so_does_one_from_the_environment_but_not_the_default(load, checkpoint, 
     monkeypatch.delenv("AXLLM_CACHE_DIR")
     from_disk(load(checkpoint))
     assert "does not exist" not in caplog.text
+    assert CliRunner().invoke(cache, ["verify"], standalone_mode=False).return_value == 0
     monkeypatch.setenv("AXLLM_CACHE_DIR", "shiped")
     from_disk(load(checkpoint))
     assert caplog.text.count("shiped does not exist") == 1
+    assert CliRunner().invoke(cache, ["verify"], standalone_mode=False).return_value == 1
 
 
 def test_so_does_one_that_this_user_may_not_read(sim, monkeypatch, caplog):

@@ -117,10 +117,10 @@ def verify(model: str | None, as_json: bool, adapter: str | None, **given: Any) 
     """Check every cache's checksums, and with MODEL say why one would miss.
 
     With a system prompt, show where each cache parts from it.
-    The status is 1 if a cache is damaged, if there are caches and none suits, or if --cache-dir cannot be read.
+    The status is 1 if a cache is damaged, if there are caches and none suits, or if the named directory cannot be read.
     """
     from axllm.api.settings import Settings
-    from axllm.cache.store import Store, cache_directory
+    from axllm.cache.store import Store, cache_directory, named_directory
     from axllm.cli import terminal
     from axllm.jobs.caches import verify_entries
 
@@ -134,7 +134,7 @@ def verify(model: str | None, as_json: bool, adapter: str | None, **given: Any) 
     else:
         terminal.print_table(("id", "status", "reason"), ((x["id"], x["status"], x["reason"] or "") for x in results))
     statuses = {result["status"] for result in results}
-    is_unusable = bool(given["cache_dir"] and store.problem())
+    is_unusable = bool(named_directory(given["cache_dir"]) and store.problem())
     return int("damaged" in statuses or statuses == {"miss"} or is_unusable)
 
 
