@@ -14,6 +14,7 @@ import pytest
 
 from axllm import LLM
 from axllm.model.locate import locate
+from axllm.runtime.costs import Costs
 from tests import tiny
 from tests.emulator import Driver
 from tests.emulator.models import SMALL, compile_model, scripted_model
@@ -21,6 +22,19 @@ from tests.support import SMOL
 
 # A shell's background job starts with Ctrl-C ignored, and its children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+class SteadyCosts(Costs):
+    def record(self, shape, seconds):
+        super().record(shape, 0.06 if shape and shape.rows > 1 else 0.04)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def steady_pass_times():
+    """Passes are planned from measured times, so a busy machine would otherwise change which ones a test sees."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("axllm.runtime.runner.Costs", SteadyCosts)
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -7,7 +7,7 @@ CHECKABLE = {"logprobs": True, "ignore_eos": True}
 
 
 def with_cheap_chunks(llm):
-    """Chunks and sharing then always pay, whatever this machine measures."""
+    """Chunks and sharing then always pay, even in a group that was never run."""
     engine_of(llm).runner.costs.fixed = (1.5, 0)
     return llm
 
