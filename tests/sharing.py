@@ -6,10 +6,15 @@ from tests.support import assert_close, log_softmax
 CHECKABLE = {"logprobs": True, "ignore_eos": True}
 
 
-def with_cheap_chunks(llm):
-    """Chunks and sharing then always pay, even in a group that was never run."""
-    engine_of(llm).runner.costs.fixed = (1.5, 0)
+def with_chunk_cost(llm, steps):
+    """Every chunk then costs so many decode steps, even in a group that was never run."""
+    engine_of(llm).runner.costs.fixed = (steps, 0)
     return llm
+
+
+def with_cheap_chunks(llm):
+    """Chunks and sharing then always pay."""
+    return with_chunk_cost(llm, 1.5)
 
 
 def assert_as_alone(cold, ids, reply, every=1, **options):

@@ -12,6 +12,7 @@ from axllm.model.layer_kinds import LayerKind
 from axllm.runtime.costs import Costs
 from tests import tiny
 from tests.emulator.models import compile_model, take_calls
+from tests.sharing import with_chunk_cost
 from tests.support import assert_close, user
 
 IDS = tiny.prompt(255)
@@ -182,7 +183,7 @@ def test_nan_is_an_error_and_does_not_poison_later_requests(backend, load, tmp_p
     tensors["model.embed_tokens.weight"][301] = np.nan
     save_file(tensors, source / "model.safetensors")
     llm = backend(source)
-    llm._engine.runner.costs.fixed = (chunk_cost, 0)
+    with_chunk_cost(llm, chunk_cost)
     with pytest.raises(DeviceError, match="NaN"):
         llm.generate([*IDS[:30], 301])
     assert_close(llm.logits(IDS[:20]), load(source, groups="512:512:0").logits(IDS[:20]))

@@ -13,6 +13,7 @@ from axllm import DeviceError
 from axllm.api.task_stream import start_together
 from tests import tiny
 from tests.emulator.models import SMALL, scripted_model, take_calls
+from tests.sharing import with_chunk_cost
 from tests.support import user
 
 IDS = tiny.prompt(255)
@@ -28,7 +29,7 @@ def recorded(driver, load, checkpoint, tmp_path):
     def open_(replies=None, source=checkpoint, groups=SMALL, mrope=False, **settings):
         folder = scripted_model(source, tmp_path / "scripted", replies or {CUE: REPLY}, groups, mrope=mrope)
         llm = load(folder, **settings)
-        llm._engine.runner.costs.fixed = (2, 0)
+        with_chunk_cost(llm, 2)
         take_calls(folder)
         return llm, lambda: take_calls(folder)
 
@@ -183,7 +184,7 @@ def test_text_has_the_same_position_in_all_three_rows(recorded):
 def test_the_scripted_model_refuses_a_row_that_sees_a_stranger(driver, load, checkpoint, tmp_path):
     llm = load(scripted_model(checkpoint, tmp_path / "scripted", "red"))
     options = {"n": 2, "temperature": 30, "seed": 0, "max_tokens": 4, "ignore_eos": True}
-    llm._engine.runner.costs.fixed = (1.5, 0)
+    with_chunk_cost(llm, 1.5)
     llm.generate("Hello", **options)
     driver["plain_masks"] = 1  # after the check of masks has passed
     with pytest.raises(DeviceError):
@@ -201,7 +202,7 @@ def warmed_up(llm, calls):
 
 def test_shared_passes_written_out(recorded):
     llm, calls = recorded(groups="8:31:0,16")
-    llm._engine.runner.costs.fixed = (1.2, 0)
+    with_chunk_cost(llm, 1.2)
     warmed_up(llm, calls)
     streams = [llm.generate(ids, max_tokens=2, stream=True) for ids in ([11, 12, START], [21, START])]
     start_together(streams)
@@ -232,7 +233,7 @@ def whole_sequences(llm, chats, replies):
 def test_chats_that_arrive_together_compute_their_opening_once(recorded, chunk_cost):
     llm, calls = recorded(ANSWERS)
     warmed_up(llm, calls)
-    llm._engine.runner.costs.fixed = (chunk_cost, 0)
+    with_chunk_cost(llm, chunk_cost)
     chats = [SYSTEM + user(question) for question in ANSWERS]
     replies = llm.chat_many(chats, speculate=False)
     assert [reply.text for reply in replies] == list(ANSWERS.values())

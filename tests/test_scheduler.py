@@ -12,7 +12,7 @@ from axllm.api.loaded import engine_of
 from axllm.api.task_stream import start_together
 from tests import tiny
 from tests.emulator.models import compile_model
-from tests.sharing import CHECKABLE, assert_as_alone, with_cheap_chunks
+from tests.sharing import CHECKABLE, assert_as_alone, with_cheap_chunks, with_chunk_cost
 from tests.support import user
 
 PLAIN = {"speculate": False, **CHECKABLE}
@@ -81,7 +81,7 @@ def test_replies_share_their_passes(llm, cold, monkeypatch):
 
 def test_replies_take_turns_where_a_chunk_costs_more_than_their_steps(llm, monkeypatch):
     watch = Watch(llm, monkeypatch)
-    engine_of(llm).runner.costs.fixed = (8, 0)
+    with_chunk_cost(llm, 8)
     for stream in together(llm, [[5], [6]], max_tokens=4):
         stream.result()
     assert watch.passes == [[0], [0], [1], [1], [2], [2], [3], [3]]

@@ -8,14 +8,10 @@ from axllm import InputError, ModelError
 from axllm.model.adapters import LORA_INPUTS, PeftAdapter
 from tests import tiny
 from tests.emulator.models import compile_model, hollow_model
+from tests.sharing import with_chunk_cost
 from tests.support import assert_close, log_softmax, recorded_tasks, user
 
 IDS = tiny.prompt(60)
-
-
-def with_chunk_cost(llm, steps):
-    llm._engine.runner.costs.fixed = (steps, 0)
-    return llm
 
 
 @pytest.fixture

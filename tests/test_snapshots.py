@@ -8,7 +8,7 @@ from axllm import LLM
 from axllm.api.loaded import engine_of
 from axllm.api.task_stream import start_together
 from tests import tiny
-from tests.sharing import CHECKABLE, assert_as_alone, with_cheap_chunks
+from tests.sharing import CHECKABLE, assert_as_alone, with_cheap_chunks, with_chunk_cost
 from tests.support import assert_close, slow, user
 from tests.test_context_property import walk
 
@@ -129,7 +129,7 @@ def test_a_flood_of_newcomers_does_not_starve_an_older_reply(load, hybrid, check
 
 def test_wrong_drafts_are_taken_back_without_a_snapshot(backend, hybrid, fresh, monkeypatch):
     llm = backend(hybrid)
-    engine_of(llm).runner.costs.fixed = (0.6, 0)
+    with_chunk_cost(llm, 0.6)
     stack, downloads = engine_of(llm).runner.stack, []
     read_state = stack.read_state
     monkeypatch.setattr(stack, "read_state", lambda: downloads.append(1) or read_state())
@@ -143,7 +143,7 @@ def test_wrong_drafts_are_taken_back_without_a_snapshot(backend, hybrid, fresh, 
 def test_a_draft_must_pay_for_being_read_twice(load, hybrid, checkpoint):
     def drafted(source):
         llm = load(source)
-        engine_of(llm).runner.costs.fixed = (12, 0)
+        with_chunk_cost(llm, 12)
         return llm.generate([1] * 30, max_tokens=30, logit_bias={1: 100}).stats.drafted_tokens
 
     assert drafted(checkpoint) > drafted(hybrid) == 0
