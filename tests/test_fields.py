@@ -94,7 +94,7 @@ def test_the_docs_show_the_table():
         (Api.CHAT, {"chat_template_kwargs": {"thinking": True}}, {"enable_thinking": True}),
         (Api.CHAT, {"reasoning_effort": "default", "think": "", "thinking_budget": -1, "reasoning": False}, {}),
         (Api.CHAT, {"options": {"num_predict": 7, "seed": 1}, "seed": 2}, {"max_tokens": 7, "seed": 2}),
-        (Api.CHAT, {"format": SCHEMA, "structured_outputs": False, "cache_salt": "a"}, {"json_schema": SCHEMA}),
+        (Api.CHAT, {"format": SCHEMA, "structured_outputs": False, "cache_prompt": True}, {"json_schema": SCHEMA}),
         (Api.CHAT, {"thinking_token_budget": 0, "seed": 0}, {"thinking_budget": 0, "seed": 0}),
         (Api.CHAT, {"logprobs": True, "top_logprobs": 3}, {"logprobs": 3}),
         (Api.CHAT, {"logprobs": False, "top_logprobs": 3}, {"logprobs": False}),

@@ -135,9 +135,12 @@ class LLM(LoadedModel):
         """
         return to_float32(self._engine.runner.embeddings[self._requests.prompts.ids(prompt)])
 
-    def logits(self, prompt: Prompt, *, adapter: PathLike | Literal[False] | None = None) -> Array:
+    def logits(
+        self, prompt: Prompt, *, adapter: PathLike | Literal[False] | None = None, cache_salt: str | None = None
+    ) -> Array:
         """The model's float32 logits for the token after `prompt`."""
-        request = self._requests.raw(prompt, self._requests.options({"adapter": adapter, "logprobs": 0}))
+        options = self._requests.options({"adapter": adapter, "cache_salt": cache_salt, "logprobs": 0})
+        request = self._requests.raw(prompt, options)
         task = Prefill(request.prompt, request.adapter, lambda slot, output: output.logits().dense(padded=True))
         return self._engine.run(task)
 

@@ -102,7 +102,7 @@ def store_opening(
         log.warning(
             "This model's template prints the date, so tomorrow only part of the cache will match. --date pins it."
         )
-    prompt = engine.requests.prompts.prompt(opening)
+    prompt = engine.requests.prompts.prompt(opening, options.cache_salt)
     engine.requests.warn_past_prefill_limit(len(prompt), stored=True)
     adapter = engine.requests.adapter(options.adapter)
     engine.runner.stack.check_adapter(adapter)
@@ -135,7 +135,8 @@ def store_tokens(engine: Engine, ids: list[int], options: Options) -> Path:
     def save(slot: Slot) -> Path:
         return engine.disk.save(slot, _end_snapshot(engine, slot), "", True, {}, "")
 
-    return _in_turn(engine, partial(_with_rows, engine, Prompt.from_ids(ids), adapter, save))
+    prompt = Prompt.from_ids(ids).salted(options.cache_salt)
+    return _in_turn(engine, partial(_with_rows, engine, prompt, adapter, save))
 
 
 def _system_turn(engine: Engine, system: str) -> tuple[list[int], str]:

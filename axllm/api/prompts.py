@@ -55,8 +55,9 @@ class PromptBuilder:
         reader.check_fits(len(ids), placed, sum(len(pictures_of(message)) for message in messages))
         return Rendered(text, ids, placed)
 
-    def prompt(self, chat: Rendered) -> Prompt:
-        return self._pictures().prompt(chat.ids, chat.tiles) if chat.tiles else Prompt.from_ids(chat.ids)
+    def prompt(self, chat: Rendered, salt: str | None) -> Prompt:
+        prompt = self._pictures().prompt(chat.ids, chat.tiles, salt) if chat.tiles else Prompt.from_ids(chat.ids)
+        return prompt.salted(salt)
 
     def opening(self, messages: list[Message], options: Options) -> Rendered:
         """What every conversation starting with `messages` begins with.

@@ -127,7 +127,7 @@ class RequestBuilder:
     def chat(self, messages: Any, options: Options) -> Request:
         checked = self.with_system(check_messages(messages))
         chat, dropped = self._fit(checked, options)
-        prompt = self.prompts.prompt(chat)
+        prompt = self.prompts.prompt(chat, options.cache_salt)
         if self._runner.states.in_use:
             prompt = replace(prompt, checkpoints=self.prompts.checkpoints(checked, options, chat))
         request = self._request(prompt, options, in_thought=chat.text.rstrip().endswith(self._format.think))
@@ -143,7 +143,7 @@ class RequestBuilder:
         kept = checked[:first] + checked[first + dropped :]
         if not (length := self.prompts.settled_length(kept, options, chat)):
             return None
-        prompt = self.prompts.prompt(chat).cut(length)
+        prompt = self.prompts.prompt(chat, options.cache_salt).cut(length)
         if self._runner.states.in_use:
             checkpoints = self.prompts.checkpoints(kept, options, chat)
             prompt = replace(prompt, checkpoints=tuple(at for at in checkpoints if at <= length))
@@ -159,7 +159,7 @@ class RequestBuilder:
             checked = Prompt.from_ids(self.prompts.ids_to_run(prompt, room))
             if self._runner.states.in_use:  # for a repeat, or a longer prompt whose last word splits differently
                 checked = replace(checked, checkpoints=(len(checked) - 1,))
-        request = self._request(checked, options, in_thought=False)
+        request = self._request(checked.salted(options.cache_salt), options, in_thought=False)
         self.warn_past_prefill_limit(len(checked))
         return request
 

@@ -102,7 +102,7 @@ system = _group(
 
 image = click.option("--image", multiple=True, type=FILE, help="A picture for the first message. Can be repeated.")
 
-prompting = _flags(OPTIONS, ["tools", "enable_thinking", "adapter"])  # those that change a prompt's rows
+prompting = _flags(OPTIONS, ["tools", "enable_thinking", "adapter", "cache_salt"])  # those that a cache must match
 answering = _group(system, image, _flags(OPTIONS, OPTIONS), loading)  # for every command that writes replies
 
 

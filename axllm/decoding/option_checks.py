@@ -98,6 +98,12 @@ def _adapter(value: Any) -> str | bool:
     return (value and os.fspath(value)) or False
 
 
+def _cache_salt(value: Any) -> str:
+    if not isinstance(value, str) or not 0 < len(value) <= 1024:
+        raise InputError("cache_salt must be a string of 1 to 1024 characters.")
+    return value
+
+
 _SPECIAL = {
     "stop": _stop,
     "logit_bias": _logit_bias,
@@ -105,4 +111,5 @@ _SPECIAL = {
     "tool_choice": _tool_choice,
     "json_schema": _json_schema,
     "adapter": _adapter,
+    "cache_salt": _cache_salt,
 }

@@ -50,6 +50,7 @@ class Options:
     # False is the base model, and None the model's default.
     adapter: str | bool | None = declare(None, str, "A LoRA adapter's name or folder.")
     trim: bool = declare(False, bool, "Drop old turns when the context is full (on in chat).")
+    cache_salt: str | None = declare(None, str, "Share cached prompts only with requests that give the same text.")
 
     @property
     def width(self) -> int:

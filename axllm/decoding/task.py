@@ -82,7 +82,8 @@ class Sequence:
         ids = prompt.ids[start : start + count]
         first_token = max(0, start - len(prompt))
         ids += self.tokens[first_token : first_token + count - len(ids)]
-        return Segment(self.live_slot, ids + draft, prompt if prompt.spans else None)
+        has_own_keys = prompt.spans or start == 0  # the first key may be salted
+        return Segment(self.live_slot, ids + draft, prompt if has_own_keys else None)
 
     def fork(self, tokens: list[int]) -> "Sequence":
         """A sequence that goes on from this one, and shares its cache rows."""

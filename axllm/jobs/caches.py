@@ -132,12 +132,14 @@ def _why_stale(entry: Entry, tokenizer: Tokenizer, template: ChatTemplate, think
 
     if not entry.system:
         return None
-    matched = 0
+    matched, tokens = 0, entry.tokens.copy()
     for tools in (("", ""), ("a", "b")):
         with suppress(InputError):  # a template may refuse these tools
             ids = render(entry.system, tools[0])
+            if tokens[0] < 0:  # it has a salt
+                tokens[0] = ids[0]
             certain = min(common_prefix(ids, render(f"{entry.system}7", tools[1])), len(entry.tokens))
-            if (shared := common_prefix(ids, entry.tokens)) >= certain:
+            if (shared := common_prefix(ids, tokens)) >= certain:
                 return None
             matched = max(matched, shared)
     return (

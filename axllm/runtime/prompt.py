@@ -1,8 +1,9 @@
 """What a model reads before it replies: tokens, and spans whose embeddings come from elsewhere."""
 
+import hashlib
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -27,7 +28,7 @@ class Span:
 
 @dataclass(frozen=True)
 class Prompt:
-    """Caches compare keys. A token's key is its id, and the keys within a span are negative."""
+    """Caches compare keys. A token's key is its id. The keys within a span, and a salted key, are negative."""
 
     ids: list[int]
     keys: Array
@@ -48,6 +49,14 @@ class Prompt:
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    def salted(self, salt: str | None) -> "Prompt":
+        """One that shares no prefix with prompts of another salt. Caches compare from the start, so one key does it."""
+        if salt is None or not self.ids:
+            return self
+        keys = self.keys.copy()
+        keys[:1] = span_keys(salt_digest(salt) + keys[:1].tobytes(), 1)
+        return replace(self, keys=keys)
 
     def cut(self, length: int) -> "Prompt":
         """Its first tokens. The cut must not fall within a span."""
@@ -72,6 +81,11 @@ class Prompt:
             known = self.positions[:, start:stop]
             positions[:, : known.shape[1]] = known
         return positions
+
+
+def salt_digest(salt: str | None) -> bytes:
+    """A one-way hash, since what is made from it is stored in cache files."""
+    return b"" if salt is None else hashlib.sha256(salt.encode(errors="surrogatepass")).digest()
 
 
 def span_keys(digest: bytes, count: int) -> Array:

@@ -95,7 +95,7 @@ class Segment:
 
     slot: Slot
     ids: list[int]
-    prompt: Prompt | None = None  # what the slot begins with, if it has spans
+    prompt: Prompt | None = None  # what the slot begins with, if its keys may differ from its ids
     encoder_time: float = 0.0  # the seconds that its spans took to compute
     start: int = field(init=False)  # the place of the first new token in its sequence
 

@@ -120,8 +120,8 @@ HARMLESS = [
     Row("service_tier priority id_slot", "Requests are served in turn.", EVERY),
     Row("store storage_routing background_options", "No reply is stored."),
     Row(
-        "prompt_cache_key prompt_cache_retention prompt_cache_options cache_prompt n_cache_reuse cache_salt",
-        "Prefixes are always cached, and all clients share them.",
+        "prompt_cache_key prompt_cache_retention prompt_cache_options cache_prompt n_cache_reuse",
+        "Prefixes are always cached. Only `cache_salt` keeps clients from sharing them.",
     ),
     Row("prediction speculative draft_num_predict backend_sampling", "They only change the speed."),
     Row("kv_transfer_params ec_transfer_params vllm_xargs", "Only vLLM's own plug-ins read them."),

@@ -8,6 +8,7 @@ from functools import cache
 import numpy as np
 
 from axllm.backends.encoder import Encoder
+from axllm.runtime.prompt import salt_digest
 from axllm.tensors import BF16, Array
 from axllm.vision.geometry import Geometry
 from axllm.vision.tiles import Tile
@@ -20,14 +21,15 @@ class EncoderOutputs:
 
     def __init__(self, encoder: Encoder, geometry: Geometry) -> None:
         self._encoder, self._geometry = encoder, geometry
-        self._recent: OrderedDict[bytes, Array] = OrderedDict()  # by a tile's content, oldest first
+        self._recent: OrderedDict[bytes, Array] = OrderedDict()  # by salt and a tile's content, oldest first
         self._lock = threading.Lock()
 
-    def prepare(self, tile: Tile) -> Callable[[], Array]:
+    def prepare(self, tile: Tile, salt: str | None) -> Callable[[], Array]:
         """Decode now, in the caller's thread. The function gives (outputs, tokens, H), in the scheduler's."""
-        if (known := self._find(tile.content)) is not None:
+        content = salt_digest(salt) + tile.content
+        if (known := self._find(content)) is not None:
             return lambda: known
-        frames, content = tile.frames(), tile.content
+        frames = tile.frames()
         return cache(lambda: self._encode(content, frames))
 
     def forget(self) -> None:

@@ -92,13 +92,13 @@ class PictureReader:
         if length > layout.limit:
             raise PictureOverflowError(length, layout.limit, *counts, in_prefill=False)
 
-    def prompt(self, ids: list[int], tiles: Mapping[int, Tile]) -> Prompt:
+    def prompt(self, ids: list[int], tiles: Mapping[int, Tile], salt: str | None) -> Prompt:
         """This decodes the pictures that the encoder has not seen lately."""
         keys, spans, tokens = np.array(ids, np.int64), [], self._geometry.tokens
         for start, tile in tiles.items():
             digest = xxhash.xxh3_128_digest(self._identity + f" at {tile.time} ".encode() + tile.content)
             keys[start : start + tokens] = span_keys(digest, tokens)
-            spans.append(Span(start, start + tokens, self._outputs.prepare(tile), needs_prefill=self._uses_mrope))
+            spans.append(Span(start, start + tokens, self._outputs.prepare(tile, salt), needs_prefill=self._uses_mrope))
         positions = mrope_positions(len(ids), tiles, self._geometry.grid) if self._uses_mrope else None
         return Prompt(ids, keys, tuple(spans), positions=positions)
 
