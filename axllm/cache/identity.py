@@ -134,6 +134,6 @@ def _digest(files: Sequence[Path]) -> str:
     settled = all(stamp and abs(time.time_ns() - stamp.ctime_ns) > _TIMESTAMP_GRAIN for stamp in stamps)
     digest = xxhash.xxh3_128_hexdigest(b"".join(map(file_digest, files)))
     if settled:
-        with suppress(OSError), atomic_write(memo) as file:  # a read-only home only costs time
+        with suppress(OSError), atomic_write(memo, private=True) as file:  # a read-only home only costs time
             file.write(json.dumps([stamps, digest]).encode())
     return digest

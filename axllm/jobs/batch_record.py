@@ -70,7 +70,7 @@ def _change(name: str, earlier: Any) -> str:
 
 def write_record(output: Path, record: Record) -> None:
     try:
-        with atomic_write(_path(output)) as file:
+        with atomic_write(_path(output), private=True) as file:
             file.write(encode_json(record, indent=1))
     except OSError as error:
         log.warning("Cannot write %s: %s. Resuming will not notice other flags.", _path(output), error.strerror)

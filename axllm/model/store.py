@@ -124,7 +124,7 @@ def remember(folder: Path) -> None:
     """Note where a downloaded folder is, so that it is found from other directories."""
     note = _note_for(folder)
     if _origin(folder) and not os.path.exists(note):
-        with suppress(OSError), atomic_write(note) as file:  # a model still loads when home is read-only
+        with suppress(OSError), atomic_write(note, private=True) as file:  # a model loads when home is read-only too
             file.write(os.fsencode(folder))
 
 

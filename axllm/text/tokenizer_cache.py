@@ -74,7 +74,7 @@ def _read(path: Path) -> Loaded | None:
 def _pack_and_write(path: Path, loaded: Loaded) -> Loaded:
     """The file holds the vocabulary, a line of JSON with the other fields, and a checksum."""
     try:
-        with atomic_write(path) as file:  # first, since packing is not worth its time if it cannot be kept
+        with atomic_write(path, private=True) as file:  # first: packing is not worth its time if it cannot be kept
             loaded = loaded._replace(vocabulary=packing.pack(loaded.vocabulary))
             body = packing.to_bytes(loaded.vocabulary) + b"\n" + json.dumps(loaded[1:]).encode()
             file.write(body + xxhash.xxh3_64_digest(body))
