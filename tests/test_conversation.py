@@ -118,7 +118,7 @@ def test_every_call_has_a_result_however_the_turn_is_stopped(talking, how):
     else:
         assert stream.result().finish_reason == "cancelled"
     assert ["interrupted" in text for text in contents(talk, "tool")] == [False, how == "interrupt", True]
-    talk.send("Go", tools=None, max_tokens=1)
+    talk.send("Go", tools=[], max_tokens=1)
     assert roles(talk) == "user assistant tool tool tool user assistant"
 
 

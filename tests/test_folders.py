@@ -261,10 +261,17 @@ def test_mrope_and_numbered_tensor_names(chip, load, checkpoint, cold, tmp_path)
 
 def test_a_top_k_build_is_greedy_only(driver, load, checkpoint, compiled, tmp_path, caplog):
     llm = load(compile_model(checkpoint, tmp_path / "model", top_k=20))
-    assert "greedy" in caplog.text
+    assert "greedy" not in caplog.text
     options = {"max_tokens": 5, "speculate": False, "top_p": 1, "top_k": 1}
     assert llm.generate(IDS[:16], **options).token_ids == load(compiled).generate(IDS[:16], **options).token_ids
-    for given in ({"temperature": 0.5}, {"logprobs": True}, {"json_schema": {}}, {"n": 2}):
+    for given in (
+        {"temperature": 0.5},
+        {"top_k": 5},
+        {"top_p": 0.9},
+        {"logprobs": True},
+        {"json_schema": {}},
+        {"n": 2},
+    ):
         with pytest.raises(InputError, match="greedy only"):
             llm.generate(IDS, **given)
 

@@ -166,3 +166,10 @@ def test_the_cap_never_drops_a_client_that_waits_for_its_reply():
     for number in range(263):
         connections.add(Connection(number, waits_for_client=number >= 4))
     assert dropped == [4, 5, 6]
+
+
+def test_a_request_beats_the_servers_greedy_default(checkpoint):
+    body = {"prompt": "a", "max_tokens": 8, "temperature": 50, "n": 3, "seed": 0}
+    with serving(checkpoint, "--top-k", "1") as server:
+        answer = server.fetch("/v1/completions", body)
+    assert len({choice["text"] for choice in json.loads(answer.text)["choices"]}) == 3

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 
 from axllm.api.stream import Stream
 from axllm.api.task_stream import on_reply
+from axllm.decoding.option_checks import with_defaults
 from axllm.decoding.results import Reply
 from axllm.errors import InputError
 from axllm.inputs.pictures import Picture
@@ -112,7 +113,7 @@ class Conversation:
 
     def _prepare(self, turn: Turn, images: Images, given: dict[str, Any]) -> tuple[list[Message], int, dict[str, Any]]:
         """The turn's messages with their facts, its most tool rounds, and the options of its requests."""
-        facts, max_tool_rounds, options = split_options(self._options | given)
+        facts, max_tool_rounds, options = split_options(with_defaults(given, self._options))
         new = _check_turn(turn, images)
         questions = [at for at, message in enumerate(new) if message["role"] == "user"]
         if not questions and given.get("facts"):

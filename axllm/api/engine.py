@@ -98,8 +98,7 @@ class Engine:
                 f"The tokenizer {self.model.tokenizer} has {tokenizer.size} tokens, but the model has {rows}: "
                 "it is another model's. Point --tokenizer at this model's original checkpoint."
             )
-        if layout.head is OutputHead.BEST_TOKEN:
-            log.warning("This build was compiled with --post_topk, so its replies are always greedy.")
+        if layout.head is OutputHead.BEST_TOKEN:  # it can only be greedy, and refuses a request to sample
             self.defaults = {key: value for key, value in self.defaults.items() if key == "enable_thinking"}
             self.defaults["temperature"] = 0.0
         return Runner(stack, embeddings, min(rows, tokenizer.size), snapshot_bytes)

@@ -13,7 +13,6 @@ from axllm.api.prompts import PromptBuilder, Rendered
 from axllm.api.trimming import room_for_prompt, trim
 from axllm.backends.layout import OutputHead
 from axllm.decoding.grammar import Constraint, Grammars
-from axllm.decoding.greedy_defaults import greedy_defaults
 from axllm.decoding.option_checks import check_options
 from axllm.decoding.options import Options
 from axllm.decoding.request import Request
@@ -49,7 +48,6 @@ class RequestBuilder:
         self._runner, self._layout, self._limit = runner, runner.layout, runner.layout.limit
         self._defaults, self._adapters, self._format = defaults, adapters, reply_format
         self._warned_of_prefill_limit = False
-        self._warned_of_defaults: set[str] = set()
         self._last_strict_problem = ""
 
     @cached_property
@@ -94,20 +92,9 @@ class RequestBuilder:
                     "This build was compiled with --post_topk and gives no logits, so it is greedy only: "
                     "no sampling, penalties, logprobs, n or schemas."
                 )
-        self.warn_of_greedy_defaults(given, options)
         if given.get("enable_thinking") is False:  # some templates have no switch, and always open a thought
             options = replace(options, thinking_budget=0)
         return options
-
-    def warn_of_greedy_defaults(self, given: Mapping[str, Any], options: Options) -> None:
-        defaults = greedy_defaults(given, options)
-        if not self._warned_of_defaults.issuperset(defaults):
-            self._warned_of_defaults.update(defaults)
-            log.warning(
-                "Sampling has no effect: the default is %s, which leaves one token to choose from. "
-                "Set that too, for example temperature=0.7, top_k=40 and top_p=0.9.",
-                " and ".join(defaults),
-            )
 
     def check(self, given: Mapping[str, Any]) -> None:
         """For options that many requests will share: a bad adapter or schema fails now, and not in each."""

@@ -17,6 +17,7 @@ from axllm.cli.read_ahead import ReadAhead
 from axllm.cli.replies import show_reply, status_line
 from axllm.cli.saved_chats import load_chat, save_chat
 from axllm.cli.terminal import note, progress_bar, say
+from axllm.decoding.option_checks import with_defaults
 from axllm.decoding.options import OPTION_NAMES
 from axllm.errors import AxllmError, CacheError, InputError
 from axllm.files import parse_json, stdin_lines, user_path
@@ -222,7 +223,7 @@ class Repl:
             value = text if name in ("stop", "adapter") and type(value) in (int, float) else value
             self._engine.requests.check(self._options | {name: value})
             self._options[name] = _DEFAULTS.get(name) if value is None else value
-        shown = self._engine.defaults | {key: x for key, x in self._options.items() if x is not None}
+        shown = {key: x for key, x in with_defaults(self._options, self._engine.defaults).items() if x is not None}
         note(
             ", ".join(
                 f"{key}={json.dumps(shown[key], ensure_ascii=False):.60}" for key in sorted(shown.keys() & OPTION_NAMES)

@@ -3,7 +3,7 @@
 import difflib
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -14,19 +14,55 @@ from axllm.text.messages import Tool, check_tools, is_list, plain_json
 from axllm.text.schema_limits import MAX_TOOLS, SchemaBudget, check_length, naming_tool
 
 _BIAS = Parameter(float, None, -math.inf, 1e9)
+# The values that leave one token to choose from, or as good as one. Qwen2-VL comes with top_p 0.001.
+_IS_GREEDY: dict[str, Callable[[float], bool]] = {
+    "temperature": lambda value: value <= 0.01,
+    "top_k": lambda value: value == 1,
+    "top_p": lambda value: value <= 0.01,
+    "min_p": lambda value: value >= 0.99,
+}
+
+
+def with_defaults(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """A caller's options over those of a model, a conversation or a command's flags. None means the default.
+
+    A default that would undo what the caller asks for is left out.
+    """
+    asked = {name: value for name, value in given.items() if value is not None}
+    kept = {name: value for name, value in defaults.items() if value is not None}
+    if _asks_to_sample(asked):
+        kept.pop("beam_width", None)
+    asks_for_choices = _number(asked, "n", 1) > 1 or _number(asked, "best_of", 1) > 1
+    if _asks_to_sample(asked) or asks_for_choices:
+        for name, is_greedy in _IS_GREEDY.items():
+            if name in kept and is_greedy(kept[name]):
+                del kept[name]
+    if _number(kept, "min_tokens", 0) > _number(asked, "max_tokens", math.inf):
+        kept["min_tokens"] = asked["max_tokens"]
+    return {**given, **kept, **asked}  # a misspelt name stays even with None, so that it is refused
+
+
+def _asks_to_sample(options: Mapping[str, Any]) -> bool:
+    """Clients send top_p=1 and top_k=0, which narrow nothing, and mean nothing by it."""
+    temperature, top_k = _number(options, "temperature", None), _number(options, "top_k", 0)
+    if temperature == 0 or top_k == 1:
+        return False
+    return bool(temperature) or top_k > 1 or _number(options, "top_p", 1) < 1 or _number(options, "min_p", 0) > 0
+
+
+def _number(options: Mapping[str, Any], name: str, otherwise: float | None) -> Any:
+    return _check(name, options[name]) if name in options else otherwise
 
 
 def check_options(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Options:
-    """None means the default. Asking for top-k, top-p or min-p turns a greedy default into sampling."""
+    """Raises for an unknown option, a bad value, or options that contradict each other."""
     if unknown := [name for name in given if name not in OPTION_NAMES]:
         name = unknown[0]
         close = difflib.get_close_matches(str(name), OPTION_NAMES, 1)
         raise InputError(f"Unknown option {name!r:.60}." + (f" Did you mean '{close[0]}'?" if close else ""))
-    given = {name: value for name, value in given.items() if value is not None}
-    options = Options(**{name: _check(name, value) for name, value in {**defaults, **given}.items()})
-    if options.filters.intersection(given) and "temperature" not in given and not options.temperature:
-        options = replace(options, temperature=1.0)
-    if options.constrained and "enable_thinking" not in given:
+    values = with_defaults(given, defaults)
+    options = Options(**{name: _check(name, value) for name, value in values.items() if value is not None})
+    if options.constrained and given.get("enable_thinking") is None:
         options = replace(options, enable_thinking=False)  # else the template invites a thought before the JSON
     if options.max_tokens and options.min_tokens > options.max_tokens:
         raise InputError(f"min_tokens ({options.min_tokens}) is more than max_tokens ({options.max_tokens}).")

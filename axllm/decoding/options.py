@@ -49,7 +49,7 @@ class Options:
     speculate: bool = declare(True, bool, "Draft from the context where that pays (on).")
     # False is the base model, and None the model's default.
     adapter: str | bool | None = declare(None, str, "A LoRA adapter's name or folder.")
-    trim: bool = declare(False, bool, "Drop old turns when the context is full (on in chat).")
+    trim: bool = declare(False, bool, "Leave out old turns when the context is full (on in chat).")
     cache_salt: str | None = declare(None, str, "Share cached prompts only with requests that give the same text.")
 
     @property
@@ -61,12 +61,6 @@ class Options:
     def is_random(self) -> bool:
         """Whether tokens are drawn by chance."""
         return self.temperature >= _GREEDY_BELOW and self.top_k != 1 and not self.beam_width
-
-    @property
-    def filters(self) -> set[str]:
-        """The names of those that narrow the choice. Clients send top_p=1 and the like, and mean nothing by it."""
-        narrows = {"top_k": self.top_k > 1, "top_p": self.top_p < 1, "min_p": self.min_p > 0}
-        return {name for name in narrows if narrows[name]}
 
     @property
     def may_call_tools(self) -> bool:

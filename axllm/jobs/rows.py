@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from axllm.api.llm import LLM
 from axllm.api.loaded import engine_of
 from axllm.api.stream import Stream
+from axllm.decoding.option_checks import with_defaults
 from axllm.decoding.options import OPTION_NAMES
 from axllm.errors import InputError
 from axllm.inputs.pictures import Picture
@@ -68,7 +69,7 @@ class Row:
             raise InputError("A row needs either 'messages' or 'prompt'.")
         if not isinstance(self.fields.get("options") or {}, dict):
             raise InputError("A row's 'options' must be an object.")
-        options = {**defaults, **self.options}
+        options = with_defaults(self.options, defaults)
         if unknown := self.options.keys() & {"stream", "progress", "cancel", "prompt", "messages", "self"}:
             raise InputError(f"Unknown option '{unknown.pop()}'.")
         pictures = [*pictures, *self._pictures()] if takes_pictures(llm) else pictures

@@ -17,6 +17,7 @@ from axllm.api.llm import LLM
 from axllm.api.loaded import engine_of
 from axllm.api.stream import Stream
 from axllm.api.task_stream import count_wait
+from axllm.decoding.option_checks import with_defaults
 from axllm.decoding.options import Options
 from axllm.errors import AxllmError
 from axllm.inputs.pictures import Picture
@@ -96,7 +97,7 @@ class Service:
         async with AsyncExitStack() as held:
             held.enter_context(self.traffic.place())
             llm = await held.enter_async_context(self.models.use(served, LLM))
-            stream = await self._prepare_in_turn(request, llm, ask, self._defaults | given, arrived)
+            stream = await self._prepare_in_turn(request, llm, ask, with_defaults(given, self._defaults), arrived)
             held.enter_context(self.traffic.stopped_by(stream.cancel))
             return Answer(stream, ask.streaming, make_writer(name), self.traffic, held.pop_all())
 
@@ -119,7 +120,6 @@ class Service:
     def _prepare(self, llm: LLM, ask: Ask, given: Json) -> Stream:
         engine, messages = engine_of(llm), self._messages(ask)
         options = engine.requests.options(given)
-        engine.requests.warn_of_greedy_defaults(ask.options, options)  # those among the server's flags
         refuse_what_matters(ask.body, ask.api, Situation(engine, options, messages, ask.prompt))
         given = given | _limit_logprobs(options, llm.max_context)
         return llm.chat(messages, stream=True, **given) if messages else llm.generate(ask.prompt, stream=True, **given)
