@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from axllm.vision.tiles import Tile
 
 _MOST_MEASURED, _BYTES_PER_TOKEN = 1 << 16, 3  # in a chat with more characters, the messages' sizes are estimated
 _LAST_WORD = re.compile(r"\s?\S{0,12}\s{0,12}\Z")  # bounded, as Chinese has no spaces
+_GOES_ON = "TheReplyGoesOnHere"  # shows where the template begins to close a turn
 _LEAST_OPENING = 16  # tokens; a shorter one is read again sooner than its snapshot is taken
 
 
@@ -46,7 +48,7 @@ class PromptBuilder:
         encode = self._encode if any_length else self._encode_unless_oversized
         parts = _picture_parts(messages)
         marks = self._pictures().marks if parts else {}
-        text = self.template.render(messages, options.tools, options.enable_thinking, marks=marks)
+        text = self._text(messages, options, marks)
         if not parts:
             return Rendered(text, encode(text))
         reader = self._pictures()
@@ -54,6 +56,16 @@ class PromptBuilder:
         ids, placed = reader.place(encode(text), tiles)
         reader.check_fits(len(ids), placed, sum(len(pictures_of(message)) for message in messages))
         return Rendered(text, ids, placed)
+
+    def _text(self, messages: list[Message], options: Options, marks: Mapping[str, str]) -> str:
+        render = partial(self.template.render, tools=options.tools, thinking=options.enable_thinking, marks=marks)
+        if not is_continued(messages, options):
+            return render(messages)
+        if options.constrained:
+            raise InputError("The assistant's last message cannot be continued under a schema or a required call.")
+        *earlier, last = messages
+        text = render([*earlier, last | {"content": last["content"] + _GOES_ON}], open_reply=False)
+        return text.rpartition(_GOES_ON)[0]
 
     def prompt(self, chat: Rendered, salt: str | None) -> Prompt:
         prompt = self._pictures().prompt(chat.ids, chat.tiles, salt) if chat.tiles else Prompt.from_ids(chat.ids)
@@ -161,6 +173,13 @@ class PromptBuilder:
         if ids and not 0 <= min(ids) <= max(ids) < rows:
             raise InputError(f"The prompt has a token id outside the model's vocabulary of {rows}.")
         return ids
+
+
+def is_continued(messages: list[Message], options: Options) -> bool:
+    """Whether the reply goes on with the last message. One that ends in tool calls is complete."""
+    if not (options.continue_final_message and messages):
+        return False
+    return messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
 
 
 def _last(items: Any, count: int | None) -> Any:

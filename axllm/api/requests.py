@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from axllm.api.prompts import PromptBuilder, Rendered
-from axllm.api.trimming import room_for_prompt, trim
+from axllm.api.prompts import PromptBuilder, Rendered, is_continued
+from axllm.api.trimming import room_for_prompt, trim, without_oldest
 from axllm.backends.layout import OutputHead
 from axllm.decoding.grammar import Constraint, Grammars
 from axllm.decoding.option_checks import check_options
@@ -21,7 +21,7 @@ from axllm.model.adapters import Adapter, open_adapter
 from axllm.model.description import Model
 from axllm.runtime.prompt import Prompt
 from axllm.runtime.runner import Runner
-from axllm.text.messages import Message, check_messages, count_instructions, with_system
+from axllm.text.messages import Message, check_messages, with_system
 from axllm.text.reply_formats import REPLY_FORMATS, ReplyFormat
 from axllm.text.tokenizer import Tokenizer
 
@@ -118,7 +118,8 @@ class RequestBuilder:
         if self._runner.states.in_use:
             prompt = replace(prompt, checkpoints=self.prompts.checkpoints(checked, options, chat))
         request = self._request(prompt, options, in_thought=chat.text.rstrip().endswith(self._format.think))
-        request.chat, request.dropped_messages = True, dropped
+        request.chat = not is_continued(checked, options)  # in mid-turn, a leading space is content
+        request.dropped_messages = dropped
         self.warn_past_prefill_limit(len(prompt))
         return request
 
@@ -126,8 +127,7 @@ class RequestBuilder:
         """`chat` without what may still change: the last word, and the template's tail. None if nothing is left."""
         checked = self.with_system(check_messages(messages))
         chat, dropped = self._fit(checked, options)
-        first = count_instructions(checked)
-        kept = checked[:first] + checked[first + dropped :]
+        kept = without_oldest(checked, dropped)
         if not (length := self.prompts.settled_length(kept, options, chat)):
             return None
         prompt = self.prompts.prompt(chat, options.cache_salt).cut(length)

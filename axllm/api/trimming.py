@@ -15,22 +15,30 @@ def room_for_prompt(limit: int, options: Options) -> int:
     return limit - min(options.max_tokens or limit, limit // 4)
 
 
+def without_oldest(messages: list[Message], count: int) -> list[Message]:
+    """System messages always stay, wherever they stand, and do not count."""
+    others = [at for at, message in enumerate(messages) if message["role"] != "system"]
+    dropped = set(others[:count])
+    return [message for at, message in enumerate(messages) if at not in dropped]
+
+
 def trim(prompts: PromptBuilder, messages: list[Message], options: Options) -> tuple[Rendered, int]:
     """The chat that fits, and how many messages were dropped."""
-    room, first = room_for_prompt(prompts.limit, options), count_instructions(messages)
+    room = room_for_prompt(prompts.limit, options)
 
-    def from_turn(cut: int) -> Rendered:
-        return prompts.render(messages[:first] + messages[cut:], options)
+    def from_turn(cut: int) -> tuple[Rendered, int]:
+        dropped = sum(message["role"] != "system" for message in messages[:cut])
+        return prompts.render(without_oldest(messages, dropped), options), dropped
 
     for cut in _cuts(prompts, messages, options, room):
         with suppress(ContextOverflowError):
-            if len((chat := from_turn(cut)).ids) <= room:
-                return chat, cut - first
-    last_question = _turns(messages)[-1]
-    chat = from_turn(last_question)
+            chat, dropped = from_turn(cut)
+            if len(chat.ids) <= room:
+                return chat, dropped
+    chat, dropped = from_turn(_turns(messages)[-1])
     if len(chat.ids) > prompts.limit:
         raise ContextOverflowError(len(chat.ids), prompts.limit)
-    return chat, last_question - first
+    return chat, dropped
 
 
 def _turns(messages: list[Message]) -> list[int]:

@@ -49,6 +49,7 @@ class Options:
     speculate: bool = declare(True, bool, "Draft from the context where that pays (on).")
     # False is the base model, and None the model's default.
     adapter: str | bool | None = declare(None, str, "A LoRA adapter's name or folder.")
+    continue_final_message: bool = declare(False, bool, None)
     trim: bool = declare(False, bool, "Leave out old turns when the context is full (on in chat).")
     cache_salt: str | None = declare(None, str, "Share cached prompts only with requests that give the same text.")
 
