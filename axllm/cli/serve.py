@@ -12,7 +12,7 @@ from axllm.errors import InputError, import_extra
 
 @click.command()
 @click.argument("names", metavar="MODEL...", type=flags.MODEL, nargs=-1, required=True)
-@click.option("--host", default="127.0.0.1", show_default=True)
+@click.option("--host", default="127.0.0.1", show_default=True, help="0.0.0.0 lets the whole network in.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True)
 @click.option("--api-key", help="Require this bearer token. Also AXLLM_API_KEY.")
 @click.option("--allow-host", multiple=True, metavar="NAME", help="Answer to this host name. Can be repeated.")
@@ -29,7 +29,7 @@ def serve(names: tuple[str, ...], host: str, port: int, max_queue: int, lora: tu
     import logging
 
     from axllm.cli import terminal
-    from axllm.server.access import Access, is_loopback
+    from axllm.server.access import Access
     from axllm.server.app import create_app
     from axllm.server.models import Models
     from axllm.server.run import listen, serve_forever
@@ -40,9 +40,8 @@ def serve(names: tuple[str, ...], host: str, port: int, max_queue: int, lora: tu
     given["adapters"] = dict(item.split("=", 1) for item in lora) or None
     system, options, pictures = flags.system_prompt(given), flags.options(given), flags.pictures(given)
     with listen(host, port) as socket, flags.open_log(given, always=True):
-        address, port = socket.getsockname()[:2]
-        on_loopback = is_loopback(address)
-        access = Access(host, given["allow_host"], given["allow_origin"], private=on_loopback and not api_key)
+        port = socket.getsockname()[1]
+        access = Access(host, given["allow_host"], given["allow_origin"], has_key=bool(api_key))
 
         def announce() -> None:
             log = logging.getLogger(__name__)
@@ -51,8 +50,6 @@ def serve(names: tuple[str, ...], host: str, port: int, max_queue: int, lora: tu
             log.info("%s", line)
             if given["log_file"]:
                 terminal.note(line)
-            if not (on_loopback or api_key):
-                log.warning("There is no API key, so anybody who can reach this port may use the server.")
 
         with closing(Models(names, flags.settings(given))) as models:
             app = create_app(models, options, system, api_key, max_queue, pictures)

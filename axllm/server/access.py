@@ -1,11 +1,12 @@
 """Which hosts and web pages may use the server.
 
-Any page in a browser can send requests to loopback. It then names itself in `Origin`, or, if it has pointed its own
-domain at 127.0.0.1, in `Host`. A server without a key has only these two headers to keep it out.
+Any page in a browser can send requests to loopback and the local network. It then names itself in `Origin`, or, if it
+has pointed its own domain at our address, in `Host`. A server without a key has only these two headers to keep it out.
 """
 
 import ipaddress
 import re
+import socket
 from collections.abc import Sequence
 
 from starlette.datastructures import Headers
@@ -19,13 +20,22 @@ from axllm.server.errors import ApiError, error_response
 ANY = "*"
 _HOST = re.compile(r"(?P<name>[\w.-]+|\[[0-9a-f:.]+\])(:\d+)?")
 _ORIGIN = re.compile(rf"[a-z][a-z0-9+.-]*://(?P<host>{_HOST.pattern})")
+_LOCAL_DOMAINS = ("local", "lan", "home.arpa", "internal", "localdomain")  # nobody can register a name in them
 
 
-def is_loopback(name: str) -> bool:
+def _is_address(name: str) -> bool:
     try:
-        return ipaddress.ip_address(name.strip("[]")).is_loopback
+        ipaddress.ip_address(name.strip("[]"))
     except ValueError:
-        return name == "localhost" or name.endswith(".localhost")
+        return False
+    return True
+
+
+def _own_names() -> set[str]:
+    """What this machine is called on itself, on its network, and in its containers."""
+    full = socket.gethostname().lower()
+    short = full.partition(".")[0]
+    return {"localhost", "host.docker.internal", full, short, *(f"{short}.{domain}" for domain in _LOCAL_DOMAINS)}
 
 
 def _host_name(host: str) -> str | None:
@@ -48,14 +58,13 @@ def _checked_origin(given: str) -> str:
 
 
 class Access:
-    """A `private` server, one on loopback without a key, checks both headers. Others check those that have a list."""
+    """A server without a key checks both headers. One with a key checks those that have a list."""
 
-    def __init__(self, own_host: str, hosts: Sequence[str], origins: Sequence[str], private: bool) -> None:
-        # Clients take 0.0.0.0 to mean this machine, and no domain can have that name.
-        self._hosts = {own_host.lower(), "0.0.0.0", *map(_checked_host, hosts)}
+    def __init__(self, own_host: str, hosts: Sequence[str], origins: Sequence[str], has_key: bool) -> None:
+        self._hosts = {own_host.lower(), *_own_names(), *map(_checked_host, hosts)}
         self._origins = set(map(_checked_origin, origins))
-        self._checks_host = (private or bool(hosts)) and ANY not in self._hosts
-        self._checks_origin = (private or bool(origins)) and ANY not in self._origins
+        self._checks_host = (not has_key or bool(hosts)) and ANY not in self._hosts
+        self._checks_origin = (not has_key or bool(origins)) and ANY not in self._origins
 
     def protect(self, app: ASGIApp) -> ASGIApp:
         if self._origins:
@@ -82,7 +91,7 @@ class Access:
 
     def _allows_host(self, host: str) -> bool:
         name = _host_name(host)
-        return name is not None and (name in self._hosts or is_loopback(name))
+        return name is not None and (name in self._hosts or _is_address(name) or name.endswith(".localhost"))
 
     def _allows_origin(self, origin: str, host: str) -> bool:
         match = _ORIGIN.fullmatch(origin)
