@@ -157,7 +157,11 @@ def test_some_fields_are_refused_only_where_they_would_change_the_answer(sim, lo
         refuse_what_matters(fields | {"truncate_prompt_tokens": length}, Api.CHAT, plain)
     with pytest.raises(ApiError, match="the prompt is longer"):
         refuse_what_matters({"truncate_prompt_tokens": 2}, Api.COMPLETIONS, plain)
-    fields |= {"top_n_sigma": 0.5, "samplers": ["temperature", "top_k", "top_p", "min_p"]}
+    fields |= {
+        "add_generation_prompt": False,
+        "top_n_sigma": 0.5,
+        "samplers": ["temperature", "top_k", "top_p", "min_p"],
+    }
     for name, value in fields.items():
         for body in ({name: value}, {"options": {name: value}}):
             with pytest.raises(ApiError, match=f"'{name}' is not supported if"):
@@ -169,7 +173,6 @@ def test_some_fields_are_refused_only_where_they_would_change_the_answer(sim, lo
     [
         (Api.CHAT, {"web_search_options": {}}, "web_search_options"),
         (Api.CHAT, {"modalities": ["text", "audio"]}, "modalities"),
-        (Api.CHAT, {"add_generation_prompt": False}, "add_generation_prompt"),
         (Api.CHAT, {"structured_outputs": {"regex": "a+"}}, "structured_outputs.regex"),
         (Api.CHAT, {"instructions": "Be brief."}, "instructions"),
         (Api.OLLAMA_CHAT, {"prompt": "Hello"}, "prompt"),

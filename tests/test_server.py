@@ -36,7 +36,7 @@ class Server:
         self.client = openai.OpenAI(base_url=f"http://127.0.0.1:{self.port}/v1", api_key="key", max_retries=0)
 
     def chat(self, text="Hello", **given):
-        return self.client.chat.completions.create(**{"model": "any", "messages": user(text), "max_tokens": 4} | given)
+        return self.client.chat.completions.create(**{"model": "", "messages": user(text), "max_tokens": 4} | given)
 
     def send(self, body=None, path="/v1/chat/completions", key="key"):
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
@@ -133,10 +133,10 @@ def test_schemas_logprobs_and_completions(server, cold):
         assert choice.message.content in ('{"state": "on"}', '{"state": "off"}')
         assert bytes(byte for item in choice.logprobs.content for byte in item.bytes).decode() == choice.message.content
         assert len(choice.logprobs.content[0].top_logprobs) == 2
-    (choice,) = server.client.completions.create(model="any", prompt=[1, 2, 3], max_tokens=1, logprobs=1).choices
+    (choice,) = server.client.completions.create(model="tiny", prompt=[1, 2, 3], max_tokens=1, logprobs=1).choices
     assert_close(choice.logprobs.token_logprobs, [log_softmax(cold([1, 2, 3])).max()])
     chunks = server.client.completions.create(
-        model="any", prompt="Hello", max_tokens=3, logit_bias={120: 100}, stream=True
+        model="tiny", prompt="Hello", max_tokens=3, logit_bias={120: 100}, stream=True
     )
     assert [chunk.choices[0].text for chunk in chunks] == ["x", "x", "x", ""]
 

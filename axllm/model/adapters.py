@@ -131,4 +131,5 @@ def open_adapter(name: str, declared: Mapping[str, list[Path] | Path], layers: i
     if len(packed) == layers:
         return PackedAdapter(packed)
     known = f" The named ones are: {', '.join(declared)}." if declared and name not in declared else ""
-    raise InputError(f"No adapter '{name}': {source} holds neither PEFT's files nor a packed .bin per layer.{known}")
+    error = ModelError if name in declared else InputError  # a request that names a declared one is not at fault
+    raise error(f"No adapter '{name}': {source} holds neither PEFT's files nor a packed .bin per layer.{known}")

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from axllm.api.engine import Engine
+from axllm.api.prompts import is_continued
 from axllm.decoding.options import Options
 from axllm.text.messages import Message, pictures_of
 from axllm.text.template_probe import can_think
@@ -61,4 +62,7 @@ OTHER_VARIABLES = Condition("it sets a variable of the model's template other th
 THINKS = Condition("the model can think", _can_think)
 ADDS_TOKENS = Condition("the model's tokenizer has tokens to add", _adds_tokens)
 TOOLS = Condition("the request has tools", lambda value, situation: situation.options.may_call_tools)
+NEW_TURN = Condition(
+    "the reply is a new turn", lambda value, situation: not is_continued(situation.messages, situation.options)
+)
 PICTURES = Condition("the request has pictures", lambda value, situation: any(map(pictures_of, situation.messages)))

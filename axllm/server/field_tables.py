@@ -1,6 +1,6 @@
 """Every request field that OpenAI, vLLM, llama.cpp and Ollama document, and what this server does with it.
 
-docs/fields.md shows these tables. A field that is in none of them is ignored, and so is a null.
+docs/fields.md shows these tables. A null is ignored. So is a field that is in none of them, unless it misspells one.
 """
 
 from dataclasses import dataclass
@@ -51,7 +51,7 @@ HONOURED = [
     Row("prompt", "One prompt.", Api.COMPLETIONS | Api.OLLAMA_GENERATE | Api.OLLAMA_EMBED),
     Row("input", "The chat, or the texts to embed.", Api.RESPONSES | _VECTORS),
     Row("instructions", "The system prompt.", Api.RESPONSES),
-    Row("system", "The system prompt, unless the chat begins with its own.", _TEMPLATED),
+    Row("system", "A system message in front of the chat.", _TEMPLATED),
     Row("images raw", "Pictures, and no chat template.", Api.OLLAMA_GENERATE),
     Row(
         "keep_alive",
@@ -64,11 +64,11 @@ HONOURED = [
     Row("options", "Any of the fields below."),
     Row(
         "max_tokens num_predict n_predict max_output_tokens max_completion_tokens",
-        "The reply's length. -1 and -2 leave it to the server.",
-        convert=to.option("max_tokens", unset=(-1, -2)),
+        "The reply's length. -1 and -2 leave it to the server, and so does 0 as `num_predict`.",
+        convert=to.max_tokens,
     ),
     Row("seed", "-1 is no seed.", convert=to.option("seed", unset=(-1,))),
-    Row("stop", "Text that ends the reply.", convert=to.option("stop", unset=("",))),
+    Row("stop", "Text that ends the reply.", convert=to.stop),
     Row("logit_bias", "An object of token ids.", convert=to.option("logit_bias", unset=([],))),
     Row("n n_cmpl", "The number of choices.", _CHOICES, to.option("n")),
     Row("repeat_penalty", "Sets `repetition_penalty`.", convert=to.option("repetition_penalty")),
@@ -89,8 +89,8 @@ HONOURED = [
         convert=to.option("thinking_budget", unset=(-1,)),
     ),
     Row("include", "Can ask for `message.output_text.logprobs`. The rest is harmless.", Api.RESPONSES, to.include),
-    Row("truncation", "`auto` sets `trim`.", Api.RESPONSES, to.truncation),
-    Row("truncate", "Sets `trim`. On /api/chat it is true unless given.", _OLLAMA, to.option("trim")),
+    Row("truncation", "`auto` trims a chat that does not fit.", Api.RESPONSES, to.truncation),
+    Row("truncate", "Trims what does not fit. On /api/chat it is true unless given.", _OLLAMA, to.option("trim")),
     Row(
         " ".join(name for name in OPTIONS if name not in _TRANSLATED),
         "The library's option of that name.",
@@ -139,8 +139,8 @@ HARMLESS = [
     ),
     Row(
         "mirostat_tau mirostat_eta dynatemp_exponent xtc_threshold dry_base dry_allowed_length dry_penalty_last_n "
-        "dry_sequence_breakers adaptive_decay grammar_lazy grammar_triggers preserved_tokens guided_decoding_backend "
-        "guided_whitespace_pattern truncation_side routed_experts_prompt_start",
+        "dry_sequence_breakers adaptive_decay guided_decoding_backend "
+        "truncation_side routed_experts_prompt_start",
         "Settings of something that is refused.",
     ),
     Row(
@@ -171,6 +171,8 @@ REFUSED = [
     Row("context messages", "Send the conversation to /api/chat.", Api.OLLAMA_GENERATE),
     Row("prompt", "Send the chat in `messages`, or the prompt to /api/generate.", Api.OLLAMA_CHAT),
     Row("messages", "Send the chat in `input`.", Api.RESPONSES),
+    Row("prompt input", "Send the chat in `messages`.", Api.CHAT),
+    Row("messages input", "Send the text in `prompt`.", Api.COMPLETIONS),
     Row("system", "This route has no chat. Put the text in the prompt.", Api.COMPLETIONS),
     Row("instructions", "Send them as the system prompt.", TEXT & ~Api.RESPONSES),
     Row("raw", "Send the prompt to /v1/completions.", _TEMPLATED & ~Api.OLLAMA_GENERATE),
@@ -189,12 +191,12 @@ REFUSED = [
     Row("images", "Pictures belong in a message.", TEXT & ~Api.OLLAMA_GENERATE),
     Row("mm_processor_kwargs media_io_kwargs", "The build fixes how they are read.", only_if=when.PICTURES),
     Row(
-        "template documents continue_final_message suffix n_indent prompt_embeds",
+        "template documents suffix n_indent prompt_embeds",
         "The prompt is the model's own template, or the text as it is given.",
     ),
     Row("chat_template", "The model's own is always used.", _TEMPLATED),
     Row("chat_template_kwargs", "Leave the others out.", _TEMPLATED, only_if=when.OTHER_VARIABLES),
-    Row("add_generation_prompt", "The template always opens the assistant's turn.", _TEMPLATED, neutral=(True,)),
+    Row("add_generation_prompt", "Use `continue_final_message`.", _TEMPLATED, neutral=(True,), only_if=when.NEW_TURN),
     Row("add_special_tokens", "The template adds them.", Api.CHAT | Api.RESPONSES, only_if=when.ADDS_TOKENS),
     Row("add_special_tokens", _SEND_IDS, Api.COMPLETIONS, neutral=(True,), only_if=when.ADDS_TOKENS),
     Row("add_special_tokens", _SEND_IDS, Api.EMBEDDINGS, neutral=(True,)),
@@ -205,6 +207,11 @@ REFUSED = [
         "structured_outputs.choice structured_outputs.grammar structured_outputs.json_object "
         "structured_outputs.structural_tag",
         "Use a JSON schema in `response_format`.",
+    ),
+    Row(
+        "guided_whitespace_pattern structured_outputs.whitespace_pattern "
+        "structured_outputs.disable_additional_properties grammar_lazy grammar_triggers",
+        "The schema alone shapes the answer.",
     ),
     Row("stop_token_ids include_stop_str_in_output", "Use `stop`, whose text is left out of the reply."),
     Row("bad_words allowed_token_ids", "Use `logit_bias`."),
@@ -218,6 +225,7 @@ REFUSED = [
     Row("min_keep", "At least one token is always kept.", neutral=(0, 1)),
     Row("samplers", "Their order is fixed.", only_if=when.OTHER_ORDER),
     Row("skip_special_tokens", "Special tokens are never in the text.", neutral=(True,)),
+    Row("preserved_tokens", "Special tokens are never in the text."),
     Row("parse_tool_calls", "Calls come in a field of their own.", neutral=(True,), only_if=when.TOOLS),
     Row("include_reasoning", _OWN_FIELD, Api.RESPONSES | _OLLAMA, neutral=(True,), only_if=when.THINKS),
     Row("reasoning_format", _OWN_FIELD, _TEMPLATED, neutral=("auto", "deepseek"), only_if=when.THINKS),
@@ -227,7 +235,9 @@ REFUSED = [
         "return_prompt_text response_fields enable_response_messages _debug_render_only",
         "The answer has no such part.",
     ),
-    Row("messages", "Send the texts in `input`.", Api.EMBEDDINGS),
+    Row("messages", "Send the texts in `input`.", _VECTORS),
+    Row("image images", "Only text is embedded.", _VECTORS),
+    Row("adapter task_id lora", "Adapters do not apply to vectors.", _VECTORS),
     Row("normalize use_activation", "Vectors always have length 1.", Api.EMBEDDINGS, neutral=(True,)),
     Row("embd_normalize", "Vectors always have length 1.", Api.EMBEDDINGS, neutral=(2,)),
     Row("embed_dtype", "Vectors are little-endian float32.", Api.EMBEDDINGS, neutral=("float32",)),

@@ -33,6 +33,17 @@ def option(target: str, unset: tuple[Any, ...] = ()) -> Convert:
     return lambda name, value: {} if value in unset else {target: value}
 
 
+def max_tokens(name: str, value: Any) -> Json:
+    return {} if value in (-1, -2) or (name, value) == ("num_predict", 0) else {"max_tokens": value}
+
+
+def stop(name: str, value: Any) -> Json:
+    """Forms send an empty string for a box that nobody has filled in."""
+    if isinstance(value, list):
+        return {name: [text for text in value if text != ""]}
+    return {} if value == "" else {name: value}
+
+
 def penalty_window(name: str, value: Any) -> Json:
     if value == 0:
         return {"repetition_penalty": 1.0}

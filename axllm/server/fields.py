@@ -4,14 +4,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from axllm.server.field_conditions import Situation
-from axllm.server.field_tables import EMPTY, HONOURED, REFUSED, TEXT, Api, Row
+from axllm.server.field_tables import EMPTY, HARMLESS, HONOURED, REFUSED, TEXT, Api, Row
 from axllm.server.field_values import as_object
 from axllm.server.protocol import Json, unsupported
 
 
 def read_options(body: Any, api: Api) -> Json:
     """The library's options that a body asks for. A field that can never be honoured raises a 400."""
-    as_object("The body", body)
+    _refuse_misspellings(as_object("The body", body), api)
+    if api & TEXT:
+        _refuse_misspellings(as_object("options", body.get("options") or {}), api)
     for row, name, value in _given(REFUSED, body, api):
         if not row.only_if and value not in row.neutral:
             raise unsupported(name, f"'{name}' is not supported. {row.note}")
@@ -29,6 +31,20 @@ def refuse_what_matters(body: Json, api: Api, situation: Situation) -> None:
     for row, name, value in _given(REFUSED, body, api):
         if row.only_if and value not in row.neutral and row.only_if.holds(value, situation):
             raise unsupported(name, f"'{name}' is not supported if {row.only_if.words}. {row.note}")
+
+
+def _refuse_misspellings(fields: Json, api: Api) -> None:
+    """Clients send fields of their own, which are ignored. But `maxTokens` and `max_token` are meant for us."""
+    known = {name.partition(".")[0] for row in HONOURED + HARMLESS + REFUSED for name in row.names.split()}
+    honoured = {_stem(name): name for row in HONOURED if api in row.apis for name in row.names.split()}
+    for name in fields.keys() - known:
+        meant = honoured.get(_stem(name))
+        if meant and meant not in fields and fields[name] is not None:
+            raise unsupported(meant, f"There is no field {name!r:.40}. Did you mean '{meant}'?")
+
+
+def _stem(name: str) -> str:
+    return name.lower().replace("_", "").replace("-", "").replace(" ", "").removesuffix("s")
 
 
 def _given(rows: list[Row], body: Json, api: Api) -> Iterator[tuple[Row, str, Any]]:

@@ -57,17 +57,21 @@ class Models:
 
     def find(self, name: str | None, embedding: bool = False) -> Served:
         """A name is only ever compared, so a client cannot name a path. Without one, the first model of its kind."""
-        if len(self._served) == 1 or not name:
+        if not (name := self.listed_name(name)):
             return next((served for served in self._served if served.is_embedding == embedding), self._served[0])
-        for wanted in (name, name.removesuffix(":latest")):
-            for served in self._served:
-                if wanted == served.name:
-                    return served
-            for served in self._served:
-                if wanted in served.adapters:
-                    return served
-        offered = ", ".join(served.name for served in self._served)
-        raise ApiError(404, f"This server has only {offered}.", "model_not_found", "model")
+        named = [served for served in self._served if served.name == name]
+        return (named or [served for served in self._served if name in served.adapters])[0]
+
+    def listed_name(self, name: str | None) -> str | None:
+        """The model or adapter that a client means. None if it gave no name, or there is only one to choose from."""
+        offered = [listed for served in self._served for listed in (served.name, *served.adapters)]
+        if not name or len(offered) == 1:
+            return None
+        for spelled in (str, str.casefold):  # letter case counts only where it tells two names apart
+            matches = {listed for listed in offered if spelled(name) in (spelled(listed), f"{spelled(listed)}:latest")}
+            if len(matches) == 1:
+                return matches.pop()
+        raise ApiError(404, f"This server has only {', '.join(offered)}.", "model_not_found", "model")
 
     def load_if_alone(self, progress: Progress | None) -> None:
         """Before the server starts, so that a fault in the model or the flags stops the command."""
@@ -155,4 +159,4 @@ class Models:
 
 def _not_loaded(served: Served, error: AxllmError) -> ApiError:
     log.error("%s could not be loaded: %s", served.name, error)
-    return ApiError(500, f"{served.name} could not be loaded: {error}", "model_load_failed")
+    return ApiError(500, f"The model could not be loaded. {error}", "model_load_failed")

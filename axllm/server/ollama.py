@@ -2,6 +2,7 @@
 
 import re
 from functools import partial
+from time import perf_counter
 from typing import Any
 
 from starlette.requests import Request
@@ -54,9 +55,11 @@ async def chat(request: Request) -> Response:
     if not body.messages:
         name, reason = await _load_or_unload(request, body)
         return json_response(OllamaWriter(name, chat=True).nothing(reason))
-    # Ollama drops the oldest turns of a chat that does not fit, and its clients count on that.
-    ask.options.setdefault("trim", True)
+    # Ollama drops the oldest turns of a chat that does not fit, and goes on with a last message of the assistant's.
+    ask.options = {"trim": True, "continue_final_message": True} | ask.options
     ask.messages = list(map(_message, body.messages))
+    if len(ask.messages) > 1 and ask.messages[-1] == {"role": "assistant", "content": ""}:
+        ask.messages.pop()  # a placeholder for the reply, which may still begin with a thought
     return await service.answer(request, ask, partial(OllamaWriter, chat=True))
 
 
@@ -102,14 +105,19 @@ async def old_embeddings(request: Request) -> Response:
 
 async def _embed(request: Request, given: Json, body: _EmbedBody) -> Json:
     options = {"truncate": True} | read_options(given, Api.OLLAMA_EMBED)  # Ollama's default
+    if options.get("dimensions") == 0:  # all of them
+        del options["dimensions"]
     if not body.texts:
         name, _ = await _load_or_unload(request, body)
         return {"model": name, "embeddings": []}
+    began = perf_counter()
     done = await service_of(request).embed(request, body.model, body.texts, **options)
+    seconds = perf_counter() - began
     return {
         "model": done.model,
         "embeddings": done.vectors.tolist(),
-        "total_duration": nanoseconds(done.seconds),
+        "total_duration": nanoseconds(seconds),
+        "load_duration": nanoseconds(seconds - done.seconds),
         "prompt_eval_count": done.prompt_tokens,
     }
 

@@ -7,7 +7,7 @@ from axllm.decoding.results import Chunk, Reply
 from axllm.files import encode_json
 from axllm.server.answers import timings
 from axllm.server.errors import ApiError
-from axllm.server.protocol import Json, logprob_json
+from axllm.server.protocol import Json, ending_json, logprob_json
 
 
 def nanoseconds(seconds: float) -> int:
@@ -70,16 +70,18 @@ class OllamaWriter:
 
 def _ending(reply: Reply) -> Json:
     usage, stats = reply.usage, reply.stats
+    # Clients divide the count by this. The first token counts at the others' rate, or at its own if it is alone.
+    writing_time = stats.time_per_output_token * usage.completion_tokens or stats.time_to_first_token
     return {
         "done": True,
-        "done_reason": "stop" if reply.finish_reason == "tool_calls" else reply.finish_reason,
+        **ending_json("done_reason", "stop" if reply.finish_reason == "tool_calls" else reply.finish_reason),
         "total_duration": nanoseconds(stats.queue_time + stats.total_time),
+        "load_duration": nanoseconds(stats.queue_time),  # the wait for the model, and for a turn on it
         "prompt_eval_count": usage.prompt_tokens,
         "prompt_eval_cached_count": usage.cached_tokens,
         "prompt_eval_duration": nanoseconds(stats.time_to_first_token),
         "eval_count": usage.completion_tokens,
-        # Clients divide the count by this. The first token's time is in the prompt's, so it counts at the others' rate.
-        "eval_duration": nanoseconds(stats.time_per_output_token * usage.completion_tokens),
+        "eval_duration": nanoseconds(writing_time),
         "dropped_messages": reply.dropped_messages,
         "timings": timings(reply),
     }

@@ -11,6 +11,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from axllm import __version__
+from axllm.errors import AxllmError
 from axllm.server.errors import ApiError, json_response
 from axllm.server.ollama_answers import timestamp
 from axllm.server.protocol import Json, Shape
@@ -31,8 +32,14 @@ class _ShowBody(Shape):
 
 
 async def tags(request: Request) -> Response:
-    models = service_of(request).models.all()
-    return json_response({"models": [_entry(x, name) for x in models for name in (x.name, *x.adapters)]})
+    entries = []
+    for served in service_of(request).models.all():
+        try:
+            capabilities = await _read_capabilities(request, served)
+        except AxllmError:  # one damaged model must not hide the others; a request for it gets the error
+            capabilities = []
+        entries += [_entry(served, name) | {"capabilities": capabilities} for name in (served.name, *served.adapters)]
+    return json_response({"models": entries})
 
 
 async def ps(request: Request) -> Response:
@@ -50,9 +57,7 @@ async def show(request: Request) -> Response:
     service = service_of(request)
     body = _ShowBody.parse(await service.read_body(request))
     served = service.models.find(body.model or body.name)
-    trust_remote_code = bool(service.models.settings.get("trust_remote_code"))
-    loop = asyncio.get_running_loop()
-    capabilities = await loop.run_in_executor(_template_reader, _capabilities, served, trust_remote_code)
+    capabilities = await _read_capabilities(request, served)
     entry = _entry(served, served.name)
     family = entry["details"]["family"]
     facts = {"general.architecture": family, f"{family}.block_count": len(served.model.layer_kinds)}
@@ -89,6 +94,11 @@ def _entry(served: Served, name: str) -> Json:
         "digest": hashlib.sha256(repr((name, served.size, modified)).encode()).hexdigest(),
         "details": details | dict.fromkeys(("parent_model", "parameter_size", "quantization_level"), ""),
     }
+
+
+async def _read_capabilities(request: Request, served: Served) -> list[str]:
+    trust_remote_code = bool(service_of(request).models.settings.get("trust_remote_code"))
+    return await asyncio.get_running_loop().run_in_executor(_template_reader, _capabilities, served, trust_remote_code)
 
 
 @cache

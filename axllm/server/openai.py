@@ -15,7 +15,7 @@ from axllm.decoding.stats import Usage
 from axllm.server.answers import sse, timings
 from axllm.server.errors import ApiError, json_response
 from axllm.server.field_tables import Api
-from axllm.server.protocol import EventWriter, Json, Shape, arguments_text, logprob_json, new_id
+from axllm.server.protocol import EventWriter, Json, Shape, arguments_text, ending_json, logprob_json, new_id
 from axllm.server.service import Ask, service_of
 from axllm.text.messages import ToolCall
 
@@ -129,7 +129,7 @@ class _Writer(EventWriter, ABC):
         return [sse(error.body), _DONE]
 
     def _choice(self, part: Choice | Chunk, index: int) -> Json:
-        return {"index": index, "finish_reason": part.finish_reason} | self._content(part, index)
+        return {"index": index} | ending_json("finish_reason", part.finish_reason) | self._content(part, index)
 
     def _event(self, choices: list[Json], **more: Json) -> bytes:
         return sse(self._head | {"object": self.chunk_object, "choices": choices} | more)
@@ -142,6 +142,12 @@ class _ChatWriter(_Writer):
         super().__init__(model, body)
         self._with_reasoning = body.include_reasoning is not False
         self._calls: dict[int, int] = {}  # by choice that has begun, its tool calls so far
+
+    def chunk(self, chunk: Chunk) -> list[bytes]:
+        """Each choice opens with its role alone, and in order. Else openai's stream helper adds them up wrongly."""
+        unopened = range(len(self._calls), chunk.index + 1)
+        openings = [self._event([self._choice(Chunk(index), index)]) for index in unopened]
+        return openings + super().chunk(chunk)
 
     def _content(self, part: Choice | Chunk, index: int) -> Json:
         streamed = isinstance(part, Chunk)

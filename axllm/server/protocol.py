@@ -46,6 +46,11 @@ def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
 
 
+def ending_json(field: str, reason: str | None) -> Json:
+    """Typed clients reject a reason that their API lacks. So ours goes beside it, under vLLM's name for the detail."""
+    return {field: "length", "stop_reason": reason} if reason == "runaway" else {field: reason}
+
+
 def arguments_text(call: ToolCall) -> str:
     return json.dumps(call.arguments, ensure_ascii=False)
 

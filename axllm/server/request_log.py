@@ -63,6 +63,8 @@ class RequestLog:
             "code": code,
             "model": outcome.model,
         }
+        if error and error.message != str(error):  # the client was referred to this log
+            fields["cause"] = str(error)
         if refused:
             self._metrics.count_refusal(status, code)
         if outcome.reply:

@@ -4,8 +4,9 @@ import asyncio
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ from axllm.api.stream import Stream
 from axllm.api.task_stream import count_wait
 from axllm.decoding.option_checks import with_defaults
 from axllm.decoding.options import Options
-from axllm.errors import AxllmError
+from axllm.errors import AxllmError, ContextOverflowError
 from axllm.inputs.pictures import Picture
 from axllm.jobs.pictures import check_pictures, with_pictures
 from axllm.server.answers import Answer, Writer, outcome_of, until_client_leaves
@@ -87,8 +88,7 @@ class Service:
         outcome_of(request.scope).model = served.name
         if served.is_embedding:
             raise ApiError(400, f"{served.name} is an embedding model, so it cannot reply.", param="model")
-        asked = wanted.removesuffix(":latest")
-        name = asked if asked in served.adapters else served.name
+        name = self.models.listed_name(wanted) or served.name
         given = ({"adapter": name} if name != served.name else {}) | ask.options
         # To the library an adapter may be any folder; a client may only choose among the names offered.
         if given.get("adapter") not in (None, False, *served.adapters):
@@ -122,18 +122,28 @@ class Service:
         options = engine.requests.options(given)
         refuse_what_matters(ask.body, ask.api, Situation(engine, options, messages, ask.prompt))
         given = given | _limit_logprobs(options, llm.max_context)
-        return llm.chat(messages, stream=True, **given) if messages else llm.generate(ask.prompt, stream=True, **given)
+        start = partial(llm.chat, messages) if messages else partial(llm.generate, ask.prompt)
+        # The protocols' own ways to truncate keep whatever fits. Only `trim` also makes room for the reply.
+        if ask.options.get("trim") and "trim" not in ask.body:
+            with suppress(ContextOverflowError):
+                return start(stream=True, **given | {"trim": False})
+        return start(stream=True, **given)
 
     def _messages(self, ask: Ask) -> list[Message]:
         """The whole chat, or nothing for a raw prompt."""
         if ask.prompt is not None:
             return []
         messages = check_messages(ask.messages, allow_paths=False)  # a client must not make the server open its files
-        return with_system(with_pictures(messages, self._pictures), ask.body.get("system") or self._system)
+        own = with_system([], ask.body.get("system") or None)
+        if own and own[0] not in messages:  # some clients send it in both places
+            messages = own + messages
+        return with_system(with_pictures(messages, self._pictures), self._system)
 
     async def embed(self, request: Request, model: str | None, texts: Sequence[Any], **options: Any) -> Embedded:
         served, outcome = self.models.find(model, embedding=True), outcome_of(request.scope)
         outcome.model = served.name
+        if self.models.listed_name(model) not in (None, served.name):
+            raise ApiError(400, f"Adapters do not apply to vectors. Ask for {served.name}.", param="model")
         if len(texts) > MAX_TEXTS:
             raise ApiError(400, f"One request may have {MAX_TEXTS} texts, not {len(texts)}.", param="input")
         cancel, loop = threading.Event(), asyncio.get_running_loop()

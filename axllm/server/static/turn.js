@@ -18,7 +18,7 @@ export function addEvent(turn, event) {
   const [choice] = event.choices;
   turn.answer += choice?.delta.content ?? "";
   turn.reasoning += choice?.delta.reasoning_content ?? "";
-  turn.ending = choice?.finish_reason ?? turn.ending;
+  turn.ending = choice?.stop_reason ?? choice?.finish_reason ?? turn.ending;
   if (event.usage) turn.speed = speedOf(event.usage.completion_tokens, event.timings);
 }
 
