@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from axllm.errors import AxllmError, CacheError, ContextOverflowError, DeviceError, InputError, ModelError
+from axllm.errors import AxllmError, CacheError, ContextOverflowError, DeviceError, InputError, ModelError, ToolError
 
 if TYPE_CHECKING:
     from axllm.api.conversation import Conversation
@@ -32,6 +32,7 @@ __all__ = [
     "Stats",
     "Stream",
     "ToolCall",
+    "ToolError",
     "Usage",
 ]
 

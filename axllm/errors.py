@@ -6,7 +6,7 @@ import shlex
 import sys
 from types import ModuleType
 
-_PACKAGES = {"serve": "starlette uvicorn pydantic", "vision": "pillow"}  # where the module's name does not say it
+_PACKAGES = {"serve": "starlette uvicorn", "vision": "pillow"}  # where the module's name does not say it
 
 
 class AxllmError(Exception):
@@ -62,6 +62,26 @@ class TextOverflowError(ContextOverflowError):
             f"{self._name} has {self._count} tokens, but the context holds {self.limit}. "
             "Split it, or pass --truncate (truncate=True) to cut it."
         )
+
+
+class ResultOverflowError(ContextOverflowError):
+    """What a conversation's function returned does not fit in the context."""
+
+    def __init__(self, cause: ContextOverflowError, tool: str, trims: bool) -> None:
+        super().__init__(cause.prompt_tokens, cause.limit, exact=cause._exact)
+        self.args = (cause, tool, trims)  # what pickle makes it from again
+        self._tool, self._trims = tool, trims
+
+    def __str__(self) -> str:
+        return (
+            f"The result of the tool {self._tool} does not fit: with it the prompt has {self._count} tokens, "
+            f"but there is room for {self.limit}. Have it return less"
+            f"{'' if self._trims else ', or pass trim=True to drop the oldest turns'}."
+        )
+
+
+class ToolError(AxllmError):
+    """Raise it in a function that a model calls, to tell the model why the call failed."""
 
 
 class ModelError(AxllmError):

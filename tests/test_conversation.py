@@ -74,8 +74,8 @@ def test_functions_run_and_the_model_goes_on(talking, how):
     assert contents(talk, "tool") == [
         '{"sum": 3}',
         "5",
-        'Error: a must be of the type integer, not "x".',
-        "Error: OSError: no bulb",
+        "Error: a: Input should be a valid integer.",
+        "Error: The call failed.",
         "Error: There is no tool fly. There are: add, slow_add, broken.",
     ]
     assert [x["id"] for x in talk.messages[1]["tool_calls"]] == [x["tool_call_id"] for x in talk.messages[2:-1]]

@@ -11,7 +11,7 @@ from axllm.errors import InputError
 from axllm.inputs.pictures import Picture
 from axllm.parameters import read_switch
 from axllm.text.content import is_list, map_pictures, with_preface
-from axllm.text.messages import Message, check_messages, count_instructions, with_system
+from axllm.text.messages import Message, ToolCall, check_messages, count_instructions, with_system
 
 if TYPE_CHECKING:
     from axllm.api.llm import LLM
@@ -71,6 +71,11 @@ class Conversation:
             self._stream = start(options)
             on_reply(self._stream, lambda reply: record(reply, [reply.message]))
         return self._stream if stream else self._stream.result()
+
+    @property
+    def tool_errors(self) -> list[tuple[ToolCall, Exception]]:
+        """Each call of the last turn that failed, with its exception."""
+        return list(getattr(self._stream, "tool_errors", ()))
 
     def prefill(self, turn: Turn, *, images: Images = None, **options: Any) -> int:
         """`LLM.prefill` for a turn that is still growing. The history does not change."""

@@ -3,18 +3,26 @@
 import threading
 from collections.abc import AsyncIterator, Callable
 from dataclasses import astuple, replace
+from time import perf_counter
 from typing import Any
 
 from axllm.api.stream import Stream
-from axllm.api.toolbox import Toolbox
+from axllm.api.toolbox import Toolbox, as_content
 from axllm.decoding.option_checks import check_options
 from axllm.decoding.results import Choice, Chunk, Reply
-from axllm.decoding.stats import Usage
-from axllm.errors import InputError
+from axllm.decoding.stats import Stats, Usage, ratio
+from axllm.errors import ContextOverflowError, InputError, ResultOverflowError
+from axllm.inputs.pictures import Picture
+from axllm.text.content import map_pictures
 from axllm.text.messages import Message, ToolCall
 
 _UNFINISHED = "Error: The turn was interrupted before this call finished."
+_UNUSABLE = "The call was made, but its result cannot be shown."
 _BETWEEN_ROUNDS = "\n"
+_SUMMED = (
+    *("queue_time", "device_time", "host_time", "encoder_time", "prefill_passes", "decode_passes"),
+    *("drafted_tokens", "accepted_tokens", "cached_in_context", "cached_in_memory", "cached_on_disk"),
+)
 
 
 class ToolStream(Stream):
@@ -28,12 +36,16 @@ class ToolStream(Stream):
         max_rounds: int,
     ) -> None:
         """`start` answers the history as it stands, and `record` adds a round's messages to it."""
+        self._toolbox = Toolbox(options["tools"])
+        self.tool_errors = self._toolbox.errors
+        options = options | {"tools": self._toolbox.descriptions}  # describe the functions once, not in every round
         self._round = start(options)
+        self._next_round: Stream | None = None  # made as soon as there is a result, and started by its first read
         super().__init__(self._round._engine)
         self._start, self._record, self._rounds_left = start, record, max_rounds
         self._cancelled = False
         self._later_options = _after_first_round(options)
-        self._toolbox = Toolbox(options["tools"])
+        self._function_time = 0.0
         self._cancel_event: threading.Event | None = options.get("cancel")
         self._replies: list[Reply] = []  # of the rounds that are in the history
         self._text: list[str] = []
@@ -61,9 +73,10 @@ class ToolStream(Stream):
                 async for chunk in self._round:
                     if shown := self._show(chunk):
                         yield shown
-                for call, result in self._record_round():
+                for call, message in self._record_round():
                     if not self._stopping:
-                        result["content"] = await self._toolbox.run_async(call)
+                        began = perf_counter()
+                        self._record_result(message, await self._toolbox.run_async(call), began)
                 if last := self._go_on():
                     yield last
         except Exception:
@@ -86,9 +99,10 @@ class ToolStream(Stream):
             for chunk in self._round:
                 if shown := self._show(chunk):
                     return shown
-            for call, result in self._record_round():
+            for call, message in self._record_round():
                 if not self._stopping:
-                    result["content"] = self._toolbox.run(call)
+                    began = perf_counter()
+                    self._record_result(message, self._toolbox.run(call), began)
             if last := self._go_on():
                 return last
         return None
@@ -122,6 +136,21 @@ class ToolStream(Stream):
         self._record(reply, [replace(reply, tool_calls=own + left).message, *results])
         return list(zip(own, results, strict=True))
 
+    def _record_result(self, message: Message, result: Any, began: float) -> None:
+        """A result that the model cannot read must not stay in the history, or every later turn would fail on it."""
+        self._function_time += perf_counter() - began
+        try:
+            message["content"] = as_content(result)
+            self._next_round = self._start(self._later_options)
+        except ContextOverflowError as error:
+            message["content"] = _UNUSABLE
+            trims = bool(self._later_options.get("trim"))
+            raise ResultOverflowError(error, message["name"], trims) from error
+        except InputError as error:
+            message["content"] = _UNUSABLE
+            raise InputError(f"The model cannot be given the result of the tool {message['name']}. {error}") from error
+        message |= map_pictures(message, Picture.shrunk)
+
     def _go_on(self) -> Chunk | None:
         """Start the next round, or end the turn and return its last chunk."""
         reply = self._round.reply
@@ -135,7 +164,7 @@ class ToolStream(Stream):
             return self._end(reply.finish_reason, left)
         self._rounds_left -= 1
         self._needs_separator = any(self._text)
-        self._round = self._start(self._later_options)
+        self._round, self._next_round = self._next_round or self._start(self._later_options), None
         if self._cancelled:  # by another thread, while the round was being made
             self._round.cancel()
         return None
@@ -154,11 +183,33 @@ class ToolStream(Stream):
             reasoning_tokens=sum(reply.reasoning_tokens for reply in replies),
         )
         usage = Usage(*map(sum, zip(*(astuple(reply.usage) for reply in replies), strict=True)))
-        stats = replace(last.stats, finish_reason=reason)
+        stats = replace(_stats_of_turn(replies, self._function_time), finish_reason=reason)
         dropped = sum(reply.dropped_messages for reply in replies)
         self.reply = Reply(**vars(whole), choices=[whole], usage=usage, stats=stats, dropped_messages=dropped)
         self._ended = True
         return Chunk(0, finish_reason=reason, usage=usage, stats=stats)
+
+
+def _stats_of_turn(replies: list[Reply], function_time: float) -> Stats:
+    """Times and counts add up. The functions' time is a part of the total, and not of the model's own speeds."""
+    rounds = [reply.stats for reply in replies]
+    sums: dict[str, Any] = {name: sum(getattr(x, name) for x in rounds) for name in _SUMMED}
+    total_time = sum(x.total_time for x in rounds) + function_time
+    prefill_time = sum(x.time_to_first_token for x in rounds)
+    prefilled = sum(x.prefill_tokens_per_second * x.time_to_first_token for x in rounds)
+    decode_time = sum(x.total_time - x.time_to_first_token for x in rounds)
+    decoded = [x.decode_tokens_per_second * (x.total_time - x.time_to_first_token) for x in rounds]
+    passes = sum(ratio(tokens, x.tokens_per_pass) for tokens, x in zip(decoded, rounds, strict=True))
+    return replace(
+        rounds[0],  # for its time to the first token
+        **sums,
+        total_time=total_time,
+        tokens_per_second=ratio(sum(reply.usage.completion_tokens for reply in replies), total_time),
+        prefill_tokens_per_second=ratio(prefilled, prefill_time),
+        decode_tokens_per_second=ratio(sum(decoded), decode_time),
+        time_per_output_token=ratio(decode_time, sum(decoded)),
+        tokens_per_pass=ratio(sum(decoded), passes),
+    )
 
 
 def _after_first_round(options: dict[str, Any]) -> dict[str, Any]:

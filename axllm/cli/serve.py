@@ -24,7 +24,7 @@ from axllm.errors import InputError, import_extra
 @flags.answering
 def serve(names: tuple[str, ...], host: str, port: int, max_queue: int, lora: tuple[str, ...], **given: Any) -> None:
     """Serve one model, or several that are loaded when asked for. Sampling flags set the defaults."""
-    for module in ("starlette", "uvicorn", "pydantic"):
+    for module in ("starlette", "uvicorn"):
         import_extra(module, "serve", "axllm serve")
     import logging
 

@@ -50,7 +50,7 @@ class _FirstToken(NamedTuple):
     passes: int
 
 
-def _ratio(amount: float, per: float) -> float:
+def ratio(amount: float, per: float) -> float:
     return amount / per if per > 0 else 0.0
 
 
@@ -108,11 +108,11 @@ class Meter:
         later_tokens = max(0, self.tokens - first.tokens)
         return Stats(
             time_to_first_token=first.time,
-            time_per_output_token=_ratio(total - first.time, later_tokens),
-            prefill_tokens_per_second=_ratio(prompt_tokens - cached.total(), first.time if self._first else 0),
-            decode_tokens_per_second=_ratio(later_tokens, total - first.time),
-            tokens_per_second=_ratio(self.tokens, total),
-            tokens_per_pass=_ratio(later_tokens, passes - first.passes),
+            time_per_output_token=ratio(total - first.time, later_tokens),
+            prefill_tokens_per_second=ratio(prompt_tokens - cached.total(), first.time if self._first else 0),
+            decode_tokens_per_second=ratio(later_tokens, total - first.time),
+            tokens_per_second=ratio(self.tokens, total),
+            tokens_per_pass=ratio(later_tokens, passes - first.passes),
             total_time=total,
             device_time=self._device_time,
             host_time=self._host_time,

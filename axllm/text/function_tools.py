@@ -1,14 +1,21 @@
 """A typed Python function as a tool: its description for the model, and the check of the model's arguments."""
 
 import inspect
+import json
 import re
 from collections.abc import Callable
+from contextlib import suppress
+from enum import Enum
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import Annotated, Any, get_type_hints
+
+from pydantic import Field
+from pydantic.fields import FieldInfo
+from typing_extensions import NotRequired
 
 from axllm.errors import InputError
-from axllm.text.python_types import Member, described, json_type, object_type, resolved_hints
+from axllm.text.function_arguments import Arguments
 
 _HEADINGS = "Args|Arguments|Parameters|Keyword Args|Returns?|Yields|Raises|Examples?"
 # Google's "Args:", NumPy's underlined "Parameters", or Sphinx's first ":param room:"
@@ -36,33 +43,65 @@ class FunctionTool:
             raise InputError(f"The tool {self.name} has no signature to describe.") from error
         self._summary, notes = _read_docstring(inspect.getdoc(plain) or "")
         namespace = getattr(inspect.unwrap(plain), "__globals__", {})
-        members = {
-            name: self._member(parameter, notes.get(name), namespace)
+        types = {
+            name: self._type_of(parameter, notes.get(name), namespace)
             for name, parameter in parameters.items()
             if name not in bound
         }
-        self._parameters = object_type(members)
+        try:
+            self._arguments = Arguments(types)
+        except Exception:  # pydantic raises errors of many kinds, and none names the parameter
+            for name, annotation in types.items():
+                self._check_alone(parameters[name], annotation)
+            raise
 
     @property
     def description(self) -> dict[str, Any]:
         """As OpenAI's API has it."""
-        function = {"name": self.name, "description": self._summary, "parameters": self._parameters.schema}
+        function = {"name": self.name, "description": self._summary, "parameters": self._arguments.schema}
         return {"type": "function", "function": function}
 
     def bind(self, arguments: dict[str, Any]) -> Callable[[], Any]:
-        """The call, ready to make. Raises `WrongValue` if the model's arguments do not fit."""
-        return partial(self.function, **self._parameters.convert(arguments, ""))
+        """The call, ready to make. Raises `ToolError` if the model's arguments do not fit."""
+        return partial(self.function, **self._arguments.check(arguments))
 
-    def _member(self, parameter: inspect.Parameter, note: str | None, namespace: dict[str, Any]) -> Member:
-        where = f"The parameter '{parameter.name}' of the tool {self.name}"
+    def _where(self, parameter: inspect.Parameter) -> str:
+        return f"The parameter '{parameter.name}' of the tool {self.name}"
+
+    def _type_of(self, parameter: inspect.Parameter, note: str | None, namespace: dict[str, Any]) -> Any:
+        """The parameter's annotation, with its description and its default."""
+        where = self._where(parameter)
         if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
             raise InputError(f"{where} is {parameter.kind.description}. A model gives each argument by its name.")
         if parameter.annotation is parameter.empty:
             raise InputError(f"{where} needs a type annotation.")
         # One at a time, so that an error names the parameter, and the return type does not matter.
         owner = SimpleNamespace(__annotations__={"value": parameter.annotation})
-        kind = json_type(resolved_hints(owner, where, namespace)["value"], where)
-        return Member(described(kind, note), parameter.default is parameter.empty, parameter.default)
+        try:
+            annotation: Any = get_type_hints(owner, namespace, include_extras=True)["value"]
+        except Exception as error:  # an annotation in quotes is any expression
+            raise InputError(f"{where} has a type that cannot be found in its module: {error}.") from error
+        if note:
+            annotation = Annotated[annotation, Field(description=note)]
+        default = parameter.default
+        if default is parameter.empty:
+            return annotation
+        if isinstance(default, FieldInfo):  # level: int = Field(5, le=10)
+            return Annotated[annotation, default]
+        with suppress(TypeError, ValueError):  # a default that is not JSON applies unseen
+            shown = json.loads(json.dumps(default.value if isinstance(default, Enum) else default, allow_nan=False))
+            annotation = Annotated[annotation, Field(json_schema_extra={"default": shown})]
+        return NotRequired[annotation]
+
+    def _check_alone(self, parameter: inspect.Parameter, annotation: Any) -> None:
+        try:
+            Arguments({parameter.name: annotation})
+        except Exception as error:
+            cause = re.split(r"\. |\n", str(error))[0]  # the rest is advice on pydantic's own settings
+            raise InputError(
+                f"{self._where(parameter)} has the type {inspect.formatannotation(parameter.annotation)}, "
+                f"which cannot be described to a model: {cause}."
+            ) from error
 
 
 def _read_docstring(text: str) -> tuple[str, dict[str, str]]:
