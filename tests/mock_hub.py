@@ -35,7 +35,10 @@ class _Handler(BaseHTTPRequestHandler):
         if repo in self.server.gated and self.headers["Authorization"] != f"Bearer {TOKEN}":
             return self.answer(403 if self.headers["Authorization"] else 401, {"X-Error-Code": "GatedRepo"})
         body = (folder / file[2]).read_bytes()
-        commit, etag = hashlib.sha1(repo.encode()).hexdigest(), hashlib.sha1(body).hexdigest()
+        commit, etag = (
+            hashlib.sha1(repo.encode()).hexdigest(),
+            hashlib.sha1(b"blob %d\0" % len(body) + body).hexdigest(),
+        )
         return self.answer(200, {"X-Repo-Commit": commit, "ETag": f'"{etag}"'}, body)
 
     def do_HEAD(self):

@@ -28,7 +28,7 @@ from tests.support import assert_close, user
 from tests.vision_builds import vision_build
 
 FARES = "".join(f"Pier {pier} costs {pier * 37 % 100}.\n" for pier in range(9))
-SYSTEM = "You run the ferry kiosk by the old river.\nIt opens at 9.\n" + FARES
+SYSTEM = "You run the ferry kiosk by the old river.\nIt opens at 9.\n" + FARES.rstrip()
 EDITED = SYSTEM.replace("at 9", "at 10")
 
 
@@ -206,7 +206,7 @@ def test_a_file_that_holds_nan_is_named_and_not_used(load, hybrid, caplog, place
         (EDITED, 1),
         ("Be brief. " + SYSTEM, 1),
         (SYSTEM.replace("It opens at 9.\n", ""), 1),
-        (SYSTEM.replace("\n", "\r\n"), 1),
+        (SYSTEM.replace("\n", "\r\n"), 0),
         (SYSTEM + "It is 12:00.", 0),
         ("You run a shop. " + "good morning " * 30, 0),
     ],

@@ -47,16 +47,16 @@ def test_a_long_stored_prompt_costs_a_new_load_one_pass(backend, load, checkpoin
     assert (reply.stats.prefill_passes, reply.stats.decode_passes) == (1, 0)
     assert reply.usage.cached_tokens == reply.stats.cached_on_disk == stored == 1498
     assert_close(llm.logits(llm.render(messages)), load(checkpoint, cache_dir="none").logits(llm.render(messages)))
-    assert path.stat().st_size <= 1.02 * (stored * 3 * 2 * 32 * 2) + len(system) + 4 * stored
+    assert path.stat().st_size <= 1.02 * (stored * 3 * 2 * 32 * 2) + len(system) + 8 * stored
 
 
 def test_the_file_is_plain_safetensors(sim):
     path = sim.precompute(SYSTEM, metadata={"fleet": "north", "revision": 3})
     with safe_open(path, "np") as file:
         ids, fields = file.get_tensor("tokens").tolist(), file.metadata()
-        assert (file.get_tensor("kv").shape, file.get_tensor("kv").dtype) == ((3, 2, len(ids), 32), BF16)
+        assert (file.get_tensor("kv.2").shape, file.get_tensor("kv.2").dtype) == ((2, len(ids), 32), BF16)
     assert ids == sim.render(chat())[: len(ids)]
-    assert (fields["version"], json.loads(fields["metadata"])) == ("1", {"fleet": "north", "revision": 3})
+    assert (fields["version"], json.loads(fields["metadata"])) == ("2", {"fleet": "north", "revision": 3})
     assert SYSTEM in fields["text"]
 
 
@@ -179,7 +179,7 @@ SAVER = """
 import itertools, sys, axllm
 llm = axllm.LLM(sys.argv[1])
 for number in itertools.count():
-    print(llm.precompute("0123456789" * 100 + sys.argv[2] * (number % 3)), flush=True)
+    print(llm.precompute("0123456789" * 100 + sys.argv[2] * (number % 3), metadata={"n": number}), flush=True)
 """
 
 
@@ -194,9 +194,10 @@ def test_two_savers_and_kill_9_lose_nothing(checkpoint, sim):
             saver.communicate()
         results = json.loads(axllm("cache", "verify", "--json").stdout)
         assert [result["status"] for result in results] == ["ok"] * len(reported) == ["ok"] * 5
-    Path("kv/.x.safetensors.123.tmp").touch()
+    Path("kv/.0123456789abcdef.safetensors.123.tmp").touch()
+    Path("kv/.model.safetensors.123.tmp").touch()
     sim.precompute("red")
-    assert not list(Path("kv").glob(".*.tmp"))
+    assert [path.name for path in Path("kv").glob(".*.tmp")] == [".model.safetensors.123.tmp"]
 
 
 def test_the_stored_prefix_suits_templates_that_merge_the_system_prompt_or_print_the_date(load, tmp_path, caplog):
@@ -266,7 +267,8 @@ def test_the_commands(checkpoint, tmp_path):
     assert axllm("cache", "verify", checkpoint).stdout.count(" ok") == 3
     export = ["cache", "export", checkpoint, "out", "--format", "cpp", "--id"]
     assert "No cache" in axllm(*export, "nothing", status=1).stderr
-    assert "tools and examples are left out" in axllm(*export, entries["red"]["id"]).stderr
+    assert "has tools or example turns" in axllm(*export, entries["red"]["id"], status=1).stderr
+    assert not Path("out").exists()
     axllm("cache", "rm", entries["red"]["id"][:6])
     assert "No cache" in axllm("cache", "rm", "../other.txt", status=1).stderr
     assert len(files()) == 2

@@ -131,6 +131,16 @@ def test_rm_keeps_what_the_user_added_changed_or_linked(tmp_path):
     assert sorted(os.listdir(outside)) == ["empty", "weights"]
 
 
+def test_rm_goes_by_content_where_a_file_is_older_than_its_download():
+    Path("models").mkdir()
+    folder = pull("lab/tiny")
+    (folder / "model.safetensors").write_text("my own, trained last year")
+    for name in ("model.safetensors", "config.json"):
+        os.utime(folder / name, (10**9,) * 2)
+    axllm("rm", "tiny", "-y")
+    assert os.listdir(folder) == ["model.safetensors"]
+
+
 def test_rm_refuses_what_is_not_its_own_and_then_deletes_nothing(checkpoint, tmp_path):
     shutil.copytree(checkpoint, "models/mine")
     folder = pull("lab/tiny")

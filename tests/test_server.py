@@ -108,6 +108,27 @@ def test_usage_is_the_same_streamed_or_not(server):
     )
 
 
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/chat/completions", {"messages": user("0123456789" * 9)}),
+        ("/v1/completions", {"prompt": "0123456789" * 9}),
+        ("/v1/responses", {"input": user("0123456789" * 9)}),
+        ("/api/chat", {"messages": user("0123456789" * 9)}),
+        ("/api/generate", {"prompt": "0123456789" * 9}),
+    ],
+)
+def test_every_route_takes_a_cache_salt(server, path, body):
+    def cached_for(salt):
+        before = server.metric("cached_tokens_total")
+        response, text = server.fetch(body | {"max_tokens": 1, "stream": False, "cache_salt": path + salt}, path)
+        assert response.status == 200, text
+        return server.metric("cached_tokens_total") - before
+
+    assert cached_for("a") == cached_for("b") == 0
+    assert cached_for("a") > 80
+
+
 def test_what_openai_clients_send(server, sim):
     def messages(arguments):
         call = {"id": "1", "type": "function", "function": {"name": "light", "arguments": arguments}}

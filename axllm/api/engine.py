@@ -65,13 +65,21 @@ class Engine:
             self.layout, self.backend, self.device = stack.layout, stack.backend, stack.device
             self.runner = self._open_runner(stack, int(settings.snapshot_memory * MIB))
             self.stop_ids = sorted(token for token in stop_ids if 0 <= token < self.runner.vocab)
-            prompts = PromptBuilder(tokenizer, template, self.runner, open_reader(model, tokenizer, stack))
-            self.requests = RequestBuilder(
-                model, tokenizer, prompts, reply_format, self.stop_ids, self.runner, self.defaults, self.adapters
-            )
             store = Store(cache_directory(settings.cache_dir))
             is_named = bool(named_directory(settings.cache_dir))
             self.disk = DiskCache(stack, model.name, identifier, store, is_named)
+            prompts = PromptBuilder(tokenizer, template, self.runner, open_reader(model, tokenizer, stack))
+            self.requests = RequestBuilder(
+                model,
+                tokenizer,
+                prompts,
+                reply_format,
+                self.stop_ids,
+                self.runner,
+                self.defaults,
+                self.adapters,
+                self.disk.system_prompt,
+            )
             self.cache = KVCache(self.runner, self.disk, int(settings.cache_memory * MIB))
             if limit := model.host_steps.soft_cap:
                 self.runner.soft_cap = settle_soft_cap(stack, self.runner.embeddings, limit)

@@ -11,7 +11,7 @@ from axllm.errors import ContextOverflowError, InputError
 from axllm.parameters import read_switch
 from axllm.text.messages import is_list
 
-_OPTIONS = ("tools", "adapter", "trim", "enable_thinking")
+_OPTIONS = ("tools", "adapter", "trim", "enable_thinking", "cache_salt")
 
 
 def classification(engine: Engine, messages: Any, labels: Any, options: Mapping[str, Any]) -> Classification:

@@ -73,14 +73,8 @@ def _inner_snapshots(
     report = progress and (lambda done, _: progress(done, len(prompt)))
     snapshots: dict[int, State] = {}
     for length in sorted(lengths):
-        snapshots |= _with_rows(engine, _first_tokens(prompt, length), adapter, partial(_end_snapshot, engine), report)
+        snapshots |= _with_rows(engine, prompt.cut(length), adapter, partial(_end_snapshot, engine), report)
     return snapshots
-
-
-def _first_tokens(prompt: Prompt, count: int) -> Prompt:
-    spans = tuple(span for span in prompt.spans if span.start < count)
-    positions = None if prompt.positions is None else prompt.positions[:, :count]
-    return Prompt(prompt.ids[:count], prompt.keys[:count], spans, positions=positions)
 
 
 def store_opening(
@@ -111,6 +105,10 @@ def store_opening(
         if engine.layout.recurrent_layers and engine.disk.mostly_stored(prompt.keys, adapter):
             return None  # before any pass: reading the last token again would mean going back to a snapshot
     engine.disk.prepare_to_save(adapter)
+    if pinned:
+        if path := engine.disk.find_built(prompt.keys, adapter, metadata):
+            return path
+        engine.store.wait_for_writer()  # a directory that cannot be written fails here, before any pass
     snapshots: dict[int, State] = {}
     if engine.layout.recurrent_layers:
         snapshots = _inner_snapshots(engine, messages, prompt, options, adapter, progress)

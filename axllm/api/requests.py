@@ -1,7 +1,7 @@
 """From what a caller gives (messages, text, ids or embedding rows, and options) to a checked request."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -43,7 +43,9 @@ class RequestBuilder:
         runner: Runner,
         defaults: Mapping[str, Any],
         adapters: dict[str, list[Path] | Path],
+        tidy_system: Callable[[str], str],
     ) -> None:
+        self._tidy_system = tidy_system
         self._model, self._tokenizer, self.prompts, self._stop_ids = model, tokenizer, prompts, stop_ids
         self._runner, self._layout, self._limit = runner, runner.layout, runner.layout.limit
         self._defaults, self._adapters, self._format = defaults, adapters, reply_format
@@ -151,8 +153,14 @@ class RequestBuilder:
         return request
 
     def with_system(self, messages: list[Message]) -> list[Message]:
-        """With the default system prompt of the vendor's config, if there is no other."""
-        return with_system(messages, self._model.system_prompt)
+        """With the default system prompt of the vendor's config, if there is no other.
+
+        It is tidied here, so that the same file gives the same tokens however it was read.
+        """
+        messages = with_system(messages, self._model.system_prompt)
+        if not messages or messages[0]["role"] != "system":
+            return messages
+        return [messages[0] | {"content": self._tidy_system(messages[0]["content"])}, *messages[1:]]
 
     def _fit(self, messages: list[Message], options: Options) -> tuple[Rendered, int]:
         """The chat, trimmed if that is asked for, and how many messages were dropped."""

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -109,6 +110,25 @@ class DiskCache:
             for shared, entry in self.store.matches(keys)
         )
 
+    def find_built(self, keys: Array, adapter: Adapter | None, metadata: dict[str, Any]) -> Path | None:
+        """A sound, built cache of exactly these tokens, with this metadata if any is asked for."""
+        for length, entry in self.store.matches(keys):
+            is_same = entry.pinned and length == len(keys) == len(entry.tokens)
+            if is_same and metadata in ({}, entry.metadata) and not self.why_miss(entry, adapter):
+                with suppress(CacheError):  # a damaged one is built again
+                    entry.verify()
+                    return entry.path
+        return None
+
+    def system_prompt(self, given: str) -> str:
+        """The text that the model reads: tidied, unless its only caches hold it as it is given, and would then miss."""
+        tidy = tidy_system_prompt(given)
+        if tidy == given:
+            return given
+        entries = [entry for entry in self.store.entries() if self._has_our_size(entry)]
+        has_tidy_one = any(entry.holds(tidy) and not entry.holds(given) for entry in entries)
+        return given if any(entry.holds(given) for entry in entries) and not has_tidy_one else tidy
+
     def prepare_to_save(self, adapter: Adapter | None) -> None:
         """In the caller's thread: hash the model, and refuse a replaced file before any pass."""
         self.identifier.check_may_store(adapter)
@@ -131,9 +151,12 @@ class DiskCache:
         if not all(state_is_finite(part) for state in snapshots.values() for part in state):
             raise CorruptCacheError(_NOT_FINITE)
         path = self.store.path_for(identity, keys)
-        with self.store.writing(path):
-            if not pinned and isinstance(self.store.scan().get(path.name), Entry):
-                return path  # another process was quicker, and may have pinned it
+        with self.store.writing(path, private=not pinned):
+            if isinstance(older := self.store.scan().get(path.name), Entry):
+                if not pinned:
+                    return path  # another process was quicker, and may have pinned it
+                if not older.pinned:
+                    path.unlink()  # else the new file would inherit a mode that other users cannot read
             write_entry(
                 path,
                 keys,
@@ -148,6 +171,11 @@ class DiskCache:
                 metadata=metadata,
             )
         return path
+
+
+def tidy_system_prompt(text: str) -> str:
+    """Without what depends on the editor that saved a file and on the program that read it."""
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").strip("\n")
 
 
 def _is_worth_reading(entry: Entry, length: int, held: int) -> bool:

@@ -1,9 +1,9 @@
-"""The cache file. docs/caches.md describes both versions of the format; released versions must stay readable."""
+"""The cache file. docs/caches.md describes the format. Version 2 is written, and version 1 must stay readable."""
 
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 from io import FileIO
@@ -17,7 +17,8 @@ from axllm.errors import CacheError
 from axllm.files import atomic_write, parse_json
 from axllm.tensors import BF16, Array, StoredTensor, as_bytes, dtype_name, encode_header, read_header
 
-FORMAT = "axllm-kv-cache"
+FORMAT, VERSION = "axllm-kv-cache", "2"
+_SIGNATURE = b'{"__metadata__":{"format":"%s"' % FORMAT.encode()
 BLOCK = 64  # rows per checksum, so that a part can be read and trusted without the rest
 _SIGN, _INFINITY = 0x8000, 0x7F80  # bf16 bits; those of a NaN are greater than infinity's
 
@@ -95,8 +96,19 @@ class Entry:
         return self.fields["text"][slice(*json.loads(self.fields["system"]))]
 
     @property
+    def metadata(self) -> Any:
+        """The builder's own notes."""
+        return json.loads(self.fields["metadata"])
+
+    @property
     def widths(self) -> dict[int, int]:
         return {layer: tensor.shape[-1] for layer, tensor in self.layers.items()}
+
+    def holds(self, system: str) -> bool:
+        """Whether this is its system prompt. A template that trims the prompt hides its place in the text."""
+        if self.system:
+            return self.system == system
+        return bool(system.strip()) and system.strip() in self.fields["text"]
 
     def usable(self, shared: int) -> int:
         """How many of its first `shared` tokens a prompt can go on from: with snapshots, only up to one of them."""
@@ -162,12 +174,20 @@ def _reading(path: Path) -> Iterator[FileIO]:
         raise CacheError(f"The cache {path} is damaged: {error}.") from error
 
 
+def begins_as_cache(path: Path) -> bool:
+    """Whether it begins as every file that we write does. The rest may be damaged, or of a later version."""
+    with suppress(OSError), open(path, "rb") as file:
+        file.seek(8)  # past the header's length
+        return file.read(len(_SIGNATURE)) == _SIGNATURE
+    return False
+
+
 def read_entry(path: Path) -> Entry:
     with _reading(path) as file:
         tensors, fields = read_header(file, path)
         if fields.get("format") != FORMAT:
-            raise ValueError("it is not an axllm cache")
-        if (version := fields.get("version")) not in ("1", "2"):
+            raise CacheError(f"{path} is not an axllm cache.")
+        if (version := fields.get("version")) not in ("1", VERSION):
             raise CacheError(f"The cache {path} has format version {version!r:.12}, which needs a newer axllm.")
         tokens, checksums = _read(file, tensors["tokens"]), tensors["checksums"]
         layers, states = (_split_layers(tensors["kv"]), {}) if version == "1" else _sort_tensors(tensors)
@@ -219,16 +239,14 @@ def write_entry(
     metadata: dict[str, Any],
 ) -> None:
     """`widths` has each layer's D, and `layers` gives (2, tokens, D) for those whose D is not 0. Raises OSError."""
-    # Devices in the field may read only version 1, so it is written wherever it is enough.
-    is_plain = len(set(widths)) == 1 and not snapshots and min(tokens) >= 0
-    version, ids = ("1", np.array(tokens, "<u4")) if is_plain else ("2", np.array(tokens, "<i8"))
+    ids = np.array(tokens, "<i8")
     snapshots = dict(sorted(snapshots.items()))
     sizes = {length: [part.nbytes for part in state] for length, state in snapshots.items()}
     own_widths = {layer: width for layer, width in enumerate(widths) if width}
-    table = _table(version, len(ids), own_widths, sizes)
+    table = _table(VERSION, len(ids), own_widths, sizes)
     fields = {
         "format": FORMAT,
-        "version": version,
+        "version": VERSION,
         "identity": json.dumps(identity, sort_keys=True),
         "model": model.encode(errors="replace").decode(),
         "text": text,
@@ -238,7 +256,7 @@ def write_entry(
         "metadata": json.dumps(metadata),
     }
     seal = fields["checksum"] = _seal(fields, table, ids)
-    with atomic_write(path) as file:
+    with atomic_write(path, private=not pinned) as file:
         file.write(encode_header(table, fields) + ids.tobytes())
         checksums = []
         for part, half in enumerate(half for rows in layers for half in rows):

@@ -6,7 +6,9 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 import xxhash
 
@@ -15,21 +17,26 @@ from axllm.errors import CacheError
 from axllm.files import atomic_write, file_digest, file_stamp, sample_digest, user_cache_dir
 from axllm.model.adapters import Adapter, FileStamps
 from axllm.model.description import Model
-from axllm.model.host_steps import TABLE
+from axllm.model.host_steps import TABLE, HostSteps
+from axllm.model.layer_kinds import LayerKind
 
 _DIFFERENCES = {
     "computed_by": "it was computed by {theirs}, and this is {ours}",
     "weights": "the model files differ",
     "embeddings": "the embeddings differ",
     "settings": "the model's config differs",
+    "config": "the model's config differs",
     "adapter": "the adapter differs",
 }
-# What in a checkpoint's config changes the simulator's arithmetic without changing a tensor.
-_ARITHMETIC = ("rope_", "rms_norm_eps", "query_pre_attn_scalar", "model_type", "num_attention_heads", "head_dim")
+# Every other key of a checkpoint's config counts, whether or not the simulator is known to read it.
+_NO_EFFECT_ON_ROWS = ("_name_or_path", "transformers_version", "use_cache", "bos_token_id", "eos_token_id")
+# The keys that `settings` covers. It is all that caches without `config` have, so this must never change.
+_SETTINGS = ("rope_", "rms_norm_eps", "query_pre_attn_scalar", "model_type", "num_attention_heads", "head_dim")
 _TIMESTAMP_GRAIN = 20_000_000  # ns; a file this fresh could change again and keep its time stamps
 
 
 def why_foreign(theirs: Identity, ours: Identity) -> str | None:
+    theirs = {"config": ours["config"]} | theirs  # earlier releases did not record it
     for key, reason in _DIFFERENCES.items():
         if theirs.get(key) != ours[key]:
             return reason.format(theirs=theirs.get(key), ours=ours[key])
@@ -102,14 +109,36 @@ class Identifier:
 
     def _model_identity(self) -> Identity:
         model = self._model
-        config = {k: v for k, v in model.config.values.items() if model.weights and k.startswith(_ARITHMETIC)}
+        config = {k: v for k, v in model.config.values.items() if model.weights and k.startswith(_SETTINGS)}
         table = self._per_layer_table
         return {
             "computed_by": self._computed_by,
             "weights": _digest(self._weights),
             "embeddings": _digest(self._embeddings) + (sample_digest(table) if table else ""),
-            "settings": xxhash.xxh3_64_hexdigest(json.dumps([model.windows, config], sort_keys=True).encode()),
+            "settings": _json_digest([model.windows, config]),
+            "config": _json_digest(_whole_config(model)),
         }
+
+
+def _whole_config(model: Model) -> Any:
+    """All but the files that the rows are computed from.
+
+    The simulator reads a checkpoint's config. A build has its own compiled in, but for its layers' kinds and the
+    steps that it leaves to the host. Defaults are left out, so that a new field does not outdate stored caches.
+    """
+    if model.weights:
+        return {key: value for key, value in model.config.values.items() if key not in _NO_EFFECT_ON_ROWS}
+    steps = replace(model.host_steps, per_layer_files={})  # they count by their content
+    kinds = [_changed(kind._asdict(), LayerKind()._asdict()) for kind in model.layer_kinds]
+    return [kinds, _changed(asdict(steps), asdict(HostSteps()))]
+
+
+def _changed(values: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value != defaults[name]}
+
+
+def _json_digest(value: Any) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True).encode())
 
 
 def _sizes_and_mtimes(stamps: FileStamps) -> list[tuple[int, int]]:

@@ -24,6 +24,8 @@ def find_near_miss(matches: list[tuple[int, Entry]], keys: Array) -> NearMiss | 
     if any(length == len(entry.tokens) for length, entry in matches):
         return None  # it has a cache of its own, beside which an older revision may lie
     for usable, entry in [match for match in matches if match[1].pinned][:_CANDIDATES]:
+        if entry.tokens[0] != keys[0] and min(entry.tokens[0], keys[0]) < 0:
+            continue  # it has another salt, and so is not meant for this prompt
         shared = common_prefix(entry.tokens, keys)
         loses_much = len(entry.tokens) - shared >= _NOTICEABLE or shared - usable > CHANGING_END
         if loses_much and shared < len(keys) and _mostly_occurs(entry.tokens[usable:], keys[usable:]):

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from axllm.cache.file import Entry, Identity, read_entry
+from axllm.cache.file import Entry, Identity, begins_as_cache, read_entry
 from axllm.errors import CacheError, InputError
 from axllm.files import Stamp, file_stamp, user_cache_dir, user_path
 from axllm.runtime.prompt import common_prefix
@@ -18,6 +18,7 @@ from axllm.tensors import Array
 
 SUFFIX = ".safetensors"
 IMPLICIT_BYTES = 512 << 20
+_LEFTOVER = f".{'[0-9a-f]' * 16}{SUFFIX}.*.tmp"  # of a writer that was killed; see `path_for`
 _TICK = 2_000_000_000  # ns; the least difference between two times that FAT can store
 _PATIENCE = 1.0  # seconds of waiting for the lock without a word
 
@@ -69,13 +70,18 @@ class Store:
     def entries(self) -> list[Entry]:
         return [found for found in self.scan().values() if isinstance(found, Entry)]
 
+    def cache_files(self) -> list[Path]:
+        """Also the damaged ones. Any other file in the directory may be somebody's weights."""
+        files = {self.directory / name: found for name, found in self.scan().items()}
+        return [path for path, found in files.items() if isinstance(found, Entry) or begins_as_cache(path)]
+
     def matches(self, keys: Sequence[int] | Array) -> list[tuple[int, Entry]]:
         """Each entry with the number of tokens of `keys` that it can supply, longest first."""
         entries = self.entries()
         for name, (stamp, found) in self._known.items():
             if isinstance(found, CacheError) and (name, stamp) not in self._warned:
                 self._warned.add((name, stamp))
-                log.warning("%s It is ignored.", found)
+                log.warning("%s Prompts are computed without it.", found)
         wanted = np.asarray(keys)  # once, and not for each entry
         return sorted(((x.usable(common_prefix(x.tokens, wanted)), x) for x in entries), key=lambda match: -match[0])
 
@@ -90,6 +96,7 @@ class Store:
         if not entry.pinned:
             with suppress(OSError):
                 self._make_newest(entry.path)
+                entry.path.chmod(0o600)  # earlier releases let everyone read it
 
     def _make_newest(self, path: Path) -> None:
         """Eviction goes by modification time, which is set from the other files' here: a board's clock may go back."""
@@ -101,9 +108,14 @@ class Store:
         return [(entry.path.stat(), entry.path) for entry in self.entries() if not entry.pinned]
 
     def find(self, name: str) -> Path:
-        """The file with this name, or the only one whose name starts so."""
-        names = list(self.scan())
+        """The cache with this name, or the only one whose name starts so."""
+        names = [path.name for path in self.cache_files()]
         name = Path(name).name
+        for other in self.scan().keys() - names:
+            if other in (name, name + SUFFIX):
+                raise InputError(
+                    f"{self.directory / other} does not say that it is an axllm cache, so it is left alone."
+                )
         found = [x for x in names if x in (name, name + SUFFIX)] or [x for x in names if name and x.startswith(name)]
         if len(found) != 1:
             problem = "More than one cache" if found else "No cache"
@@ -115,13 +127,13 @@ class Store:
         return self.directory / (xxhash.xxh3_64_hexdigest(content) + SUFFIX)
 
     @contextmanager
-    def writing(self, path: Path) -> Iterator[None]:
+    def writing(self, path: Path, private: bool) -> Iterator[None]:
         """One writer at a time, so that an eviction cannot remove what another process has just pinned.
 
         This never waits. It raises StoreBusyError instead.
         """
-        with self._locked(timeout=0):
-            for leftover in self.directory.glob(f".*{SUFFIX}.*.tmp"):  # of a writer that was killed
+        with self._locked(timeout=0, private=private):
+            for leftover in self.directory.glob(_LEFTOVER):
                 leftover.unlink(missing_ok=True)
             yield
             if isinstance(written := self.scan().get(path.name), Entry):
@@ -136,11 +148,13 @@ class Store:
             return
 
     @contextmanager
-    def _locked(self, timeout: float) -> Iterator[None]:
+    def _locked(self, timeout: float, private: bool = False) -> Iterator[None]:
         import filelock
 
         try:
-            self.directory.mkdir(parents=True, exist_ok=True)
+            self.directory.mkdir(0o700 if private else 0o777, parents=True, exist_ok=True)
+            if private:
+                (self.directory / ".lock").touch(0o600)
             with filelock.FileLock(self.directory / ".lock", timeout):
                 yield
         except filelock.Timeout as error:

@@ -44,9 +44,9 @@ def build(
 
     prompts: list[str | None] = [*system, *(read_prompt(path, given["encoding"]) for path in system_file)]
     options, examples = flags.options(given), _examples(messages, flags.pictures(given), given["encoding"])
-    if not all("=" in item for item in metadata):
-        raise InputError("--metadata takes KEY=VALUE.")
-    notes = dict(item.split("=", 1) for item in metadata)
+    notes = dict(item.split("=", 1) for item in metadata if "=" in item)
+    if len(notes) != len(metadata):
+        raise InputError("--metadata takes KEY=VALUE, and each KEY once.")
     with flags.load(model, given) as llm:
         if not (prompts or examples or "tools" in options or engine_of(llm).model.system_prompt):
             raise InputError("Give --system-file, --system, --tools, --messages or --image: there is nothing to store.")
@@ -151,8 +151,7 @@ def rm(ids: tuple[str, ...], everything: bool, cache_dir: Path | None, as_json: 
     if bool(ids) == everything:
         raise InputError("Name the caches to remove, or pass --all.")
     store = Store(cache_directory(cache_dir))
-    # --all leaves files that do not read as caches: they may be somebody's weights.
-    paths = [entry.path for entry in store.entries()] if everything else [store.find(name) for name in ids]
+    paths = store.cache_files() if everything else [store.find(name) for name in ids]
     for path in paths:
         path.unlink(missing_ok=True)
     if as_json:
@@ -192,9 +191,9 @@ def export(model: str, folder: Path, kind: str, entry: str | None, **given: Any)
     from axllm.jobs.caches import stored_system_prompt
 
     system = flags.system_prompt(given)
-    if system and entry:
-        terminal.note("Warning: --id is ignored, because a system prompt is given.")
+    if system is not None and entry:
+        raise InputError("Give --id or a system prompt, not both.")
     with flags.load(model, given) as llm:
         engine = engine_of(llm)
-        export_vendor(engine, system or stored_system_prompt(engine, entry), folder, kind)
+        export_vendor(engine, stored_system_prompt(engine, entry) if system is None else system, folder, kind)
     terminal.say(f"{folder}\n")

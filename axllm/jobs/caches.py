@@ -1,7 +1,5 @@
 """Reports on the cache directory."""
 
-import json
-import logging
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -9,6 +7,7 @@ from typing import Any
 from axllm.api.engine import Engine
 from axllm.api.settings import Settings
 from axllm.backends.choose import computed_by
+from axllm.cache.disk import tidy_system_prompt
 from axllm.cache.file import Entry, read_entry
 from axllm.cache.identity import Identifier, why_foreign
 from axllm.cache.store import Store
@@ -23,8 +22,6 @@ from axllm.text.template import ChatTemplate
 from axllm.text.tokenizer import Tokenizer
 
 _EXCERPT = 40  # characters
-
-log = logging.getLogger(__name__)
 
 
 def list_entries(store: Store) -> list[dict[str, Any]]:
@@ -41,7 +38,7 @@ def list_entries(store: Store) -> list[dict[str, Any]]:
                 "snapshots": list(found.states),
                 "system": found.system,
                 "identity": found.identity,
-                "metadata": json.loads(found.fields["metadata"]),
+                "metadata": found.metadata,
             }
         entries.append(facts)
     return entries
@@ -79,7 +76,7 @@ def verify_entries(
         identity = Identifier(model, computed_by(model, settings.weights)).identity(opened)
         text = (*load_text(model, settings.today(), settings.trust_remote_code)[:2], model.thinking)
     elif adapter:
-        log.warning("--adapter is not checked without a MODEL.")
+        raise InputError("--adapter can be checked only with a MODEL.")
 
     def judge(found: Entry | CacheError) -> tuple[str, str | None]:
         if isinstance(found, CacheError):
@@ -100,10 +97,11 @@ def verify_entries(
 def _why_other_prompt(entry: Entry, system: str, tokenizer: Tokenizer | None) -> str | None:
     """Where `system` parts from the entry's system prompt, and what that costs."""
     text, stored = entry.fields["text"], entry.system
-    if not stored:  # a template that trims the prompt hides its place
-        return None if system.strip() and system.strip() in text else "it does not hold this system prompt"
-    if stored == system:
+    given, system = system, tidy_system_prompt(system)
+    if entry.holds(given) or entry.holds(system):
         return None
+    if not stored:
+        return "it does not hold this system prompt"
     at = _common_length(stored, system)
     line, column = stored.count("\n", 0, at) + 1, at - stored.rfind("\n", 0, at)
     reason = (
@@ -163,5 +161,8 @@ def stored_system_prompt(engine: Engine, name: str | None) -> str:
     system = prompts.pop()
     alone = engine.requests.prompts.opening(with_system([], system), Options()).ids
     if min(len(entry.tokens) for entry in entries) > len(alone):
-        log.warning("The vendor's format holds only the system turn, so this cache's tools and examples are left out.")
+        raise InputError(
+            "This cache has tools or example turns, and the vendor's folders hold only a system prompt. "
+            "To export that alone, give it with --system-file."
+        )
     return system

@@ -1,5 +1,6 @@
 """Delete what axllm downloaded, and nothing else."""
 
+import hashlib
 import os
 import shutil
 from contextlib import suppress
@@ -68,17 +69,27 @@ def _refuse_link(folder: Path) -> None:
 
 
 def _was_downloaded(file: Path, folder: Path) -> bool:
-    """The hub client keeps a record for each file that it writes. Its third line is the time of writing."""
+    """The hub client keeps a record for each file that it writes: the commit, the file's hash, and the time."""
     if file.is_symlink():
         return False
     if file == folder / store.ORIGIN or file.is_relative_to(folder / _CLIENT_DIR):
         return True
     record = folder / _CLIENT_DIR / "download" / f"{file.relative_to(folder)}.metadata"
     try:
-        written = float(record.read_text().splitlines()[2])
-    except (OSError, ValueError, IndexError):
+        _, etag, written = record.read_text().splitlines()[:3]
+        is_untouched = abs(file.stat().st_mtime - float(written)) <= 2  # FAT rounds file times to two seconds
+        return is_untouched or _hub_hash(file, is_large=len(etag) == 64) == etag
+    except (OSError, ValueError):
         return False
-    return file.stat().st_mtime <= written + 2  # FAT rounds file times to two seconds
+
+
+def _hub_hash(file: Path, is_large: bool) -> str:
+    """The hub names a large file by its SHA-256, and any other as git does."""
+    state = hashlib.sha256() if is_large else hashlib.sha1(b"blob %d\0" % file.stat().st_size)
+    with open(file, "rb") as content:
+        while block := content.read(1 << 20):
+            state.update(block)
+    return state.hexdigest()
 
 
 def _plan_in_hub_cache(model: StoredModel) -> Removal:
