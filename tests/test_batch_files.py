@@ -12,12 +12,13 @@ from pathlib import Path
 import pytest
 
 from axllm import InputError
+from axllm.cli.saved_chats import load_chat, save_chat
 from axllm.files import read_prompt, read_stdin, stdin_lines
 from axllm.jobs import embed, row_files
 from axllm.jobs.batch import Batch
 from axllm.jobs.row_files import RowFile
 from tests import tiny
-from tests.support import COMMAND, user
+from tests.support import COMMAND, ROOT, axllm, user
 
 REQUESTS = [
     {"id": "007", "prompt": 'a, b; "c"\t[d] | e\n{f}', "temperature": 0.5, "ignore_eos": True, "stop": "1"},
@@ -74,10 +75,40 @@ def test_an_array_is_not_held_in_memory():
     assert (count, peak < Path("in.json").stat().st_size / 4) == (2000, True)
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Hello\nWorld\nText\nBye\n",
+        "1,Hello\n2,World\n3,Text\n4,Bye\n",
+        "1;a\n;\n3;text\n4;b",
+        "Hello\nWorld\nText, please\nBye",
+    ],
+)
+def test_rows_are_not_taken_for_a_title(text):
+    Path("in.csv").write_text(text)
+    with pytest.raises(InputError, match=r"line 3 looks like the header.*names the columns"):
+        list(RowFile(Path("in.csv")).rows(embed.COLUMNS))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "March\n\nprompt\nHi",
+        "sep=,\nprompt\nHi",
+        "March,\nprompt,n\nHi,",
+        "March\nBy,Ann\n,\nprompt,x\nHi,",
+        "a,b\nid,prompt\n,Hi",
+    ],
+)
+def test_a_title_is_skipped(text):
+    assert read(text) == [{"prompt": "Hi"}]
+
+
 def test_no_cell_is_dropped_or_guessed():
     assert read('Prompt\nHello, you\n"Yes, me"\n') == [{"prompt": "Hello, you"}, {"prompt": "Yes, me"}]
     assert read("id,prompt\n1,  indented\n")[0]["prompt"] == "  indented"
     assert read('id, prompt\n1, "a, b"\n')[0]["prompt"] == "a, b"
+    assert read(",prompt,\n7,Hi,note\n") == [{"column 1": "7", "prompt": "Hi", "column 3": "note"}]
     assert "more cells" in read("id,prompt\n1,Hello, you\n")[0]
     assert read("prompt;max_tokens\nHi;1.000\n")[0]["max_tokens"] == "1.000"
     assert read("prompt,Response format\nHi,json\n")[0]["response_format"] == "json"
@@ -91,6 +122,7 @@ def test_no_cell_is_dropped_or_guessed():
         ("in.json", '[{"prompt": "a"},\n{"prompt":\n b}]', "line 3: not valid JSON"),
         ("in.json", '[{"prompt": "a"}]\n[{"prompt": "b"}]', "line 2: there is more text"),
         ("in.json", "[" * 5000, "not valid JSON"),
+        ("in.txt", "你好\n".encode("utf-16-le"), "line 2 has a zero byte.*--encoding"),
         ("in.xlsx", "PK", "save it as CSV"),
         ("in.csv", "question,answer\na,b\n", "column named 'prompt' or 'messages'"),
         ("in.csv", "prompt,Prompt\na,b\n", "2 columns named 'prompt'"),
@@ -120,8 +152,22 @@ def test_the_encoding_is_judged_for_the_whole_file(encoding, words, monkeypatch)
                     next(stdin_lines(None))
     with pytest.raises(InputError, match="--encoding"):
         read_prompt(Path("in.txt"))
-    Path("utf8.txt").write_text("\n".join(["prompt", *words]), "utf-8")
-    assert read_prompt(Path("in.txt"), encoding) == read_prompt(Path("utf8.txt"), encoding)
+    assert read_prompt(Path("in.txt"), encoding).split("\n")[1:] == words
+
+
+def test_the_named_encoding_is_the_encoding():
+    Path("system.txt").write_bytes("谢谢".encode("gb18030"))  # these bytes are valid UTF-8 too
+    assert read_prompt(Path("system.txt"), "gb18030") == "谢谢"
+    Path("chat.json").write_bytes(json.dumps(user("谢谢"), ensure_ascii=False).encode("gb18030"))
+    assert load_chat(Path("chat.json"), "gb18030") == user("谢谢")
+    save_chat(Path("chat.json"), user("谢谢"))
+    assert load_chat(Path("chat.json"), "gb18030") == user("谢谢")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "gb18030"])
+def test_a_byte_order_mark_is_no_part_of_the_text(encoding):
+    assert read("\ufeffprompt\n谢谢".encode(encoding), encoding=encoding) == [{"prompt": "谢谢"}]
+    assert read_prompt(Path("in.txt"), encoding) == "prompt\n谢谢"
 
 
 def test_a_prompt_in_another_encoding_is_read_whole_from_a_pipe():
@@ -145,19 +191,88 @@ def test_a_prompt_from_standard_input_follows_the_rules_for_files(monkeypatch):
 def run(llm, system=None, resume_anyway=False, settings=None, encoding=None, **options):
     job = Batch(Path("in.jsonl"), Path("out.jsonl"), False, encoding, resume_anyway)
     list(job.run(llm, {"max_tokens": 1} | options, system, False, settings=settings))
-    return [json.loads(line) for line in Path("out.jsonl").read_bytes().splitlines()]
+    lines = Path("out.jsonl").read_bytes().splitlines()
+    return [json.loads(line, parse_constant=lambda word: pytest.fail(f"{word} is not JSON")) for line in lines]
 
 
-def test_keys_that_are_ignored_get_one_warning_each(sim, caplog):
-    row = {"prompt": "Hi", "speed": 3, "System": "red", "image": "n/a", "label": "x"}
-    Path("in.jsonl").write_text(f"{json.dumps(row)}\n" * 2)
-    assert [list(line) for line in run(sim)] == [["id", "prompt", "predict", "finish_reason", "usage"]] * 2
-    assert [record.args[1:] for record in caplog.records] == [("speed", "seed"), ("System", "system"), ("image",)]
+def write_rows(*rows):
+    Path("in.jsonl").write_text("".join(f"{json.dumps({'prompt': 'Hi'} | row)}\n" for row in rows))
 
 
-def test_an_empty_input_gives_an_empty_output_and_a_warning(sim, caplog):
-    Path("in.jsonl").touch()
-    assert (run(sim), caplog.messages) == ([], ["in.jsonl has no requests."])
+def test_an_option_counts_however_it_is_spelled(sim):
+    keys = ["max_token", "maxTokens", "Max tokens", "MAX-TOKENS"]
+    write_rows(*({key: 3} for key in keys), {"max_tokens": "3"}, {"Options": {"maxToken": " 3"}})
+    lines = run(sim, ignore_eos=True)
+    assert [(x["options"], x["usage"]["completion_tokens"]) for x in lines] == [({"max_tokens": 3}, 3)] * 6
+
+
+def test_a_cell_is_read_by_the_option_that_its_column_means():
+    read('Prompt;Stops;topP;Seed\nHi;["a"];\uff10,\uff15;1\xa0200\n')
+    assert next(RowFile(Path("in.txt")).rows()).request().options == {"stop": ["a"], "top_p": 0.5, "seed": 1200}
+
+
+def test_a_row_that_cannot_be_honoured_fails(sim):
+    write_rows({"image": "cat.jpg"}, {"max_tokens": 2, "maxTokens": 3}, {"max_tokens": "few"}, {"images": []})
+    picture, twice, word, good = run(sim)
+    assert ("takes no images" in picture["error"], picture["image"]) == (True, "cat.jpg")
+    assert ("twice" in twice["error"], "'few'" in word["error"], "predict" in good) == (True, True, True)
+
+
+def test_the_users_own_keys_are_copied(sim):
+    own = {"speed": 3, "message": None, "input_error": "a"}
+    write_rows(own | {"error": "b", "choices": ["c"], "System": "red"})
+    (line,) = run(sim)
+    assert line.items() >= (own | {"input_input_error": "b", "input_choices": ["c"], "system": "red"}).items()
+    assert line.keys().isdisjoint({"error", "choices"})
+    assert run(sim) == [line]
+
+
+def test_nan_is_absent_and_every_line_is_json(sim):
+    nan, infinity = float("nan"), float("inf")
+    write_rows({"id": nan, "system": nan, "top_p": nan, "score": [nan]}, {"logit_bias": {"5": -infinity}})
+    lines = run(sim)
+    assert (lines[0]["id"], lines[0]["score"], ["predict" in line for line in lines]) == (0, [None], [True, True])
+    assert run(sim) == lines
+
+
+def test_an_empty_input_gives_an_empty_output(sim):
+    write_rows()
+    assert run(sim) == []
+
+
+def test_an_output_without_its_record_resumes_only_when_asked(sim):
+    write_rows({})
+    first = run(sim)
+    write_rows({}, {})
+    for spoil in (Path.unlink, Path.touch):
+        spoil(Path(".out.jsonl.axllm"))
+        with pytest.raises(InputError, match="--resume-anyway"):
+            run(sim)
+    assert run(sim, resume_anyway=True)[:-1] == first
+
+
+def test_a_record_that_cannot_be_written_stops_the_batch_and_keeps_the_output(sim):
+    write_rows({})
+    Path("out.jsonl").write_text("old")
+    Path(".out.jsonl.axllm").mkdir()
+    with pytest.raises(OSError, match=r"out\.jsonl\.axllm"):
+        list(Batch(Path("in.jsonl"), Path("out.jsonl"), True).run(sim, {"max_tokens": 1}, None, False))
+    assert Path("out.jsonl").read_text() == "old"
+
+
+def test_a_full_disk_names_the_output(sim):
+    write_rows({})
+    with pytest.raises(OSError, match=r"No space.*/dev/full"):
+        list(Batch(Path("in.jsonl"), Path("/dev/full"), False).run(sim, {"max_tokens": 1}, None, False))
+
+
+def test_resuming_notices_another_chat_template(load, checkpoint):
+    write_rows({})
+    run(load(checkpoint))
+    edited = shutil.copytree(checkpoint, Path("edited"))
+    (edited / "chat_template.jinja").write_text("{% for message in messages %}{{ message.content }}{% endfor %}")
+    with pytest.raises(InputError, match="another chat template"):
+        run(load(edited))
 
 
 def test_resuming_notices_another_model_or_other_flags(load, checkpoint, compiled, card):
@@ -193,57 +308,19 @@ def test_a_released_output_with_an_image_column_and_a_look_alike_key_resumes(sim
         {"id": 1, "prompt": "b", "options": {"speed": 3, "seed": 1}, "error": "Line 2: Unknown option.", "line": 2},
     ]
     Path("out.jsonl").write_text("".join(f"{json.dumps(line)}\n" for line in old))
-    *kept, last = run(sim)
+    *kept, last = run(sim, resume_anyway=True)
     assert (kept, last["prompt"], "predict" in last) == (old, "c", True)
 
 
-def released_output(*prompts):
-    """As the first release wrote it. None stands for a row that was not UTF-8."""
-    refusal = "The line is not UTF-8 text. Save the file as UTF-8."
-    lines = [
-        {"id": place, "prompt": prompt, "predict": "x", "finish_reason": "length"}
-        if prompt
-        else {"id": place, "error": f"Line {place + 1}: {refusal}", "line": place + 1}
-        for place, prompt in enumerate(prompts)
-    ]
-    Path("out.jsonl").write_text("".join(f"{json.dumps(line, ensure_ascii=False)}\n" for line in lines), "utf-8")
-    return lines
-
-
-def write_prompts(prompts, encoding):
-    text = "".join(f'{{"prompt": "{prompt}"}}\n' for prompt in prompts)
-    Path("in.jsonl").write_bytes(text.encode(encoding, "surrogateescape"))
-
-
-@pytest.mark.parametrize(
-    ("encoding", "prompts", "released", "misread"),
-    [
-        ("gb18030", ["你好吗", "为什么", "Hi", "谢谢"], [None, "Ϊʲô", "Hi"], 2),
-        ("windows-1252", ["Hi", "café", "5 €"], ["Hi", None], 1),
-        (None, ["你好", "repaired", "谢谢"], ["你好", None], 1),
-    ],
-)
-def test_a_released_output_of_an_input_that_was_not_utf8_resumes(sim, caplog, encoding, prompts, released, misread):
-    write_prompts(prompts, encoding or "utf-8")
-    old = released_output(*released)
-    *kept, last = run(sim, encoding=encoding)
-    assert (kept, last["prompt"], "predict" in last) == (old, prompts[-1], True)
-    assert f"could not read {misread} of the finished rows" in caplog.text
-    released_output("another file's")
-    with pytest.raises(InputError, match="line 1 is not from"):
-        run(sim, encoding=encoding)
-
-
-def test_stray_bytes_fail_only_their_rows_when_a_released_output_resumes(sim):
-    write_prompts(["你好", "a\udcff", "b\udcff", "谢谢"], "utf-8")
-    with pytest.raises(InputError, match="line 2"):
-        run(sim, encoding="utf-8")
-    expected = released_output("你好", None, None)
-    released_output("你好", None)
-    with pytest.raises(InputError, match="resume with --encoding utf-8"):
-        run(sim)
-    *kept, last = run(sim, encoding="utf-8")
-    assert (kept, last["prompt"], "predict" in last) == (expected, "谢谢", True)
+def test_a_released_output_resumes_with_its_record():
+    data = ROOT / "tests/data"
+    *old, last = (data / "released/batch-keys-out.jsonl").read_bytes().splitlines(keepends=True)
+    Path("out.jsonl").write_bytes(b"".join(old) + last[:20])
+    shutil.copy(data / "released/batch-keys-record.json", ".out.jsonl.axllm")
+    command = ["batch", data / "cache-v1/model", data / "released/batch-keys-in.jsonl", "-o", "out.jsonl"]
+    axllm(*command, "--logit-bias", '{"120": 100}', "--max-tokens", 2, "--system", "red")
+    *kept, new = Path("out.jsonl").read_bytes().splitlines(keepends=True)
+    assert (kept, json.loads(new)["predict"]) == (old, "xx")
 
 
 def test_a_tables_other_columns_are_not_taken_for_options_by_embed():

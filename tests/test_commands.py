@@ -39,6 +39,10 @@ def test_generate(checkpoint, load):
     assert (done.stdout, done.stderr) == ('"开"\n"开"\n', "")
 
 
+def test_generate_refuses_an_empty_pipe():
+    assert "Standard input is empty" in axllm("generate", "nowhere", "-", stdin="\n", status=1).stderr
+
+
 def test_inline_json_is_not_taken_for_a_path(checkpoint):
     tools = [{"name": "open", "parameters": {"const": {"url": "https://example.com/./a"}}}]
     done = axllm("generate", checkpoint, "Hi", "--tools", json.dumps(tools), "--tool-choice", "required")
@@ -94,7 +98,7 @@ def test_a_missing_extra_is_named_with_its_packages(checkpoint, module, argument
 
 
 ROWS = [
-    json.dumps({"id": "第一", "prompt": "你好", "label": "kept out of the way"}, ensure_ascii=False),
+    json.dumps({"id": "第一", "prompt": "你好", "label": "copied"}, ensure_ascii=False),
     "{broken",
     json.dumps({"messages": user("Hello"), "max_tokens": 2, "n": 2}),
     json.dumps({"prompt": "x" * 300}),
@@ -141,7 +145,9 @@ def test_files_that_are_something_else_are_refused():
     with pytest.raises(InputError, match="not UTF-8"):
         read_prompt(Path("prompt.txt"))
     Path("prompt.txt").write_text("你是渡口售票亭的助手。\n", "utf-16-le")
-    assert read_prompt(Path("prompt.txt")) == "你是渡口售票亭的助手。"
+    with pytest.raises(InputError, match="--encoding"):
+        read_prompt(Path("prompt.txt"))
+    assert read_prompt(Path("prompt.txt"), "utf-16-le") == "你是渡口售票亭的助手。"
 
 
 def test_batch_never_overwrites_its_input_or_a_strangers_file(sim):

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
+from axllm.jobs.batch import Batch
 from tests.scenes import scene
 from tests.support import axllm, user
 from tests.test_repl import Terminal
@@ -120,6 +121,19 @@ def test_batch_paths_start_at_the_input_and_it_resumes(vlm, expected):
     assert "dog.jpg" in missing["error"]
     source.write_text(source.read_text().replace("cat.jpg", "owl.jpg", 1))
     assert "--restart" in axllm(*command, status=1).stderr
+
+
+def test_a_bad_or_too_large_picture_fails_only_its_row(vlm, load, monkeypatch):
+    def no_memory(image):
+        raise MemoryError
+
+    monkeypatch.setattr("PIL.PngImagePlugin.PngImageFile.load", no_memory)
+    Path("cut.jpg").write_bytes(Path("cat.jpg").read_bytes()[:-200])
+    names = ["my door.png", "cut.jpg", "cat.jpg"]
+    Path("in.jsonl").write_text("\n".join(json.dumps({"prompt": "Who?", "image": name}) for name in names))
+    list(Batch(Path("in.jsonl"), Path("out.jsonl"), False).run(load(vlm), {"max_tokens": 1}, None, False))
+    large, cut, good = map(json.loads, Path("out.jsonl").read_text().splitlines())
+    assert ("too large" in large["error"], "damaged" in cut["error"], "predict" in good) == (True, True, True)
 
 
 def test_a_batch_flag_comes_before_each_rows_pictures(vlm, expected):

@@ -192,7 +192,8 @@ def test_a_saved_chat_goes_on(checkpoint):
 def test_a_batch_output_that_was_cut_is_resumed():
     whole = (DATA / "released/batch-out.jsonl").read_bytes().splitlines(keepends=True)
     Path("out.jsonl").write_bytes(b"".join(whole)[:-30])
-    axllm("batch", DATA / "cache-v1/model", DATA / "released/batch-in.jsonl", "-o", "out.jsonl", *X_FLAGS)
+    flags = ["-o", "out.jsonl", "--resume-anyway", *X_FLAGS]  # the first release kept no record
+    axllm("batch", DATA / "cache-v1/model", DATA / "released/batch-in.jsonl", *flags)
     *kept, last = Path("out.jsonl").read_bytes().splitlines(keepends=True)
     assert kept == whole[:-1]
     row, expected = json.loads(last), json.loads(whole[-1])

@@ -51,5 +51,4 @@ def embed(
         terminal.progress_bar("Texts") as bar,
     ):
         width = job.run(embedder, instruction, dimensions, truncate, bar or note_progress)
-    skipped = f" · blank lines skipped: {job.blank_lines}" if job.blank_lines else ""
-    terminal.note(f"{job.total} vectors of {width} numbers in {output}{skipped}")
+    terminal.note(f"{job.total} vectors of {width} numbers in {output}")

@@ -57,8 +57,8 @@ def generate(model: str, prompt: str, raw: bool, as_json: bool, **given: Any) ->
     system, options, pictures = flags.system_prompt(given, raw), flags.options(given), flags.pictures(given, raw)
     if prompt == "-":
         prompt = read_stdin(given["encoding"]).rstrip("\n")
-        if not prompt.strip():
-            terminal.note("Warning: Standard input was empty.")
+        if not (prompt.strip() or pictures):
+            raise InputError("Standard input is empty, so there is no prompt.")
     with flags.load(model, given, pictures) as llm, terminal.progress_bar("Reading") as progress:
         if raw:
             stream = llm.generate(prompt, stream=True, progress=progress, **options)
@@ -79,7 +79,7 @@ def generate(model: str, prompt: str, raw: bool, as_json: bool, **given: Any) ->
 @click.argument("source", metavar="IN", type=flags.FILE)
 @click.option("-o", "--output", required=True, type=flags.FILE, help="The results. An unfinished file is resumed.")
 @click.option("--restart", is_flag=True, help="Overwrite the output instead of resuming.")
-@click.option("--resume-anyway", is_flag=True, help="Resume although the model or the flags have changed.")
+@click.option("--resume-anyway", is_flag=True, help="Resume although the model or flags may have changed.")
 @flags.parallel
 @_raw
 @flags.answering

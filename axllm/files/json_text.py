@@ -34,6 +34,11 @@ def encode_json(value: Any, indent: int | None = None) -> bytes:
     return json.dumps(value, ensure_ascii=False, indent=indent).encode(errors="backslashreplace")
 
 
+def json_line(value: Any) -> bytes:
+    """A line of JSON Lines. NaN and infinity, which JSON does not have, become null."""
+    return encode_json(json.loads(json.dumps(value), parse_constant=lambda _: None)) + b"\n"
+
+
 def read_json(
     path: Path, error: type[AxllmError] = InputError, limit: int = MAX_TEXT_BYTES, encoding: str | None = None
 ) -> Any:

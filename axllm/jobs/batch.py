@@ -1,7 +1,6 @@
 """Answer a file of requests, many rows at once. The output follows the input's order, so it is its own checkpoint."""
 
 import fcntl
-import logging
 import re
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
@@ -19,20 +18,18 @@ from axllm.api.task_stream import start_together
 from axllm.decoding.results import Choice, Reply
 from axllm.decoding.stats import Totals
 from axllm.errors import InputError, ModelError
-from axllm.files import encode_json
+from axllm.files import json_line, naming_full_disk
 from axllm.inputs.pictures import Picture
-from axllm.jobs.batch_lines import is_from, origin_of, was_misread
-from axllm.jobs.batch_record import Record, check_record, describe_run, describe_settings, write_record
+from axllm.jobs.batch_lines import is_from, origin_of
+from axllm.jobs.batch_record import Record, check_record, describe_run, describe_settings, read_record, replacing_record
 from axllm.jobs.reply_log import log_reply
 from axllm.jobs.row_files import RowFile
-from axllm.jobs.rows import Row, takes_pictures, warn_of_ignored_keys
+from axllm.jobs.rows import Row
 
 # Rows in flight for each that may run, so that the device has work while one long reply holds up the output.
 _ROWS_PER_PLACE = 4
 _ERROR_LINE_END = re.compile(rb'", "line": \d+}\s*$')
 _ROW_ERRORS = (InputError, ModelError)  # these fail one row; any other stops the batch
-
-log = logging.getLogger(__name__)
 
 
 def _outcome(choice: Choice) -> dict[str, Any]:
@@ -57,6 +54,8 @@ def _prepare(origin: dict[str, Any], row: Row, open_stream: Callable[[Row], Stre
         return _InFlight(origin, row.line, open_stream(row))
     except _ROW_ERRORS as error:
         return _InFlight(origin, row.line, str(error))
+    except MemoryError:  # pictures are decoded here, and resuming would only stop at the same one
+        return _InFlight(origin, row.line, "The row or its pictures are too large for the memory that is free.")
 
 
 def _run_ahead(rows: Iterator[_InFlight], size: int) -> Generator[_InFlight, None, None]:
@@ -82,8 +81,7 @@ class Batch:
         self, source: Path, target: Path, restart: bool, encoding: str | None = None, resume_anyway: bool = False
     ) -> None:
         """Checks both files before any model is loaded, and changes neither."""
-        is_resuming = not restart and target.is_file() and target.stat().st_size > 0
-        self._source, self._encoding = RowFile(source, encoding, allow_stray_bytes=is_resuming), encoding
+        self._source = RowFile(source, encoding)
         self._source.check_output(target)
         self._target, self._restart, self._resume_anyway = target, restart, resume_anyway
         self.total = sum(1 for _ in self._source.rows())
@@ -91,6 +89,8 @@ class Batch:
         self.totals = Totals()
         self._seconds = 0.0
         self._find_resume_point()
+        if self.done and not resume_anyway:
+            read_record(target)
 
     @property
     def tokens_per_second(self) -> float:
@@ -98,15 +98,14 @@ class Batch:
         return self.totals.sums["completion_tokens"] / self._seconds if self._seconds else 0.0
 
     def _find_resume_point(self) -> None:
-        self.done = self.errors = self._misread = self._good_bytes = 0
+        self.done = self.errors = self._good_bytes = 0
         if self._restart or not self._target.is_file():
             return
         rows = self._source.rows()
         with open(self._target, "rb") as file:
             for line in file:
                 row = next(rows, None)
-                is_own = row and is_from(line, self.done, row)
-                if not (is_own or (row and was_misread(line, self.done, row, self._encoding))):
+                if not (row and is_from(line, self.done, row)):
                     raise InputError(
                         f"{self._target} exists, and its line {self.done + 1} is not from {self._source.name}. "
                         "Name another output, or pass --restart to overwrite it."
@@ -114,7 +113,6 @@ class Batch:
                 if line.endswith(b"\n"):  # else an interruption cut it, and the row is run again
                     self.done, self._good_bytes = self.done + 1, self._good_bytes + len(line)
                     self.errors += bool(_ERROR_LINE_END.search(line[-40:]))
-                    self._misread += not is_own
 
     def run(
         self,
@@ -129,9 +127,6 @@ class Batch:
         engine = engine_of(llm)
         engine.requests.check(options)  # a bad flag is the command's error, not every row's
         record = describe_run(engine, options, system, raw, pictures) | describe_settings(settings or {})
-        warn_of_ignored_keys(self._source.rows(), llm)
-        if not self.total:
-            log.warning("%s has no requests.", self._source.name)
 
         def open_stream(row: Row) -> Stream:
             return row.stream(llm, options, system, raw, pictures)
@@ -139,12 +134,10 @@ class Batch:
         with self._open_output(record) as file:
             began = perf_counter()
             remaining = islice(enumerate(self._source.rows()), self.done, None)
-            prepared = (
-                _prepare(origin_of(place, row, takes_pictures(llm)), row, open_stream) for place, row in remaining
-            )
+            prepared = (_prepare(origin_of(place, row), row, open_stream) for place, row in remaining)
             with closing(_run_ahead(prepared, _ROWS_PER_PLACE * engine.parallel)) as rows:
                 for row in rows:
-                    file.write(encode_json(row.origin | self._answer(row)) + b"\n")
+                    file.write(json_line(row.origin | self._answer(row)))
                     file.flush()
                     self.done += 1
                     self._seconds = perf_counter() - began
@@ -154,7 +147,7 @@ class Batch:
     def _open_output(self, record: Record) -> Iterator[BinaryIO]:
         """Locked, and cut back to its last whole line."""
         self._target.parent.mkdir(parents=True, exist_ok=True)
-        with open(self._target, "ab") as file:
+        with naming_full_disk(self._target), open(self._target, "ab") as file:
             if self._target.is_file():
                 try:
                     fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -163,14 +156,8 @@ class Batch:
                 self._find_resume_point()  # again: another batch may have ended while the model loaded
                 if self.done and not self._resume_anyway:
                     check_record(self._target, record)
-                if self._misread:
-                    log.warning(
-                        "An earlier release could not read %d of the finished rows correctly. "
-                        "Their lines stay as they are; --restart answers every row again.",
-                        self._misread,
-                    )
-                file.truncate(self._good_bytes)
-                write_record(self._target, record)
+                with replacing_record(self._target, record):
+                    file.truncate(self._good_bytes)
             yield file
 
     def _answer(self, row: _InFlight) -> dict[str, Any]:

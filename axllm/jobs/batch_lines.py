@@ -1,66 +1,67 @@
-"""Which row a line of a batch's output belongs to. Lines that the first release wrote must still be recognised."""
+"""What a line of a batch's output repeats of its row. That is how resuming tells whose line it is."""
 
 import difflib
+from collections.abc import Iterator
 from typing import Any
 
 from axllm.decoding.options import OPTION_NAMES
-from axllm.files import encode_json
-from axllm.jobs.row_files import NOT_UTF8
-from axllm.jobs.rows import OPENAI_OPTIONS, PICTURE_KEYS, Row
+from axllm.errors import InputError
+from axllm.files import encode_json, json_line
+from axllm.jobs.rows import OPTION_KEYS, PICTURE_KEYS, Row
 
 _REPEATED = ("prompt", "messages", "system")
-_FIRST_RELEASE_OPTIONS = OPTION_NAMES - {"thinking_budget", "parallel_tool_calls"}
+_RELEASED_OPTIONS = OPTION_KEYS - {"cache_salt", "continue_final_message"}
+_ANSWER_KEYS = frozenset(
+    {"predict", "finish_reason", "reasoning", "tool_calls", "cumulative_logprob", "usage", "choices", "error", "line"}
+)
 
 
-def origin_of(place: int, row: Row, with_pictures: bool) -> dict[str, Any]:
-    """What an output line repeats of its row. Without an id of its own, a row has its place from 0."""
-    origin = {"id": row.fields.get("id", place)}
-    keys = _REPEATED + PICTURE_KEYS if with_pictures else _REPEATED
-    origin |= {key: row.fields[key] for key in keys if row.fields.get(key) is not None}
-    return origin | ({"options": options} if (options := row.options) else {})
+def origin_of(place: int, row: Row) -> dict[str, Any]:
+    """The start of a row's line. Without an id of its own, a row has its place from 0."""
+    try:
+        fields, options, own = row.request()
+    except InputError:
+        return {"id": row.fields.get("id", place)}
+    origin = _origin(place, fields, options, _REPEATED + PICTURE_KEYS)
+    for key, value in own.items():
+        name = key
+        while name in _ANSWER_KEYS or (name != key and name in own):  # a user's 'error' must not pass for ours
+            name = f"input_{name}"
+        origin[name] = value
+    return origin
 
 
 def is_from(line: bytes, place: int, row: Row) -> bool:
     """Whether an output line, which may be cut short, is this row's."""
-    return (
-        _repeats(line, origin_of(place, row, with_pictures=True))
-        or _repeats(line, origin_of(place, row, with_pictures=False))
-        or _repeats(line, _first_release_origin(place, row))
+    return _begins_with(line, json_line(origin_of(place, row))) or any(
+        _begins_with(line, encode_json(origin)) for origin in _released_origins(place, row.fields)
     )
 
 
-def was_misread(line: bytes, place: int, row: Row, encoding: str | None) -> bool:
-    """Whether the first release, which read each row as UTF-8, wrote this line for a row in another encoding."""
-    refusal = {"id": place, "error": f"Line {row.line}: {NOT_UTF8}", "line": row.line}
-    if _begins_with(line, encode_json(refusal)):
-        return True
-    if not encoding:
-        return False
-    # A row that passed for UTF-8 by chance was copied to the output byte for byte.
-    return _repeats(line, _first_release_origin(place, row), encoding)
+def _origin(place: int, fields: dict[str, Any], options: dict[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
+    origin = {"id": fields.get("id", place)} | {key: fields[key] for key in keys if fields.get(key) is not None}
+    options = {key: value for key, value in options.items() if value is not None}
+    return origin | ({"options": options} if options else {})
 
 
-def _first_release_origin(place: int, row: Row) -> dict[str, Any]:
-    """The first release knew fewer options, and listed the keys that only look like one as options too."""
-    nested = row.fields.get("options")
+def _released_origins(place: int, fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """As stored outputs have them: without the user's own keys, and with each key taken as it was spelled."""
+    nested = fields["options"] if isinstance(fields.get("options"), dict) else {}
+    options = {key: value for key, value in fields.items() if key in _RELEASED_OPTIONS}
+    yield _origin(place, fields, options | nested, _REPEATED + PICTURE_KEYS)
+    yield _origin(place, fields, options | nested, _REPEATED)  # on a text model
+    # The first release knew fewer options, and listed the keys that only look like one as options too.
+    known = _RELEASED_OPTIONS - {"thinking_budget", "parallel_tool_calls"}
     options = {
         key: value
-        for key, value in row.fields.items()
-        if key in OPENAI_OPTIONS or difflib.get_close_matches(key, _FIRST_RELEASE_OPTIONS, 1, 0.8)
+        for key, value in fields.items()
+        if key in known or difflib.get_close_matches(key, known & OPTION_NAMES, 1, 0.8)
     }
-    options |= nested if isinstance(nested, dict) else {}
-    fields = {key: row.fields[key] for key in ("id", *_REPEATED) if key in row.fields}
-    return origin_of(place, Row(row.line, fields | {"options": options}), with_pictures=False)
+    yield _origin(place, fields, options | nested, _REPEATED)
 
 
-def _repeats(line: bytes, origin: dict[str, Any], encoding: str | None = None) -> bool:
-    start = encode_json(origin).removesuffix(b"}")
-    if encoding:
-        start = start.decode().encode(encoding, errors="replace")
-    return _begins_with(line, start + b', "predict": ') or _begins_with(line, start + b', "error": ')
-
-
-def _begins_with(line: bytes, start: bytes) -> bool:
-    """A line that a power cut ended may be shorter than `start`, and be followed by zeros."""
+def _begins_with(line: bytes, origin: bytes) -> bool:
+    """A line that a power cut ended may be shorter than its origin, and be followed by zeros."""
+    starts = [origin.rstrip().removesuffix(b"}") + answer for answer in (b', "predict": ', b', "error": ')]
     is_cut = not line.endswith(b"\n")
-    return line.startswith(start) or (is_cut and start.startswith(line.rstrip(b"\0")))
+    return any(line.startswith(start) or (is_cut and start.startswith(line.rstrip(b"\0"))) for start in starts)

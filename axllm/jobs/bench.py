@@ -25,11 +25,12 @@ from axllm.cache.store import Store
 from axllm.decoding.results import Reply
 from axllm.decoding.stats import Totals, percentiles
 from axllm.errors import InputError, import_extra
+from axllm.files import naming_full_disk
 from axllm.inputs.pictures import Picture
 from axllm.jobs.describe import group_tables, versions
 from axllm.jobs.pictures import with_pictures
 from axllm.jobs.row_files import RowFile
-from axllm.jobs.rows import Row, warn_of_ignored_keys
+from axllm.jobs.rows import Row
 from axllm.model.description import Progress
 from axllm.text.messages import with_system
 
@@ -173,7 +174,6 @@ class Bench:
 
     def _dataset(self, dataset: RowFile, progress: Progress) -> dict[str, Any]:
         rows = list(dataset.rows())
-        warn_of_ignored_keys(rows, self._llm)
         progress(0, len(rows))
         self._forget(self._send_rows(rows[: self._plan.warmup]))
         began = perf_counter()
@@ -250,7 +250,8 @@ class Bench:
             }
             for layer, rows, start, end in calls
         ]
-        path.write_text(json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}))
+        with naming_full_disk(path):
+            path.write_text(json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}))
         self._plan = replace(self._plan, trace=None)
 
 
@@ -287,4 +288,5 @@ def _plot(report: dict[str, Any], path: Path) -> None:
     axes.set_title(f"{report['model']}\n{report['device']}", parse_math=False)
     axes.grid(alpha=0.3)
     axes.legend()
-    figure.savefig(path)
+    with naming_full_disk(path):
+        figure.savefig(path)

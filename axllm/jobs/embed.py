@@ -9,9 +9,9 @@ import numpy as np
 
 from axllm.api.embedder import Embedder, text_ids
 from axllm.errors import InputError
-from axllm.files import atomic_write, encode_json
+from axllm.files import atomic_write, json_line
 from axllm.jobs.row_files import JSON_SUFFIXES, TABLE_SUFFIXES, RowFile
-from axllm.jobs.rows import Columns, Row
+from axllm.jobs.rows import Columns, Row, is_absent, plain_key
 from axllm.model.description import Progress
 from axllm.tensors import Array
 
@@ -29,11 +29,14 @@ class EmbedJob:
         self._as_array = target.suffix.lower() == ".npy"
         if not self._as_array and target.suffix.lower() not in JSON_SUFFIXES:
             raise InputError(f"The output must be a .jsonl or .npy file, not {target}.")
-        self.total = last_line = 0
+        self.total = 0
         for row in self._rows():
-            self.total, last_line = self.total + 1, row.line
-        # Those at the end shift no row, so they do not count.
-        self.blank_lines = last_line - self.total if self._is_plain else 0
+            self.total += 1
+            if self._is_plain and self._as_array and row.line != self.total:
+                raise InputError(
+                    f"{self._source.name}, line {self.total} is blank, so the later rows of {target} would not match "
+                    "their lines. Delete the blank lines, or write a .jsonl file, whose rows have ids."
+                )
 
     def run(
         self, embedder: Embedder, instruction: str | None, dimensions: int | None, truncate: bool, progress: Progress
@@ -68,6 +71,9 @@ class EmbedJob:
     def _rows(self) -> Iterator[Row]:
         """Rows that have a text. A bad one raises, since leaving it out would shift every later vector."""
         for row in self._source.lines() if self._is_plain else self._source.rows(COLUMNS):
+            for key in list(row.fields):
+                if plain_key(key) in COLUMNS.known and plain_key(key) not in row.fields:
+                    row.fields[plain_key(key)] = row.fields.pop(key)
             if row.problem or not isinstance(row.fields.get("text"), str):
                 raise self._bad_row(row, row.problem or "A row needs a 'text' that is a string.")
             yield row
@@ -89,4 +95,7 @@ class EmbedJob:
             return
         for place, (row, vector) in enumerate(zip(rows, vectors, strict=True), first_place):
             numbers = vector.astype(float).round(_DECIMALS).tolist()
-            file.write(encode_json({"id": place} | row.fields | {"embedding": numbers}) + b"\n")
+            fields = {"id": None} | row.fields | {"embedding": numbers}
+            if is_absent(fields["id"]):
+                fields["id"] = row.line - 1 if self._is_plain else place
+            file.write(json_line(fields))

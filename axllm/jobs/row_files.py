@@ -1,26 +1,23 @@
 """The input of `batch`, `bench` and `embed`: JSON Lines, a JSON array, a spreadsheet's CSV, or plain lines."""
 
-import codecs
 import json
 import re
 import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import contextmanager, nullcontext
 from itertools import islice
 from pathlib import Path
 from typing import IO
 
 from axllm.errors import InputError
-from axllm.files import MAX_TEXT_BYTES, UNDECODED, check_encoding, open_text, parse_json
+from axllm.files import MAX_TEXT_BYTES, check_encoding, naming_full_disk, open_text, parse_json
 from axllm.jobs.csv_rows import find_header, read_table
 from axllm.jobs.rows import REQUEST_COLUMNS, Columns, Row
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 TABLE_SUFFIXES = (".csv", ".tsv")
-# The first release wrote this into outputs, where resuming must recognise it.
-NOT_UTF8 = "The line is not UTF-8 text. Save the file as UTF-8."
 _BINARY_SUFFIXES = (".xlsx", ".xls", ".ods", ".numbers", ".parquet", ".gz", ".zip")
 _HEAD_LINES = 20  # that tell a file's format; a table's header may stand below a title
 _CHUNK = 1 << 16
@@ -31,11 +28,8 @@ _TOO_LONG = f"longer than the limit of {MAX_TEXT_BYTES >> 20} MiB"
 class RowFile:
     """It can be read many times, and holds one row in memory. The path `-` is standard input."""
 
-    def __init__(self, path: Path, encoding: str | None = None, allow_stray_bytes: bool = False) -> None:
-        """Raises unless the whole file is text in one encoding.
-
-        With `allow_stray_bytes`, JSON Lines that are named as UTF-8 may hold other bytes, which fail only their rows.
-        """
+    def __init__(self, path: Path, encoding: str | None = None) -> None:
+        """Raises unless the whole file is text in one encoding."""
         is_stdin = str(path) == "-"
         self.name = "Standard input" if is_stdin else str(path)
         self._path, self._encoding, self._folder = path, encoding, path.absolute().parent
@@ -44,24 +38,15 @@ class RowFile:
             raise InputError(f"{path} is not a text file. Unpack it, or save it as CSV or JSON Lines.")
         if is_stdin or path.is_fifo():
             self._copy = tempfile.NamedTemporaryFile()  # noqa: SIM115 (it lives as long as this object)
-            with nullcontext(sys.stdin.buffer) if is_stdin else open(path, "rb") as pipe:
+            source = nullcontext(sys.stdin.buffer) if is_stdin else open(path, "rb")  # noqa: SIM115
+            with source as pipe, naming_full_disk(self._copy.name):
                 shutil.copyfileobj(pipe, self._copy)
-            self._copy.flush()
+                self._copy.flush()
             self._path, self._folder = Path(self._copy.name), Path.cwd()
         elif not path.is_file():
             raise InputError(f"{path} is not a file.")
-        self._has_stray_bytes = False
-        try:
-            with open(self._path, "rb") as file:
-                check_encoding(file, self.name, encoding)
-        except InputError as error:
-            if not allow_stray_bytes:
-                raise
-            if not encoding:
-                raise InputError(f"{error} If only some rows are damaged, resume with --encoding utf-8.") from error
-            if codecs.lookup(encoding).name != "utf-8":
-                raise
-            self._has_stray_bytes = True
+        with open(self._path, "rb") as file:
+            check_encoding(file, self.name, encoding)
 
     def check_output(self, target: Path) -> None:
         if target.exists() and target.samefile(self._path):
@@ -81,18 +66,20 @@ class RowFile:
                 row.folder = self._folder
                 yield row
 
-    def _open(self) -> AbstractContextManager[IO[str]]:
-        return open_text(self._path, self._encoding, "surrogateescape" if self._has_stray_bytes else "strict")
+    @contextmanager
+    def _open(self) -> Iterator[IO[str]]:
+        with open_text(self._path, self._encoding) as file:
+            if file.read(1) != "\ufeff":  # a named encoding leaves the byte-order mark in the text
+                file.seek(0)
+            yield file
 
     def _read(self, file: IO[str], head: list[str], columns: Columns) -> Iterator[Row]:
-        if self._has_stray_bytes:
-            return _json_lines(file)
         filled = [line.strip() for line in head if line.strip()]
         is_table = self.suffix in TABLE_SUFFIXES
         if not is_table and _spans_lines(filled):
             return _json_values(file, self.name)
         is_json = bool(filled) and filled[0].startswith("{")
-        if not is_json and (header := find_header(head, columns.main)):
+        if not is_json and (header := find_header(head, columns, self.name)):
             return read_table(file, header, columns, self.name)
         if is_table and not is_json:
             names = " or ".join(f"'{name}'" for name in columns.main)
@@ -110,8 +97,6 @@ def _lines(file: IO[str]) -> Iterator[Row]:
             while line and not line.endswith("\n"):
                 line = file.readline(MAX_TEXT_BYTES)
             yield Row(number, {}, f"The line is {_TOO_LONG}.")
-        elif UNDECODED.search(line):
-            yield Row(number, {}, NOT_UTF8)
         elif line := line.strip().lstrip("\ufeff"):  # files that were joined keep their marks
             yield Row(number, {"text": line})
 
