@@ -83,6 +83,7 @@ class _SchemaGenerator(GenerateJsonSchema):
 
     def dataclass_schema(self, schema: Any) -> Schema:
         described = super().dataclass_schema(schema)
+        described.setdefault("additionalProperties", False)  # pydantic 2.11 checks this, but leaves it out
         for field in dataclasses.fields(schema["cls"]):
             if not field.init:  # pydantic lists it, and then refuses it
                 described.get("properties", {}).pop(field.name, None)
