@@ -15,12 +15,13 @@ from unittest.mock import Mock
 
 import numpy as np
 import pytest
-from PIL import Image, ImageFile, ImageOps, JpegImagePlugin
+from PIL import Image, ImageDraw, ImageFile, ImageOps, JpegImagePlugin
 
 from axllm import Conversation, InputError
 from axllm.api.task_stream import TaskStream
 from axllm.inputs.pictures import BICUBIC, LANCZOS, open_picture
 from axllm.text.messages import check_messages, pictures_of, plain_messages, text_of
+from tests.support import slow
 
 RED, GREEN, BLUE, WHITE = (200, 30, 30), (30, 200, 30), (30, 30, 200), (255, 255, 255)
 
@@ -55,6 +56,14 @@ def png_claiming(width, height):
     data[16:24] = struct.pack(">II", width, height)
     data[29:33] = struct.pack(">I", zlib.crc32(data[12:29]))
     return bytes(data)
+
+
+def jpeg_claiming(width, height, **options):
+    return saved(noise(), "JPEG", **options).replace(struct.pack(">HH", 32, 48), struct.pack(">HH", height, width), 1)
+
+
+def webp_claiming(kind, header):
+    return b"RIFF" + struct.pack("<I", 32) + b"WEBP" + kind + struct.pack("<I", 20) + header.ljust(20, b"\0")
 
 
 def user(*parts, **keys):
@@ -137,6 +146,50 @@ def test_colour_modes(data, colour):
         assert np.abs(whole(source).astype(int) - colour).max() <= 2
 
 
+@pytest.mark.parametrize(("mode", "kind"), [("RGBA", "PNG"), ("LA", "PNG"), ("RGBA", "WEBP"), ("P", "GIF")])
+@pytest.mark.parametrize(("inks", "background"), [(["black"], 255), (["white"], 0), (["white", "black"], 128)])
+def test_text_shows_on_the_background_of_a_transparent_picture(mode, kind, inks, background):
+    image = Image.new("RGBA", (64, 48), (255, 255, 255, 0))
+    for line, ink in enumerate(inks):
+        ImageDraw.Draw(image).text((4, 4 + 20 * line), "EXIT", ink)
+    pixels = whole(saved(image if mode == "P" else image.convert(mode), kind, lossless=True)).astype(int)
+    assert (pixels[0, 0] == background).all()
+    for line in range(len(inks)):
+        assert np.abs(pixels[20 * line : 20 * line + 20] - background).max() > 100
+
+
+PEAK = """import re, sys
+from axllm.inputs.pictures import open_picture
+def peak():
+    return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
+before = peak()
+open_picture(sys.argv[1]).pixels(512, 512)
+print(peak() - before)"""
+
+
+@pytest.mark.parametrize(
+    ("kind", "mode", "size", "options"),
+    [
+        ("JPEG", "L", (9248, 6936), {}),  # a phone's "64 megapixels"
+        ("WEBP", "RGBA", (4300, 3250), {"lossless": True, "method": 0}),
+        pytest.param("JPEG", "CMYK", (65_000, 1000), {}, marks=slow),
+        pytest.param("JPEG", "CMYK", (6600, 5000), {"progressive": True}, marks=slow),
+        pytest.param("PNG", "LA", (5000, 5000), {}, marks=slow),
+        pytest.param("TIFF", "I", (5000, 5000), {"compression": "tiff_lzw"}, marks=slow),
+    ],
+)
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_picture_at_the_limit_fits_a_small_board(kind, mode, size, options):
+    Image.new(mode, size).save("large", kind, exif=exif(6), **options)
+    assert int(subprocess.check_output([sys.executable, "-c", PEAK, "large"])) < 400e6
+
+
+def test_a_picture_for_which_memory_runs_out_is_bad_input(monkeypatch):
+    monkeypatch.setattr(ImageFile.ImageFile, "load", Mock(side_effect=MemoryError))
+    with pytest.raises(InputError, match="too large for this machine's memory"):
+        whole(saved(noise()))
+
+
 @pytest.mark.parametrize("resample", [BICUBIC, LANCZOS])
 def test_resizing_is_pillows_as_in_hugging_faces_processors(resample):
     data = saved(noise(200, 120), "JPEG", exif=exif(6))
@@ -165,7 +218,13 @@ def test_a_large_jpeg_is_decoded_small_and_once(monkeypatch):
         (saved(noise(), "EPS"), "not a JPEG, PNG"),
         (saved(noise(), "JPEG")[:30], "damaged"),
         (png_claiming(9000, 8000), "9000 x 8000 pixels"),
-        (png_claiming(60_000, 60_000), "limit is 65 million"),
+        (png_claiming(5001, 5000), "too large.*limit is 25 million"),
+        (jpeg_claiming(9000, 8000), "too large.*limit is 65 million"),
+        (jpeg_claiming(8000, 6000, progressive=True), "too large.*progressive JPEG.*33 million"),
+        (webp_claiming(b"VP8L", b"/" + struct.pack("<I", 7999 | 7999 << 14)), "too large.*8000 x 8000.*14 million"),
+        (webp_claiming(b"VP8 ", b"\0\0\0\x9d\x01*" + struct.pack("<HH", 16383, 16382)), "too large.*16383 x 16382"),
+        (webp_claiming(b"VP8X", bytes(4) + b"\xfe\x3f\0\xfd\x3f\0"), "too large.*16383 x 16382"),
+        (b"RIFF\0\0\0\0WEBPVP8L", "damaged"),
         (png_claiming(1_000_000, 1), "65535 a side"),
         (np.broadcast_to(np.uint8(0), (9000, 8000, 3)), "limit is 65 million"),
         (np.zeros((0, 4, 3), np.uint8), "no pixels"),

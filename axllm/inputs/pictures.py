@@ -4,6 +4,7 @@ import base64
 import hashlib
 import io
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -13,20 +14,31 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from axllm.errors import InputError
-from axllm.inputs.formats import is_sideways, media_type, open_file, pillow, reporting_damage, upright_rgb
+from axllm.inputs.formats import (
+    MAX_DECODED_MEGAPIXELS,
+    check_size,
+    is_sideways,
+    media_type,
+    open_file,
+    pillow,
+    reporting_damage,
+    upright_rgb,
+)
 from axllm.inputs.sources import read_source
 from axllm.tensors import Array
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-MAX_PIXELS = 65_000_000  # a phone's "64 megapixels" are a little more than that name says
-MAX_SIDE = 65_535
-
 LANCZOS, BICUBIC = 1, 3  # Pillow's numbers, which preprocessor_config.json uses too
 
 _DRAFT_MARGIN = 2  # a JPEG is decoded at no less than this many times the wanted size, so the filter still decides
 _LARGEST_ENCODER = 1024  # pixels a side
+
+# One large and one small picture are decoded at a time. That bounds the memory, however many threads ask,
+# and a camera's frame never waits for a photo.
+_LARGE = 4_000_000  # pixels
+_DECODING_LARGE, _DECODING_SMALL = threading.Lock(), threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -43,11 +55,9 @@ class Picture:
         """Stretched to this size: read-only RGB, (height, width, 3) uint8. A damaged file raises InputError."""
         key = (width, height, int(resample))
         if key not in self._resized:
-            with _naming(self.name):
-                image = self._decode(width, height)
-            if image.size != (width, height):
-                image = image.resize((width, height), int(resample))
-            self._resized[key] = np.asarray(image)
+            is_large = self.size[0] * self.size[1] > _LARGE
+            with _DECODING_LARGE if is_large else _DECODING_SMALL, _naming(self.name), reporting_damage():
+                self._resized[key] = np.asarray(self._decode(width, height).resize((width, height), int(resample)))
         return self._resized[key]
 
     def shrunk(self) -> "Picture":
@@ -82,7 +92,10 @@ class Picture:
         image = open_file(self._content)
         if is_sideways(image):
             width, height = height, width
-        image.draft(None, (width * _DRAFT_MARGIN, height * _DRAFT_MARGIN))  # only a JPEG can; others ignore it
+        width, height = width * _DRAFT_MARGIN, height * _DRAFT_MARGIN
+        if image.width * image.height > MAX_DECODED_MEGAPIXELS * 10**6:  # halve even a narrow panorama
+            width, height = min(width, image.width // 2), min(height, image.height // 2)
+        image.draft(None, (width, height))  # only a JPEG can; others ignore it
         return upright_rgb(image)
 
 
@@ -115,20 +128,10 @@ def _naming(name: str) -> Iterator[None]:
         raise InputError(f"Cannot use {name}. {error}") from error
 
 
-def _check_size(width: int, height: int) -> None:
-    if not width or not height:
-        raise InputError("It has no pixels.")
-    if width * height > MAX_PIXELS or max(width, height) > MAX_SIDE:
-        raise InputError(
-            f"It has {width} x {height} pixels, and the limit is {MAX_PIXELS // 10**6} million, or {MAX_SIDE} a side."
-        )
-
-
 def _from_file(data: bytes, name: str) -> Picture:
     with _naming(name):
         image = open_file(data)
-        width, height = image.size
-        _check_size(width, height)
+    width, height = image.size
     size = (height, width) if is_sideways(image) else (width, height)
     return Picture(hashlib.sha256(data).digest(), size, name, data)
 
@@ -137,7 +140,7 @@ def _copy_array(array: Array) -> Array:
     is_grey = array.ndim == 2
     if array.dtype != np.uint8 or not (is_grey or array.shape[2:] == (3,)):
         raise InputError(f"An array must be RGB uint8 of shape (height, width, 3), not {array.dtype} {array.shape}.")
-    _check_size(array.shape[1], array.shape[0])
+    check_size(array.shape[1], array.shape[0])
     return np.dstack([array] * 3).copy(order="C") if is_grey else np.array(array, order="C")
 
 
@@ -146,6 +149,6 @@ def _copy_image(image: Any) -> Array:
         raise InputError(
             f"It must be a path, bytes, a data URL, a Pillow image or an RGB uint8 array, not {type(image).__name__}."
         )
-    _check_size(*image.size)
+    check_size(*image.size)
     with reporting_damage():
         return np.asarray(upright_rgb(image))
