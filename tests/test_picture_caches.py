@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
-from axllm import ContextOverflowError, DeviceError
+from axllm import ContextOverflowError, DeviceError, InputError
 from axllm.api.loaded import engine_of
 from axllm.inputs.pictures import Picture
+from axllm.server.served import Served
 from tests import tiny
 from tests.scenes import scene
 from tests.support import user
@@ -144,10 +145,13 @@ def test_trimming_drops_whole_pictures_until_the_rest_fit_in_prefill(chip, load,
     assert chip["encodes"] == sum(len(message.get("images", ())) for message in kept)
 
 
-def test_a_build_with_one_row_of_positions_says_so(chip, load, checkpoint, tmp_path, caplog):
-    llm = load(vision_build(checkpoint, tmp_path / "vlm", "Qwen3VL", mrope=False))
-    llm.chat([{"role": "system", "content": "7" * 260}, *about(1)], **ONE_TOKEN)
-    assert "numbered like text" in caplog.text
+def test_a_build_with_one_row_of_positions_refuses_pictures(chip, load, checkpoint, tmp_path):
+    folder = vision_build(checkpoint, tmp_path / "vlm", "Qwen3VL", mrope=False)
+    llm = load(folder)
+    with pytest.raises(InputError, match="one position for each token"):
+        llm.chat(about(1), **ONE_TOKEN)
+    assert llm.chat(user("Hello"), **ONE_TOKEN).usage.completion_tokens == 1
+    assert engine_of(llm).input_modalities == Served(str(folder), {}).input_modalities == ["text"]
 
 
 def test_an_encoder_that_overflows_fails_only_its_own_request(chip, load, qwen):

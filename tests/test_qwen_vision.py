@@ -107,11 +107,6 @@ def test_beside_other_requests(llm, model_type, chats, monkeypatch):
     assert has_shared_picture == (model_type != "qwen3_5")  # a recurrent state serves one request at a time
 
 
-def test_a_build_with_one_row_of_positions_numbers_pictures_as_text(card, load, source, model_type, chats, tmp_path):
-    llm = load(compile_model(source, tmp_path / "build", prefix=LAYER_PREFIXES[model_type], mrope=False))
-    assert_as_recorded(llm.chat(chats["two pictures"], **FORCED), model_type, "numbered as text")
-
-
 def test_the_simulators_usual_size(load, model_type, tmp_path):
     llm = load(tiny.write_checkpoint(tmp_path / "tiny", model_type, sized=False))
     assert llm.render(tiny.usual_size_chat()) == RECORDED[model_type]["chats"]["the usual size"]["prompt"]

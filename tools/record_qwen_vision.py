@@ -44,11 +44,9 @@ def process(processor, messages, size):
     return processor(text=[text], return_tensors="pt", **media)
 
 
-def record_chat(model, processor, messages, size, numbered_as_text=False):
+def record_chat(model, processor, messages, size):
     """The prompt's ids, and the likeliest tokens at each step of the forced reply."""
     inputs = process(processor, messages, size)
-    if numbered_as_text:
-        inputs["mm_token_type_ids"].zero_()
     reply = processor.tokenizer.encode(tiny.REPLY)
     output = model.generate(
         **inputs,
@@ -85,7 +83,6 @@ def record(folder, model_type):
     processor, size = make_processor(folder, model_type), tiny.SIZES[model_type]
     chats = {name: record_chat(model, processor, chat, size) for name, chat in tiny.chats(model_type).items()}
     chats["the usual size"] = record_chat(model, processor, tiny.usual_size_chat(), (USUAL_SIDES[model_type],) * 2)
-    chats["numbered as text"] = record_chat(model, processor, tiny.chats(model_type)["two pictures"], size, True)
     return {"encoder": record_encoder(model, processor, model_type), "chats": chats}
 
 

@@ -51,7 +51,7 @@ class Engine:
         began, today = perf_counter(), settings.today()
         self.model = model = for_use(settings.locate(name), embeds)
         identifier = Identifier(model, computed_by(model, settings.weights))
-        self.parallel, self.input_modalities = settings.parallel, input_modalities(model)
+        self.parallel = settings.parallel
         self.defaults = default_options(model)
         self.adapters: dict[str, list[Path] | Path] = {**model.adapters}
         self.adapters |= {key: user_path(path) for key, path in (settings.adapters or {}).items()}
@@ -63,6 +63,7 @@ class Engine:
             tokenizer, template, reply_format, stop_ids = text.result()
             self.tokenizer, self.template, self.reply_format = tokenizer, template, reply_format
             self.layout, self.backend, self.device = stack.layout, stack.backend, stack.device
+            self.input_modalities = input_modalities(model, stack.layout)
             self.runner = self._open_runner(stack, int(settings.snapshot_memory * MIB))
             self.stop_ids = sorted(token for token in stop_ids if 0 <= token < self.runner.vocab)
             store = Store(cache_directory(settings.cache_dir))

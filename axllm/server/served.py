@@ -26,8 +26,8 @@ class Served:
         files = [*model.compiled, *model.weights, *filter(None, [model.embeddings])]
         self.modified = model.folder.stat().st_mtime
         self.size = sum(path.stat().st_size for path in files)
-        self.input_modalities = input_modalities(model)
         layout = check_build(model, model_headers(model), settings.get("max_context")) if model.compiled else None
+        self.input_modalities = input_modalities(model, layout)
         self.max_context = layout.limit if layout else None  # the simulator's is known once it has been opened
         self.opened: dict[type[Opened], Opened] = {}
 

@@ -1,6 +1,5 @@
 """Put a chat's pictures into its prompt. All but the encoder's own run happens in the caller's thread."""
 
-import logging
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
@@ -10,6 +9,7 @@ import numpy as np
 import xxhash
 
 from axllm.backends.choose import open_encoder
+from axllm.backends.layout import Layout
 from axllm.backends.stack import Stack
 from axllm.errors import InputError, ModelError, PictureOverflowError
 from axllm.model.description import Model
@@ -24,8 +24,6 @@ from axllm.vision.tiles import Tile, Tiler
 Part = Mapping[str, Any]  # an image or a video of a checked message
 
 _POSITIONS_PER_SECOND = 2  # as in the published Qwen2.5-VL checkpoints
-
-log = logging.getLogger(__name__)
 
 
 def family_of(model: Model) -> VisionFamily | None:
@@ -87,7 +85,7 @@ class PictureReader:
         """A decode step takes one position, so rows that have three must all go through prefill."""
         layout, tokens = self._layout, self._geometry.tokens
         counts = pictures, len(tiles) * tokens
-        if self._uses_mrope and (end := self.end_of(tiles)) > layout.prefill_limit:
+        if self._family.mrope and (end := self.end_of(tiles)) > layout.prefill_limit:
             raise PictureOverflowError(end, layout.prefill_limit, *counts, in_prefill=True)
         if length > layout.limit:
             raise PictureOverflowError(length, layout.limit, *counts, in_prefill=False)
@@ -98,14 +96,16 @@ class PictureReader:
         for start, tile in tiles.items():
             digest = xxhash.xxh3_128_digest(self._identity + f" at {tile.time} ".encode() + tile.content)
             keys[start : start + tokens] = span_keys(digest, tokens)
-            spans.append(Span(start, start + tokens, self._outputs.prepare(tile, salt), needs_prefill=self._uses_mrope))
-        positions = mrope_positions(len(ids), tiles, self._geometry.grid) if self._uses_mrope else None
+            spans.append(
+                Span(start, start + tokens, self._outputs.prepare(tile, salt), needs_prefill=self._family.mrope)
+            )
+        positions = mrope_positions(len(ids), tiles, self._geometry.grid) if self._family.mrope else None
         return Prompt(ids, keys, tuple(spans), positions=positions)
 
     @property
     def reach(self) -> int:
         """The part of the context that pictures must lie within."""
-        return self._layout.prefill_limit if self._uses_mrope else self._layout.limit
+        return self._layout.prefill_limit if self._family.mrope else self._layout.limit
 
     def forget(self) -> None:
         self._outputs.forget()
@@ -138,26 +138,19 @@ class PictureReader:
         geometry = self._geometry
         return f"{self._family.name} {geometry.width}x{geometry.height} {self._open_encoder().identity}".encode()
 
-    @cached_property
-    def _uses_mrope(self) -> bool:
-        layout = self._layout
-        if self._family.mrope and any(layout.position_rows[rows] == 1 for rows in layout.chunks):
-            log.warning(
-                "This build takes one position for each token, not the three that %s was trained with. "
-                "Its pictures are numbered like text, so answers about them may be worse.",
-                self._family.name,
-            )
-            return False
-        return self._family.mrope
 
-
-def why_no_pictures(model: Model) -> str | None:
-    """From the files alone. None if the model takes pictures."""
+def why_no_pictures(model: Model, layout: Layout | None) -> str | None:
+    """None if the model takes pictures. Without a `layout`, from the files alone."""
     if not model.vision or model.embeds:
         return f"{model.name} is a text model, and takes no images. Use a vision-language model, such as Qwen3-VL."
-    if not family_of(model):
+    if not (family := family_of(model)):
         known = ", ".join(family.name for family in FAMILIES)
         return f"Images are not supported for {model.vision.family}, only text. They work with {known}."
+    if family.mrope and layout and any(layout.position_rows[rows] == 1 for rows in layout.chunks):
+        return (
+            f"This build of {family.name} reads only text: it takes one position for each token, and pictures need "
+            "three. Use a build whose 'indices' input has three rows."
+        )
     if model.weights and not model.vision.problem:
         from axllm.backends.sim.encoders import why_not_simulated
 
@@ -165,10 +158,10 @@ def why_no_pictures(model: Model) -> str | None:
     return model.vision.problem
 
 
-def input_modalities(model: Model) -> list[str]:
-    return ["text"] if why_no_pictures(model) else ["text", "image", "video"]
+def input_modalities(model: Model, layout: Layout | None) -> list[str]:
+    return ["text"] if why_no_pictures(model, layout) else ["text", "image", "video"]
 
 
 def open_reader(model: Model, tokenizer: Tokenizer, stack: Stack) -> PictureReader | str:
     """The model's reader, or why it takes no pictures."""
-    return why_no_pictures(model) or PictureReader(model, tokenizer, stack)
+    return why_no_pictures(model, stack.layout) or PictureReader(model, tokenizer, stack)
