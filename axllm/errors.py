@@ -92,6 +92,14 @@ class DeviceError(AxllmError):
     """The driver is missing, a call to it failed, or the model computed nonsense."""
 
 
+class DeviceMemoryError(DeviceError):
+    """The device lacks `missing` bytes for a model. That is infinite where no free memory would help."""
+
+    def __init__(self, message: str, missing: float = float("inf")) -> None:
+        super().__init__(message)
+        self.missing = missing
+
+
 class CacheError(AxllmError):
     """A prompt cache cannot be written, or is damaged or foreign."""
 

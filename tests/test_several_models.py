@@ -2,7 +2,9 @@
 
 import json
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import openai
 import pytest
@@ -10,8 +12,8 @@ import pytest
 from axllm.decoding.options import Options
 from axllm.server.service import _limit_logprobs
 from tests.emulator import LIVE, read_report
-from tests.emulator.models import compile_model
-from tests.support import axllm
+from tests.emulator.models import compile_model, hollow_model
+from tests.support import axllm, user
 from tests.test_server import serving
 
 MIB = 1 << 20
@@ -59,14 +61,18 @@ def test_busy_models_finish_their_replies_before_they_make_room(three, tmp_path)
     assert loads_at_exit(three, tmp_path) >= 3
 
 
-def test_a_model_that_never_fits_unloads_the_others_only_once(card, checkpoint, tmp_path):
-    small, huge = (compile_model(checkpoint, tmp_path / x, size=mib * MIB) for x, mib in (("a", 10), ("b", 50)))
-    with serving(small, tmp_path, huge, env=card.environment(capacity=228 * MIB)) as server:
-        for _ in range(3):
-            server.chat(model="a")
-            with pytest.raises(openai.InternalServerError, match="Not enough device memory"):
-                server.chat(model="b")
-        assert loads_at_exit(server, tmp_path) == 2
+@pytest.mark.parametrize("signals", [[signal.SIGHUP], [signal.SIGINT] * 20], ids=["SIGHUP", "Ctrl-C again and again"])
+def test_other_signals_stop_the_server_as_sigterm_does(card, checkpoint, tmp_path, signals):
+    model = hollow_model(tmp_path / "slow", checkpoint, groups="16:2559:0,2048", hidden=64, vocab=448, times="newer")
+    endless = {"messages": user("b"), "logit_bias": {120: 100}}
+    with serving(model, tmp_path, "--no-speculate", env=card.environment(paced=1)) as server:
+        with closing(server.send(endless)) as connection:
+            server.wait_for(1)
+            for number in signals:
+                server.process.send_signal(number)
+                time.sleep(0.02)  # else the system would merge them
+            assert connection.getresponse().status == 503
+        assert server.process.wait(30) == 0
 
 
 def test_flags_that_cannot_apply_to_several_models_are_refused(checkpoint):

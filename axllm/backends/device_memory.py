@@ -8,7 +8,7 @@ from statistics import median_low
 
 from axllm.backends.drivers.base import Device
 from axllm.backends.stack import POST
-from axllm.errors import DeviceError
+from axllm.errors import DeviceMemoryError
 
 MIB = 1 << 20
 SPARE = 128 * MIB  # overloading can crash the driver; the vendor keeps this much free
@@ -82,7 +82,7 @@ class MemoryPlan:
         kept = list(self._kept)
         while self._budget and (needed := self._buffers + size + self._peak_with(kept)) > self._budget:
             if not self._device.can_reload or kept in ([], [POST]):
-                raise DeviceError(
+                raise DeviceMemoryError(
                     f"--device-memory {self._budget / MIB:g} is too little for pictures: "
                     f"with its image encoder, the model needs {math.ceil(needed / MIB)} MiB."
                 )
@@ -102,7 +102,7 @@ class MemoryPlan:
     def _check_budget(self) -> None:
         whole = self._buffers + sum(self.sizes.values())
         if self._budget and whole > self._budget and not self._device.can_reload:
-            raise DeviceError(
+            raise DeviceMemoryError(
                 f"The model needs at least {math.ceil(whole / MIB)} MiB, which is more than --device-memory, and "
                 f"driver {self._device.version} cannot load layers in turn: it frees buffers that are still in use.\n"
                 "Update the board's system, raise --device-memory or take a smaller model."
@@ -110,7 +110,7 @@ class MemoryPlan:
         least = self._buffers + self._peak_with([POST] if POST in self.sizes else [])
         if self._budget and least > self._budget:
             what = "KV rows, the post model and one layer" if self._buffers else "post model and one layer alone"
-            raise DeviceError(
+            raise DeviceMemoryError(
                 f"--device-memory {self._budget / MIB:g} is too little: the {what} need {math.ceil(least / MIB)} MiB."
             )
 
@@ -120,9 +120,10 @@ class MemoryPlan:
         if free is not None and more + SPARE > free:
             in_turn = "pass --device-memory MB to load layers in turn"
             advice = in_turn if self._device.can_reload else "take a smaller model"
-            raise DeviceError(
+            raise DeviceMemoryError(
                 f"Not enough device memory on {self._device.name}: {user} needs {math.ceil(more / MIB)} MiB "
                 f"more and the driver {SPARE // MIB} MiB spare, but {free // MIB} MiB are free.\n"
-                f"Stop other programs that use it, {advice}, or reboot if a killed program leaked memory."
+                f"Stop other programs that use it, {advice}, or reboot if a killed program leaked memory.",
+                missing=more + SPARE - free,
             )
         return free

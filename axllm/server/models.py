@@ -1,33 +1,47 @@
-"""The server's models. Each is loaded when it is first asked for, and makes room by unloading the least used."""
+"""The server's models, which take turns on a device that cannot hold them all.
+
+The request that has waited longest decides which model is loaded next, and all who wait for that model go together.
+To make room, the least recently used idle model is unloaded. If none is idle, the first to end its replies is.
+"""
 
 import asyncio
 import logging
+import math
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from time import monotonic
+from typing import Any, NamedTuple
 
 from axllm.api.llm import LLM
 from axllm.api.settings import Settings
-from axllm.errors import AxllmError, DeviceError, InputError
+from axllm.errors import AxllmError, DeviceError, DeviceMemoryError, InputError
 from axllm.memory import return_free_memory
 from axllm.model.description import Progress
 from axllm.server.errors import ApiError, shutting_down
 from axllm.server.served import Opened, Served
 
-T = TypeVar("T")
+# Seconds for which busy models still take new requests while another waits for room. Loads are slow, so requests
+# should share them. But without an end, a model that is never idle would keep the others out for ever.
+PATIENCE = 5.0
+
 _OF_ONE_MODEL = {"adapters": "--lora", "tokenizer": "--tokenizer", "encoder": "--encoder"}
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(eq=False)
-class _Loaded:
+class _Model(NamedTuple):
+    """What is loaded as one. A chat model that also embeds is two of these."""
+
     served: Served
-    opened: Opened
-    users: int = 0
-    leaving: bool = False  # it takes no new users, so that it is idle at last
+    kind: type[Opened]
+
+
+@dataclass(eq=False)
+class _Request:
+    model: _Model
+    admitted: asyncio.Future[None]
 
 
 class Models:
@@ -45,10 +59,11 @@ class Models:
         names = [served.name for served in self._served]
         if twice := next((name for name in names if names.count(name) > 1), None):
             raise InputError(f"Two models are named '{twice}', so clients could not tell them apart. Rename a folder.")
-        self._loaded: list[_Loaded] = []  # least recently used first
-        self._hopeless: set[tuple[Served, type]] = set()  # they failed on an empty device, so nothing yields to them
-        self._changing = asyncio.Lock()  # one load or unload at a time
-        self._released = asyncio.Event()
+        self._loaded: list[_Model] = []  # least recently used first
+        self._requests: list[_Request] = []  # waiting or running, oldest first
+        self._admit_until = math.inf  # a time, while a model waits for room
+        self._request_ended = asyncio.Event()
+        self._turns: asyncio.Task[None] | None = None
         self._stopping = False
         self._loader = ThreadPoolExecutor(1, "axllm-load")
 
@@ -77,86 +92,123 @@ class Models:
         """Before the server starts, so that a fault in the model or the flags stops the command."""
         if len(self._served) == 1:
             (served,) = self._served
-            self._add(served, served.open(served.kind, progress, self.check))
+            model = _Model(served, served.kind)
+            self._open(model, progress)
+            self._loaded.append(model)
 
     @asynccontextmanager
     async def use(self, served: Served, kind: type[Opened]) -> AsyncIterator[Any]:
-        """The opened model. It stays loaded for as long as the block lasts."""
-        loaded = self._find_loaded(served, kind)
-        if loaded is None:
-            async with self._changing:
-                loaded = self._find_loaded(served, kind) or await self._load(served, kind)
-        self._loaded.remove(loaded)
-        self._loaded.append(loaded)
-        loaded.users += 1
+        """The opened model. It stays loaded for as long as the block lasts. A cancelled wait leaves nothing behind."""
+        model = _Model(served, kind)
+        request = _Request(model, asyncio.get_running_loop().create_future())
+        self._requests.append(request)
         try:
-            yield loaded.opened
+            self._admit()
+            if self._waiting() and (self._turns is None or self._turns.done()):
+                self._turns = asyncio.create_task(self._take_turns())
+            await request.admitted
+            self._loaded.remove(model)
+            self._loaded.append(model)
+            yield served.opened[kind]
         finally:
-            loaded.users -= 1
-            self._released.set()
+            self._requests.remove(request)
+            self._request_ended.set()
 
     async def unload_if_idle(self, served: Served) -> None:
-        async with self._changing:
-            for loaded in list(self._loaded):
-                if loaded.served is served and not loaded.users:
-                    await self._unload(loaded)
-
-    def _find_loaded(self, served: Served, kind: type[Opened]) -> _Loaded | None:
-        return next((x for x in self._loaded if x.served is served and type(x.opened) is kind and not x.leaving), None)
-
-    async def _load(self, served: Served, kind: type[Opened]) -> _Loaded:
-        """Drivers say too little about their memory, so any failure on a device that holds others counts as full."""
-        while True:
-            try:
-                loaded = await self._in_thread(lambda: self._add(served, served.open(kind, self._go_on, self.check)))
-            except DeviceError as error:
-                if not self._loaded or (served, kind) in self._hopeless:
-                    self._hopeless.add((served, kind))
-                    raise _not_loaded(served, error) from error
-                await self._unload(min(self._loaded, key=lambda x: x.users > 0))  # the oldest idle one, if any is
-            except AxllmError as error:
-                raise _not_loaded(served, error) from error
-            else:
-                self._hopeless.discard((served, kind))
-                log.info("Loaded %s.", served.name)
-                return loaded
-
-    def _add(self, served: Served, opened: Opened) -> _Loaded:
-        served.opened = served.opened | {type(opened): opened}
-        loaded = _Loaded(served, opened)
-        self._loaded.append(loaded)
-        return loaded
-
-    async def _unload(self, loaded: _Loaded) -> None:
-        loaded.leaving = True
-        while loaded.users:
-            self._released.clear()
-            await self._released.wait()
-        self._loaded.remove(loaded)
-        served = loaded.served
-        served.opened = {kind: opened for kind, opened in served.opened.items() if opened is not loaded.opened}
-        await self._in_thread(loaded.opened.close)
-        asyncio.get_running_loop().call_later(1, return_free_memory)  # by then nothing refers to the model
-        log.info("Unloaded %s.", served.name)
-
-    async def _in_thread(self, function: Callable[[], T]) -> T:
-        return await asyncio.shield(asyncio.get_running_loop().run_in_executor(self._loader, function))
-
-    def _go_on(self, done: int, total: int) -> None:
-        """Between two files is the only safe place to give up a load."""
-        if self._stopping:
-            raise shutting_down()
+        await asyncio.gather(*[self._unload(model) for model in self._idle() if model.served is served])
 
     def stop(self) -> None:
+        """Refuse those who wait, and give up a load at its next file."""
         self._stopping = True
+        for request in self._waiting():
+            request.admitted.set_exception(shutting_down())
 
     def close(self) -> None:
         self.stop()
         self._loader.shutdown()
-        while self._loaded:
-            self._loaded.pop().opened.close()
+        for served in self._served:
+            for kind in served.opened:
+                self._close(_Model(served, kind))
+
+    def _waiting(self, model: _Model | None = None) -> list[_Request]:
+        """For this model, or for any."""
+        return [x for x in self._requests if not x.admitted.done() and model in (None, x.model)]
+
+    def _idle(self) -> list[_Model]:
+        busy = {request.model for request in self._requests if request.admitted.done()}
+        return [model for model in self._loaded if model not in busy]
+
+    def _admit(self) -> None:
+        for request in self._waiting():
+            if request.model in self._loaded and monotonic() < self._admit_until:
+                request.admitted.set_result(None)
+
+    async def _take_turns(self) -> None:
+        while waiting := self._waiting():
+            model = waiting[0].model
+            try:
+                await self._load(model)
+            except Exception as error:  # it is not remembered, so the next request tries again
+                failure = _not_loaded(model.served, error) if isinstance(error, AxllmError) else error
+                for request in self._waiting(model):
+                    request.admitted.set_exception(failure)
+            self._admit()
+
+    async def _load(self, model: _Model) -> None:
+        """Not every driver tells why a load fails. So the device counts as full, unless sizes show otherwise."""
+        deadline = monotonic() + PATIENCE
+        while self._waiting(model):
+            has_others = bool(self._loaded)
+            held_by_others = sum(served.device_memory for served in self._served)
+            try:
+                await asyncio.wrap_future(self._loader.submit(self._open, model, self._check_running))
+            except DeviceError as error:
+                can_never_fit = isinstance(error, DeviceMemoryError) and error.missing > held_by_others
+                if can_never_fit or not has_others:
+                    raise
+                await self._make_room(model, deadline)
+            else:
+                self._loaded.append(model)
+                log.info("Loaded %s.", model.served.name)
+                return
+
+    async def _make_room(self, model: _Model, deadline: float) -> None:
+        """Unload one model, unless all who wait for `model` leave first."""
+        self._admit_until = deadline
+        while self._loaded and self._waiting(model) and not self._idle():
+            self._request_ended.clear()
+            await self._request_ended.wait()
+        self._admit_until = math.inf
+        if self._waiting(model) and (idle := self._idle()):
+            await self._unload(idle[0])
+
+    def _unload(self, model: _Model) -> asyncio.Future[None]:
+        """No request gets the model from now on. The future ends when its memory is free."""
+        self._loaded.remove(model)
+        self._admit()
+        log.info("Unloaded %s.", model.served.name)
+        closed = asyncio.wrap_future(self._loader.submit(self._close, model))
+        closed.add_done_callback(lambda _: closed.get_loop().call_later(1, return_free_memory))  # once nothing uses it
+        return closed
+
+    # These run in the loader's thread. They replace `served.opened` whole, since the event loop reads it.
+
+    def _open(self, model: _Model, progress: Progress | None) -> None:
+        served, kind = model
+        served.opened = served.opened | {kind: served.open(kind, progress, self.check)}
+
+    def _close(self, model: _Model) -> None:
+        served, kind = model
+        opened = served.opened[kind]
+        served.opened = {other: x for other, x in served.opened.items() if other is not kind}
+        opened.close()
+
+    def _check_running(self, done: int, total: int) -> None:
+        """Between two files is the only safe place to give up a load."""
+        if self._stopping:
+            raise shutting_down()
 
 
 def _not_loaded(served: Served, error: AxllmError) -> ApiError:
     log.error("%s could not be loaded: %s", served.name, error)
-    return ApiError(500, f"The model could not be loaded. {error}", "model_load_failed")
+    return ApiError(500, f"{served.name} could not be loaded: {error}", "model_load_failed")

@@ -129,7 +129,7 @@ async def _load_or_unload(request: Request, body: _Body) -> tuple[str, str]:
     if _NO_TIME.fullmatch(str(body.keep_alive)):
         await service.unload(name)
         return name, "unload"
-    await service.preload(name)
+    await service.preload(request, name)
     return name, "load"
 
 

@@ -4,8 +4,8 @@ import asyncio
 import signal
 import socket
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
+from types import FrameType
 from typing import Any, cast
 
 import uvicorn
@@ -36,7 +36,7 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def serve_forever(app: Starlette, access: Access, server_socket: socket.socket, ready: Callable[[], None]) -> None:
-    """Returns after SIGTERM or Ctrl-C, when no reply is running any more."""
+    """Returns after SIGTERM, SIGHUP or Ctrl-C, when no reply is running any more."""
     service, connections = app.state.service, app.state.connections
 
     async def drop_stragglers() -> None:
@@ -50,6 +50,10 @@ def serve_forever(app: Starlette, access: Access, server_socket: socket.socket, 
             await super().startup(sockets)
             server_socket.listen(_BACKLOG)  # asyncio has only one number for this and for _ACCEPTED_AT_ONCE
             ready()
+
+        def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+            """uvicorn's own would abandon open requests at a second Ctrl-C, and raise each signal again at its end."""
+            self.should_exit = True
 
         async def on_tick(self, counter: int) -> bool:
             connections.drop_stalled()
@@ -75,10 +79,14 @@ def serve_forever(app: Starlette, access: Access, server_socket: socket.socket, 
         proxy_headers=False,  # else any client on loopback could choose the address that is logged for it
     )
     server = Server(config)
-    # uvicorn raises the signal again when it has stopped; for a server, that is the normal end.
-    signal.signal(signal.SIGTERM, server.handle_exit)
+    stop_signals = [signal.SIGTERM, signal.SIGINT]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        stop_signals.append(signal.SIGHUP)
+    for number in stop_signals:
+        signal.signal(number, server.handle_exit)
     try:
-        with suppress(KeyboardInterrupt):
-            server.run([server_socket])
+        server.run([server_socket])
     finally:
+        for number in stop_signals:  # the process is ending, and must get to release the device
+            signal.signal(number, signal.SIG_IGN)
         service.close()

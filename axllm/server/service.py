@@ -2,13 +2,13 @@
 
 import asyncio
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -31,12 +31,16 @@ from axllm.server.field_tables import Api
 from axllm.server.fields import read_options, refuse_what_matters
 from axllm.server.models import Models
 from axllm.server.protocol import Json
+from axllm.server.served import Opened, Served
 from axllm.server.traffic import Traffic
 from axllm.tensors import Array
 from axllm.text.messages import Message, check_messages, with_system
 
+T = TypeVar("T")
+
 MAX_TEXTS = 2048  # to embed in one request, as at OpenAI
 MAX_LOGPROBS = 60_000  # in one reply, alternatives included; each takes about 1 KB until the reply has been sent
+_PICTURE_THREADS = 8  # their requests take turns picture by picture, so one with many holds up no other
 
 
 @dataclass
@@ -71,6 +75,7 @@ class Service:
         self._bodies = BodyReader()
         # One thread each bounds the memory that preparing takes, and a plain chat never queues behind schemas.
         self._light, self._heavy = (ThreadPoolExecutor(1, f"axllm-{lane}") for lane in ("light", "heavy"))
+        self._with_pictures = ThreadPoolExecutor(_PICTURE_THREADS, "axllm-pictures")
         self._embedding = ThreadPoolExecutor(models.parallel, "axllm-embed")
         models.check = self._check_flags
 
@@ -95,27 +100,30 @@ class Service:
             raise ApiError(400, f"adapter must be one of {served.adapters}.", "unknown_adapter", "adapter")
         arrived = perf_counter()
         async with AsyncExitStack() as held:
-            held.enter_context(self.traffic.place())
-            llm = await held.enter_async_context(self.models.use(served, LLM))
+            llm = await self._wait_for_model(request, held, served, LLM)
             stream = await self._prepare_in_turn(request, llm, ask, with_defaults(given, self._defaults), arrived)
             held.enter_context(self.traffic.stopped_by(stream.cancel))
             return Answer(stream, ask.streaming, make_writer(name), self.traffic, held.pop_all())
 
-    async def _prepare_in_turn(self, request: Request, llm: LLM, ask: Ask, options: Json, arrived: float) -> Stream:
-        client_left = threading.Event()
+    async def _wait_for_model(self, request: Request, held: AsyncExitStack, served: Served, kind: type[Opened]) -> Any:
+        """The request's place and its model are added to `held`."""
+        held.enter_context(self.traffic.place())
+        waiting = asyncio.ensure_future(held.enter_async_context(self.models.use(served, kind)))
+        return await _unless_client_leaves(request, waiting, waiting.cancel)
 
+    async def _prepare_in_turn(self, request: Request, llm: LLM, ask: Ask, options: Json, arrived: float) -> Stream:
         def prepare() -> Stream:
             self.traffic.check_running()
-            if client_left.is_set():
-                raise ClientDisconnect
             waited = perf_counter() - arrived
             stream = self._prepare(llm, ask, options)
             count_wait(stream, waited)
             return stream
 
-        lane = self._heavy if _is_heavy(request, options) else self._light
-        async with until_client_leaves(request.receive, client_left.set):
-            return await asyncio.get_running_loop().run_in_executor(lane, prepare)
+        if _has_pictures(ask.messages):
+            preparing = self._with_pictures.submit(prepare)
+        else:
+            preparing = (self._heavy if _is_heavy(request, options) else self._light).submit(prepare)
+        return await _unless_client_leaves(request, asyncio.wrap_future(preparing), preparing.cancel)
 
     def _prepare(self, llm: LLM, ask: Ask, given: Json) -> Stream:
         engine, messages = engine_of(llm), self._messages(ask)
@@ -146,26 +154,30 @@ class Service:
             raise ApiError(400, f"Adapters do not apply to vectors. Ask for {served.name}.", param="model")
         if len(texts) > MAX_TEXTS:
             raise ApiError(400, f"One request may have {MAX_TEXTS} texts, not {len(texts)}.", param="input")
-        cancel, loop = threading.Event(), asyncio.get_running_loop()
-        with self.traffic.place(), self.traffic.stopped_by(cancel.set):
-            async with until_client_leaves(request.receive, cancel.set), self.models.use(served, Embedder) as embedder:
-                began = perf_counter()
-                try:
-                    vectors, counts = await loop.run_in_executor(
-                        self._embedding, lambda: encode_counted(embedder, texts, cancel=cancel, **options)
-                    )
-                except AxllmError as error:
-                    if cancel.is_set():
-                        raise shutting_down() from error
-                    raise
+        stopped = threading.Event()
+
+        def cancel() -> None:
+            stopped.set()
+            encoding.cancel()
+
+        async with AsyncExitStack() as held:
+            embedder = await self._wait_for_model(request, held, served, Embedder)
+            held.enter_context(self.traffic.stopped_by(stopped.set))
+            began = perf_counter()
+            encoding = self._embedding.submit(encode_counted, embedder, texts, cancel=stopped, **options)
+            try:
+                vectors, counts = await _unless_client_leaves(request, asyncio.wrap_future(encoding), cancel)
+            except AxllmError as error:
+                if stopped.is_set():
+                    raise shutting_down() from error
+                raise
         outcome.prompt_tokens = tokens = int(counts.sum())
         return Embedded(served.name, vectors, tokens, perf_counter() - began)
 
-    async def preload(self, name: str | None) -> None:
+    async def preload(self, request: Request, name: str | None) -> None:
         served = self.models.find(name)
-        with self.traffic.place():
-            async with self.models.use(served, served.kind):
-                pass
+        async with AsyncExitStack() as held:
+            await self._wait_for_model(request, held, served, served.kind)
 
     async def unload(self, name: str | None) -> None:
         """Unless it is in use."""
@@ -181,12 +193,32 @@ class Service:
         self.stop()
         self._light.shutdown()
         self._heavy.shutdown()
+        self._with_pictures.shutdown()
         self.models.close()
         self._embedding.shutdown()
 
 
 def service_of(request: Request) -> Service:
     return request.app.state.service
+
+
+async def _unless_client_leaves(request: Request, work: Awaitable[T], cancel: Callable[[], Any]) -> T:
+    """A client that leaves gives up its place at once, if `cancel` can still stop its work."""
+    async with until_client_leaves(request.receive, cancel):
+        try:
+            return await work
+        except asyncio.CancelledError:
+            raise ClientDisconnect from None
+
+
+def _has_pictures(messages: Any) -> bool:
+    """The messages are not checked yet. A body's size does not tell: a few bytes can hold millions of pixels."""
+    for message in messages if isinstance(messages, list) else []:
+        if isinstance(message, dict):
+            parts = message["content"] if isinstance(message.get("content"), list) else []
+            if message.get("images") or any(isinstance(part, dict) and not part.get("text") for part in parts):
+                return True
+    return False
 
 
 def _is_heavy(request: Request, options: Json) -> bool:
