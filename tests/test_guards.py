@@ -27,7 +27,7 @@ FEW_FILES = "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (400, 4
 
 class Server:
     def __init__(self, line):
-        self.port = int(re.search(r"Serving .* at http://127\.0\.0\.1:(\d+)", line)[1])
+        self.port = int(re.search(r"Serving .* at http://[\d.]+:(\d+)", line)[1])
 
     def fetch(self, path="/v1/models", body=None, method=None, **headers):
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
@@ -71,10 +71,14 @@ def test_a_host_or_origin_that_could_never_match_is_refused(flag, value):
     assert flag in axllm("serve", "m", "--port", 0, flag, value, status=1).stderr
 
 
-def test_a_keyless_server_on_loopback_keeps_other_sites_out(checkpoint):
-    with serving(checkpoint) as server:
-        for host in ("localhost", "LOCALHOST:9", "127.0.0.1:9", "[::1]:9"):
-            assert server.fetch(Host=host).status == 200
+@pytest.mark.parametrize("address", ["127.0.0.1", "0.0.0.0"])
+def test_a_keyless_server_keeps_other_sites_out(checkpoint, address):
+    named_board = "import socket; socket.gethostname = lambda: 'Board'"
+    with serving(checkpoint, "--host", address, before=named_board) as server:
+        for host in ("board.a.test", "other.local"):
+            assert server.fetch(Host=host).status == 403
+        for host in ("localhost", "LOCALHOST:9", "127.0.0.1:9", "[::1]:9", "192.0.2.7:9", "board", "board.local.:9"):
+            assert server.fetch(Host=host, Origin=f"http://{host.lower()}").status == 200
         for host in ("a.test", "localhost.a.test", "127.0.0.1.a.test:9", "a.test@localhost", "[", ""):
             assert server.fetch(Host=host).status == 403
         assert server.fetch(Host="a.test", Origin="http://a.test").status == 403

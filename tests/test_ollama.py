@@ -229,6 +229,72 @@ def test_old_turns_are_dropped_unless_truncate_is_off(server):
     assert server.fetch(body | {"truncate": False}, "/api/chat")[0].status == 400
 
 
+def test_a_chat_that_fits_is_kept_whole(server, client, library):
+    turn, messages = [*user("When is the ferry?"), {"role": "assistant", "content": "At nine."}], user("Thanks")
+    while len(library.render(turn + messages)) < library.max_context:
+        messages = turn + messages
+    length = len(library.render(messages))
+    assert length > library.max_context * 3 // 4
+    assert client.chat("tiny", messages).prompt_eval_count == length
+    response = server.client.responses.create(model="tiny", input=messages, truncation="auto")
+    assert response.usage.input_tokens == length
+    assert (
+        server.chat(model="tiny", messages=messages, max_tokens=99, extra_body={"trim": True}).usage.prompt_tokens
+        < length
+    )
+
+
+def test_system_messages_stay_when_old_turns_go(client, library):
+    first, later = ({"role": "system", "content": text} for text in ("Be brief.", "Speak French."))
+    long = [*user("ferry " * library.max_context), {"role": "assistant", "content": "At nine."}]
+    answer = client.chat("tiny", [first, *long, later, *long, *user("Thanks")], options=GREEDY)
+    assert_same(answer, library.chat([first, later, *user("Thanks")], temperature=0, max_tokens=6))
+
+
+def test_the_assistants_last_message_is_continued(server, ask, library):
+    def begun(text):
+        return [*user("porch is off"), {"role": "assistant", "content": text}]
+
+    assert ask("chat", "script", begun("Only the")).message.content == " hall."
+    assert ask("chat", "script", begun("")).message.content == "Only the hall."
+    prompt = "<|im_start|>user\nporch is off<|im_end|>\n<|im_start|>assistant\nOnly "
+    assert_same(
+        ask("chat", "tiny", begun("Only "), options=GREEDY), library.generate(prompt, temperature=0, max_tokens=6)
+    )
+    with refused("cannot be continued"):
+        ask("chat", "tiny", begun("{"), format="json")
+    as_for_vllm = {"continue_final_message": True, "add_generation_prompt": False}
+    reply = server.chat(model="script", messages=begun("Only the"), max_tokens=20, extra_body=as_for_vllm)
+    assert reply.choices[0].message.content == " hall."
+
+
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [("script", {"num_predict": 0}), ("script", {"stop": [""]}), ("Script", {}), ("SCRIPT:Latest", {})],
+)
+def test_values_that_ollama_takes(client, model, options):
+    assert client.chat(model, user("porch is off"), options=options).message.content == "Only the hall."
+
+
+def test_no_dimensions_means_all(client):
+    answer = client.embed("vectors", "red", dimensions=0)
+    assert len(answer.embeddings[0]) == len(client.embed("vectors", "red").embeddings[0]) > 32
+    assert 0 <= answer.load_duration < answer.total_duration
+
+
+def test_durations_of_a_load_and_of_a_single_token(ask, client):
+    client.generate("tiny", keep_alive=0)
+    answer = ask("generate", "tiny", "Hello", options={"num_predict": 1})
+    assert answer.eval_count == 1 and answer.eval_duration > 0
+    assert 0 < answer.load_duration < answer.total_duration
+
+
+def test_tags_have_capabilities(server):
+    listed = {x["name"]: x["capabilities"] for x in json.loads(server.fetch(path="/api/tags")[1])["models"]}
+    assert listed["script:latest"] == ["completion", "tools", "thinking"]
+    assert listed["vectors:latest"] == ["embedding"] and "vision" in listed["eyes:latest"]
+
+
 def test_embeddings(client, card, folders):
     texts, long = ["The ferry leaves at nine.", "Hello"], "ferry " * 3000
     with Embedder(folders["vectors"]) as embedder:

@@ -5,6 +5,7 @@ import json
 import os
 import random
 import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -12,14 +13,18 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
+import ollama
 import openai
 import pytest
 
+from axllm.inputs.pictures import open_picture
 from tests import tiny
 from tests.call_templates import TEMPLATES
 from tests.emulator import LIVE, read_report
 from tests.emulator.models import hollow_model
+from tests.scenes import scene
 from tests.support import COMMAND, assert_close, log_softmax, user
+from tests.vision_builds import vision_build
 
 ON_OFF = {
     "type": "object",
@@ -228,6 +233,102 @@ def test_keys_routes_and_no_cors(server):
         first = [server.chat(model=x, logprobs=True).choices[0].logprobs.content[0].logprob for x in (name, adapter)]
         assert first[0] != pytest.approx(first[1], abs=0.02)
         assert server.chat(model=adapter).model == adapter
+
+
+def test_a_name_must_be_right_where_there_is_a_choice(server):
+    if len(server.client.models.list().data) == 1:
+        assert server.chat(model="gpt-4o").model == "tiny"
+        return
+    with pytest.raises(openai.NotFoundError, match="only tiny, a"):
+        server.chat(model="b")
+    assert [server.chat(model=name).model for name in ("A:latest", "Tiny")] == ["a", "tiny"]
+    with pytest.raises(openai.BadRequestError, match="Adapters do not apply"):
+        server.client.embeddings.create(model="a", input="red")
+
+
+def test_the_stream_helper_adds_up_several_choices(server):
+    given = {"model": "tiny", "messages": user("Hello"), "n": 3, "max_tokens": 4, "logprobs": True, "temperature": 1}
+    with server.client.chat.completions.stream(**given, logit_bias={120: 100}) as stream:
+        parts = [choice for event in stream if event.type == "chunk" for choice in event.chunk.choices]
+        choices = stream.current_completion_snapshot.choices
+    assert [(x.index, x.message.content, len(x.logprobs.content)) for x in choices] == [
+        (i, "xxxx", 4) for i in range(3)
+    ]
+    for index in range(3):
+        first = next(part for part in parts if part.index == index)
+        assert (first.delta.role, first.delta.content, first.logprobs) == ("assistant", "", None)
+
+
+def test_a_loop_ends_with_a_reason_that_clients_know(server):
+    looping = {"logit_bias": {120: 100}, "runaway_guard": True}
+    whole = server.chat(max_tokens=None, extra_body=looping)
+    *_, last = server.client.completions.create(model="tiny", prompt="a", stream=True, extra_body=looping)
+    for choice in (whole.choices[0], last.choices[0]):
+        assert (choice.finish_reason, choice.stop_reason) == ("length", "runaway")
+    answer = json.loads(server.fetch({"prompt": "a", "stream": False} | looping, "/api/generate")[1])
+    assert (answer["done_reason"], answer["stop_reason"]) == ("length", "runaway")
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "named"),
+    [
+        ("/v1/chat/completions", {"maxTokens": 1}, "max_tokens"),
+        ("/v1/chat/completions", {"max_token": 1}, "max_tokens"),
+        ("/v1/chat/completions", {"prompt": "In French."}, "prompt"),
+        ("/v1/chat/completions", {"guided_whitespace_pattern": " *"}, "guided_whitespace_pattern"),
+        ("/api/chat", {"options": {"Temperature": 0}}, "temperature"),
+        ("/v1/completions", {"prompt": "Hello"}, "messages"),
+        ("/v1/embeddings", {"messages": None, "input": "red", "adapter": "a"}, "adapter"),
+        ("/api/embed", {"messages": None, "input": "red", "images": ["AAAA"]}, "images"),
+    ],
+)
+def test_a_field_that_would_change_the_answer_is_not_ignored(server, path, fields, named):
+    response, text = server.fetch({"messages": user("Hello"), "n_predict": 1} | fields, path)
+    assert (response.status, f"'{named}'" in text) == (400, True)
+
+
+def test_a_system_field_counts_beside_the_chats_own(server, sim):
+    brief, french = ({"role": "system", "content": text} for text in ("Be brief.", "Speak French."))
+    expected = len(sim.render([brief, french, *user("Hello")]))
+    for messages in ([french, *user("Hello")], [brief, french, *user("Hello")]):
+        reply = server.chat(messages=messages, extra_body={"system": "Be brief.", "chat_id": "the client's own"})
+        assert reply.usage.prompt_tokens == expected
+
+
+def assert_own_fault(server, folder, body, path="/v1/chat/completions"):
+    response, text = server.fetch({"messages": user("Hello")} | body, path)
+    assert response.status in (500, 503) and folder.name not in text, text
+
+
+def test_a_damaged_model_is_the_servers_fault_and_only_the_log_has_its_path(checkpoint, tmp_path):
+    broken = shutil.copytree(checkpoint, tmp_path / "my models" / "broken")
+    (broken / "tokenizer.json").write_text("{")
+    with serving(checkpoint, tmp_path, broken, "--log-file", tmp_path / "log") as server:
+        for path in ("/v1/chat/completions", "/api/chat", "/api/show"):
+            assert_own_fault(server, tmp_path, {"model": "broken"}, path)
+        with ollama.Client(
+            f"http://127.0.0.1:{server.port}", headers={"Authorization": "Bearer key"}, trust_env=False
+        ) as client:
+            assert len(client.list().models) == 2
+    lines = [line for line in (tmp_path / "log").read_text().splitlines() if "/api/show" in line]
+    assert str(broken / "tokenizer.json") in lines[0]
+
+
+def test_a_lost_adapter_is_the_servers_fault(checkpoint, tmp_path):
+    adapter = tiny.write_adapter(tmp_path / "polite", 1)
+    with serving(checkpoint, tmp_path, "--lora", f"polite={adapter}") as server:
+        (adapter / "adapter_model.safetensors").write_text("cut")
+        assert_own_fault(server, tmp_path, {"model": "polite"})
+        shutil.rmtree(adapter)
+        assert_own_fault(server, tmp_path, {"model": "polite"})
+
+
+def test_a_lost_image_encoder_is_the_servers_fault(checkpoint, drivers, tmp_path):
+    folder = vision_build(checkpoint, tmp_path / "eyes", "InternVL3")
+    (folder / "encoder.axmodel").unlink()
+    picture = {"type": "image_url", "image_url": {"url": open_picture(scene(), "scene").data_url()}}
+    with serving(folder, tmp_path, env=drivers["card"].environment()) as server:
+        assert_own_fault(server, tmp_path, {"messages": user([picture])})
 
 
 @pytest.mark.parametrize("framing", [b"Content-Length: 100000000", b"Transfer-Encoding: chunked"])
