@@ -201,7 +201,7 @@ def test_tool_calls_and_reasoning(tmp_path):
         ({"messages": user("x" * 300), "stream": True}, 400, "context_length_exceeded"),
         ({"messages": user("x"), "temperature": -1}, 400, None),
         ({"messages": "x"}, 400, None),
-        ({"prompt": "x"}, 400, None),
+        ({"prompt": "x"}, 400, "unsupported_parameter"),
         ({"messages": user("\ud800")}, 400, None),
         ({"messages": user("x"), "adapter": "/some/folder"}, 400, "unknown_adapter"),
         ({"messages": user("x"), "functions": [{}]}, 400, "unsupported_parameter"),
@@ -326,7 +326,7 @@ def test_a_lost_adapter_is_the_servers_fault(checkpoint, tmp_path):
 def test_a_lost_image_encoder_is_the_servers_fault(checkpoint, drivers, tmp_path):
     folder = vision_build(checkpoint, tmp_path / "eyes", "InternVL3")
     (folder / "encoder.axmodel").unlink()
-    picture = {"type": "image_url", "image_url": {"url": open_picture(scene(), "scene").data_url()}}
+    picture = {"type": "image_url", "image_url": {"url": open_picture(scene()).data_url()}}
     with serving(folder, tmp_path, env=drivers["card"].environment()) as server:
         assert_own_fault(server, tmp_path, {"messages": user([picture])})
 

@@ -20,7 +20,7 @@ from axllm.api.stream import Stream
 from axllm.api.task_stream import count_wait
 from axllm.decoding.option_checks import with_defaults
 from axllm.decoding.options import Options
-from axllm.errors import AxllmError, ContextOverflowError
+from axllm.errors import AxllmError, ContextOverflowError, ModelError
 from axllm.inputs.pictures import Picture
 from axllm.jobs.pictures import check_pictures, with_pictures
 from axllm.server.answers import Answer, Writer, outcome_of, until_client_leaves
@@ -34,7 +34,7 @@ from axllm.server.protocol import Json
 from axllm.server.served import Opened, Served
 from axllm.server.traffic import Traffic
 from axllm.tensors import Array
-from axllm.text.messages import Message, check_messages, with_system
+from axllm.text.messages import Message, check_messages, pictures_of, with_system
 
 T = TypeVar("T")
 
@@ -127,6 +127,8 @@ class Service:
 
     def _prepare(self, llm: LLM, ask: Ask, given: Json) -> Stream:
         engine, messages = engine_of(llm), self._messages(ask)
+        if (vision := engine.model.vision) and vision.problem and any(map(pictures_of, messages)):
+            raise ModelError(vision.problem)  # its files are at fault, not the request
         options = engine.requests.options(given)
         refuse_what_matters(ask.body, ask.api, Situation(engine, options, messages, ask.prompt))
         given = given | _limit_logprobs(options, llm.max_context)
