@@ -89,7 +89,7 @@ class Row:
 
     def _pictures(self, fields: dict[str, Any], llm: LLM) -> list[Picture]:
         """Those under 'image' and 'images', each of which may hold one or a list."""
-        sources = []
+        sources: list[Any] = []
         for key in filter(fields.get, PICTURE_KEYS):
             if "image" not in engine_of(llm).input_modalities:
                 raise InputError(
