@@ -1,7 +1,6 @@
 """Every error that axllm raises on purpose."""
 
 import importlib
-import os
 import shlex
 import sys
 from types import ModuleType
@@ -20,6 +19,8 @@ class InputError(AxllmError, ValueError):
 class ContextOverflowError(InputError):
     """The prompt has more tokens than the context holds."""
 
+    advice = "Shorten the prompt."
+
     def __init__(self, prompt_tokens: int, limit: int, *, exact: bool = True) -> None:
         super().__init__(prompt_tokens, limit)
         self.prompt_tokens, self.limit, self._exact = prompt_tokens, limit, exact
@@ -29,11 +30,13 @@ class ContextOverflowError(InputError):
         return f"{'' if self._exact else 'at least '}{self.prompt_tokens}"
 
     def __str__(self) -> str:
-        return f"The prompt has {self._count} tokens, but the context holds {self.limit}. Shorten the prompt."
+        return f"The prompt has {self._count} tokens, but the context holds {self.limit}. {self.advice}"
 
 
 class PictureOverflowError(ContextOverflowError):
     """A prompt's pictures do not fit in the context, or in the part of it that the prefill groups reach."""
+
+    advice = "Send fewer pictures, or less text."
 
     def __init__(self, prompt_tokens: int, limit: int, pictures: int = 0, rows: int = 0, in_prefill: bool = False):
         super().__init__(prompt_tokens, limit)
@@ -47,7 +50,7 @@ class PictureOverflowError(ContextOverflowError):
                 f"the last ends at token {self.prompt_tokens}, "
                 f"but this build's prefill groups read pictures only within the first {self.limit}"
             )
-        return f"{pictures} {self._rows} tokens and {problem}. Send fewer pictures, or less text."
+        return f"{pictures} {self._rows} tokens and {problem}. {self.advice}"
 
 
 class TextOverflowError(ContextOverflowError):
@@ -105,28 +108,13 @@ class CacheError(AxllmError):
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
-    """Import an optional dependency. Under ./run a missing one is installed; otherwise say how to get it."""
+    """Import an optional dependency, or say how to get it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        problem = f"{purpose} needs the '{extra}' extra ({error})."
-        if not _install_with_run_script(extra):
-            # Name the packages themselves: we are not on PyPI, so our own name could fetch a stranger's.
-            packages = _PACKAGES.get(extra, module.partition(".")[0])
-            python = shlex.quote(sys.executable or "python3")
-            raise AxllmError(f"{problem} Install it with: {python} -m pip install {packages}") from error
-    importlib.invalidate_caches()
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:  # pip may have replaced a package that this process has already imported
+        # Name the packages themselves: we are not on PyPI, so our own name could fetch a stranger's.
+        packages = _PACKAGES.get(extra, module.partition(".")[0])
+        python = shlex.quote(sys.executable or "python3")
         raise AxllmError(
-            f"The '{extra}' extra is installed, but did not load ({error}). Run the command again."
+            f"{purpose} needs the '{extra}' extra ({error}). Install it with: {python} -m pip install {packages}"
         ) from error
-
-
-def _install_with_run_script(extra: str) -> bool:
-    """./run names itself in this variable. Its environment is private, so installing there is safe."""
-    import subprocess
-
-    script = os.environ.get("AXLLM_RUN_SCRIPT")
-    return script is not None and subprocess.run(["sh", script, "setup", extra]).returncode == 0

@@ -44,7 +44,7 @@ def isolated(tmp_path, monkeypatch):
     (tmp_path / "kv").mkdir()
     monkeypatch.setenv("AXLLM_CACHE_DIR", str(tmp_path / "kv"))
     monkeypatch.setenv("AXLLM_DRIVER_DIR", str(tmp_path / "no-driver"))
-    for name in ("AXLLM_DEVICES", "AXLLM_API_KEY", "AXLLM_MODELS_DIR", "AXLLM_RUN_SCRIPT"):
+    for name in ("AXLLM_DEVICES", "AXLLM_API_KEY", "AXLLM_MODELS_DIR"):
         monkeypatch.delenv(name, raising=False)
 
 

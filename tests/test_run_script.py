@@ -1,4 +1,4 @@
-"""./run installs what a command needs. A stand-in for pip records its calls and makes a hidden package importable."""
+"""./run installs before axllm starts. A stand-in for pip records its calls and makes a hidden package importable."""
 
 import shlex
 import shutil
@@ -7,13 +7,12 @@ import sys
 from pathlib import Path
 
 import pytest
-from PIL import Image
 
 from tests.support import ROOT
 
 PIP = """#!/bin/sh
 echo "$4" >> pip-calls
-[ ! -e offline ] || exit 1
+case $4 in *"]") [ ! -e no-extras ] || exit 1 ;; esac
 case $4 in *schema*) touch schema-installed ;; esac
 case $4 in *vision*) touch vision-installed ;; esac
 """
@@ -50,33 +49,37 @@ def installed():
     return [line.rpartition("/")[2] for line in Path("pip-calls").read_text().splitlines()]
 
 
-def test_an_extra_is_installed_once_when_it_is_needed(run, checkpoint):
+COMMON = "my clone[serve,schema,vision]"
+WITH_SCHEMA = ("-", "--json-schema", '{"const": 1}')
+
+
+def test_what_a_request_can_need_is_installed_once_beforehand(run, checkpoint):
     shutil.copytree(checkpoint, "my clone/models/tiny")  # found although the clone is not the working directory
     for _ in range(2):
-        done = run("generate", "tiny", "-", "--json-schema", '{"const": 1}')
+        done = run("generate", "tiny", *WITH_SCHEMA)
         assert done.stdout == "1\n", done.stderr
-    assert installed() == ["my clone", "my clone[schema]"]
+    assert installed() == [COMMON]
 
 
-def test_the_first_picture_installs_the_vision_extra(run):
-    Image.new("RGB", (8, 8)).save("door.jpg")
-    assert "No model 'nothing'" in run("generate", "nothing", "Who?", "--image", "door.jpg").stderr
-    assert installed() == ["my clone", "my clone[vision]"]
+@pytest.mark.parametrize(
+    ("flags", "extra"), [(["--plot", "a.png"], "plot"), (["--weights", "s8"], "fast"), (["--weights=s8"], "fast")]
+)
+def test_a_flag_gets_its_extra(run, flags, extra):
+    run("bench", *flags, "--help")
+    assert installed() == [COMMON, f"my clone[{extra}]"]
 
 
-def test_the_server_gets_its_extras_before_it_starts(run):
-    assert "No model 'nothing'" in run("serve", "nothing", "--port", "0").stderr
-    assert installed() == ["my clone", "my clone[serve,schema,vision]"]
+def test_after_setup_all_no_command_needs_the_network(run):
+    run("setup", "all")
+    assert run("serve", "--help").returncode == 0
+    assert installed() == ["my clone[all]"]
 
 
-def test_a_failed_install_gives_the_hint_and_is_tried_again(run, checkpoint):
-    run("--version")
-    Path("offline").touch()
-    run("serve", "--help")
-    arguments = ("generate", checkpoint, "-", "--json-schema", '{"const": 1}')
-    done = run(*arguments)
+def test_a_request_that_misses_an_extra_installs_nothing(run, checkpoint):
+    Path("no-extras").touch()
+    done = run("generate", checkpoint, *WITH_SCHEMA)
     assert done.returncode == 1
     assert f"{shlex.quote(sys.executable)} -m pip install llguidance" in done.stderr
-    assert [path.name for path in Path("my clone/.venv").glob("installed-*")] == ["installed-base"]
-    Path("offline").unlink()
-    assert run(*arguments).stdout == "1\n"
+    assert installed() == [COMMON, "my clone"]
+    Path("no-extras").unlink()
+    assert run("generate", checkpoint, *WITH_SCHEMA).stdout == "1\n"
