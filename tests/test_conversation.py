@@ -158,7 +158,7 @@ def test_cutting_back_across_rounds(talking):
     talk.cut("One")
     assert (contents(talk, "assistant"), roles(talk)) == (["One", ""], "user assistant tool assistant")
     talk.send("Go", stream=True)
-    talk.cut("")  # that turn never began, and the one before it is not touched
+    talk.cut("")  # that reply never began, and the one before it is not touched
     assert contents(talk, "assistant") == ["One", ""]
 
 
@@ -189,3 +189,32 @@ def test_facts_go_between_a_picture_and_its_question():
     picture, question = {"type": "image", "image": object()}, {"type": "text", "text": "Who?"}
     message = with_preface({"role": "user", "content": [picture, question]}, "Late.")
     assert message["content"] == [picture, {"type": "text", "text": "Late.\n\n"}, question]
+
+
+@pytest.mark.parametrize("refused", [{"turn": "x" * 3000}, {"turn": "Go", "top_p": 7}, {"turn": 3}])
+def test_a_refused_turn_leaves_the_last_reply_to_cut(talking, refused):
+    talk = talking("red green blue", None)
+    talk.send("Go")
+    with pytest.raises(InputError):
+        talk.send(**refused)
+    talk.cut("red")
+    assert [message["content"] for message in talk.messages] == ["Go", "red"]
+
+
+def test_a_turn_with_a_bad_option_does_not_stop_the_reply_before_it(talking):
+    talk = talking("red green blue", None)
+    stream = talk.send("Go", stream=True)
+    next(stream)
+    with pytest.raises(InputError):
+        talk.send("Go", top_p=7)
+    assert stream.result().text == "red green blue"
+
+
+@pytest.mark.parametrize("tools", [None, [add]])
+@pytest.mark.parametrize("how", ["event", "unread"])
+def test_what_the_user_said_stays_when_no_reply_began(talking, tools, how):
+    talk, event = talking("red", tools), threading.Event()
+    event.set()
+    talk.send("Wait", **({"cancel": event} if how == "event" else {"stream": True}))
+    talk.send("Go")
+    assert [message["content"] for message in talk.messages] == ["Wait", "Go", "red"]

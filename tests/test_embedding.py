@@ -1,4 +1,4 @@
-"""One LLM inside an application: threads, asyncio, cancellation and trimming."""
+"""One LLM inside an application: threads, asyncio and cancellation."""
 
 import asyncio
 import threading
@@ -9,8 +9,7 @@ import pytest
 
 from axllm import LLM, AxllmError, ContextOverflowError, InputError
 from tests import tiny
-from tests.emulator.models import take_calls
-from tests.support import assert_close, log_softmax, user
+from tests.support import assert_close, log_softmax
 
 LONG = {"max_tokens": 12, "ignore_eos": True, "logprobs": True}
 
@@ -131,40 +130,6 @@ def test_a_conversation_keeps_only_turns_that_happened(scripted):
     assert [message["content"] for message in talk.undo()] == contents[-2:]
     talk.reset()
     assert len(talk.messages) == 1
-
-
-@pytest.mark.parametrize("stateless", [False, True])
-def test_trimming_drops_whole_turns_rarely_and_keeps_the_system_prompt(scripted, stateless):
-    llm = scripted("red green")
-    talk, whole, fresh = llm.conversation("the system", trim=True), [{"role": "system", "content": "the system"}], []
-    for number in range(40):
-        whole += user(f"Hello {number}")
-        reply = llm.chat(whole, trim=True) if stateless else talk.send(whole[-1])
-        whole.append(reply.message)
-        assert (reply.finish_reason, reply.dropped_messages % 2) == ("stop", 0)
-        fresh.append(reply.usage.prompt_tokens - reply.usage.cached_tokens)
-    assert 3 <= sum(count > 25 for count in fresh) <= 8
-    take_calls(folder := llm._engine.model.folder)
-    llm.chat(whole[:-1], trim=True) if stateless else talk.send("again")
-    assert take_calls(folder)[-1].sees[-1][:6] == llm.render(whole[:2])[:6]
-    with pytest.raises(ContextOverflowError):
-        llm.chat(user("x" * 300), trim=True)
-
-
-@pytest.mark.parametrize("tools", [None, [{"name": "light", "description": "x" * 300}]])
-def test_trimming_keeps_every_instruction_and_the_recent_turns(scripted, tools):
-    llm = scripted("x", groups="128:1100:0,512,1024")
-    talk = llm.conversation(trim=True, tools=tools, max_tokens=1)
-    talk.messages += (instructions := [{"role": "developer", "content": "red"}, {"role": "system", "content": "blue"}])
-    for _ in range(100):
-        expected = llm.render(talk.messages + user("Hello"), trim=True, tools=tools, max_tokens=1)
-        take_calls(llm._engine.model.folder)
-        if (reply := talk.send("Hello")).dropped_messages:
-            break
-    assert reply.dropped_messages and len(talk.messages) > 12
-    assert (talk.messages[:2], take_calls(llm._engine.model.folder)[-1].sees[-1]) == (instructions, expected)
-    talk.reset()
-    assert talk.messages == instructions
 
 
 def test_statistics_add_up(sim):

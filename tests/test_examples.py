@@ -56,6 +56,15 @@ def test_voice_generates_while_it_speaks_and_keeps_what_was_played(scripted, mon
     assert [message["content"] for message in talk.messages] == ["Hello", "Red is"]
 
 
+def test_voice_keeps_a_sentence_that_the_next_one_interrupts(scripted, monkeypatch):
+    talk, interrupted = scripted("red").conversation(), threading.Event()
+    monkeypatch.setitem(VOICE["answer"].__globals__, "SECONDS_PER_WORD", 0)
+    interrupted.set()
+    VOICE["answer"](talk, "Set a timer.", interrupted)
+    VOICE["answer"](talk, "Ten minutes.", threading.Event())
+    assert [message["content"] for message in talk.messages] == ["Set a timer.", "Ten minutes.", "red"]
+
+
 def test_home(smol):
     lights = json.loads(run("home.py", smol, "Turn on the kitchen light.").stdout.splitlines()[0])
     assert lights == {"kitchen": "on", "bedroom": "off", "hall": "off"}

@@ -89,7 +89,7 @@ def test_a_failed_message_keeps_its_picture(vlm):
     lines = f"/image dog.jpg\n/image cat.jpg\n{'x' * 600}\nWho?\n/history\n/image cat.jpg\n"
     done = axllm("chat", vlm, "--max-tokens", 1, stdin=lines, status=1)
     assert "user: [picture 80x60] Who?\n" in done.stdout
-    assert done.stderr.count("Error:") == 2
+    assert done.stderr.count("Error:") == 3
     assert "no message about the attached pictures" in done.stderr
 
 

@@ -11,6 +11,7 @@ import pexpect
 import pyte
 import pytest
 
+from axllm import InputError
 from axllm.cli.chat_input import read_entries
 from tests import tiny
 from tests.emulator import LIVE, read_report
@@ -93,8 +94,8 @@ def test_ctrl_c_stops_only_the_reply(card, checkpoint, tmp_path):
     with open("never-written", "w"):  # returns once the command is reading
         terminal.child.sendintr()
         terminal.wait("Stopped.\n>$")
-    question, answer = terminal.history()
-    assert (question, set(answer)) == ("Hello", {"x"})
+    stopped, question, answer = terminal.history()
+    assert (stopped, question, set(answer)) == ("a" * 900, "Hello", {"x"})
     terminal.leave()
     assert not any(read_report(tmp_path / "report")[name] for name in LIVE)
 
@@ -157,10 +158,11 @@ def test_ollamas_commands_and_triple_quotes_in_a_pipe(checkpoint):
     assert (done.stdout, "/help, /?" in done.stderr) == ("xx\nx\nx\n" + history, True)
 
 
-@pytest.mark.parametrize(("is_typed", "sent"), [(True, []), (False, ['"""one', "two"])])
-def test_a_block_that_is_never_closed_is_reported(capsys, is_typed, sent):
-    lines = iter(['"""one', "two"])
-    assert [text for text, _ in read_entries(lambda in_block: next(lines, None), is_typed)] == sent
+def test_a_block_that_is_never_closed_is_not_sent(capsys):
+    typed, piped = iter(['"""one', "/reset"]), iter(['"""one', "/reset"])
+    with pytest.raises(InputError, match="no closing"):
+        next(read_entries(lambda in_block: next(piped, None), is_typed=False))
+    assert not list(read_entries(lambda in_block: next(typed, None), is_typed=True))
     assert "no closing" in capsys.readouterr().err
 
 
@@ -224,12 +226,13 @@ def test_saving_keeps_links_modes_and_odd_text(checkpoint):
     assert done.stderr.count("Error") == 1
 
 
-def test_a_full_context_drops_old_turns_and_says_so(checkpoint):
-    done = axllm(
-        "chat", checkpoint, "--max-context", 100, "--max-tokens", 4, "--system", "red", stdin="Hello\n" * 12 + "/pp\n"
-    )
-    assert "were dropped" in done.stderr
-    assert "system: red\nuser: Hello" in done.stdout
+def test_a_full_context_says_so_and_the_saved_chat_is_whole(checkpoint):
+    questions = [f"Hello {number}" for number in range(12)]
+    lines = "\n".join([*questions, "/save chat.json"])
+    done = axllm("chat", checkpoint, "--max-context", 100, "--max-tokens", 4, "--system", "red", stdin=lines)
+    assert "no longer reads the oldest" in done.stderr
+    system, *turns = json.loads(Path("chat.json").read_text())["messages"]
+    assert (system["content"], [message["content"] for message in turns[::2]]) == ("red", questions)
 
 
 def test_a_reply_that_loops_is_cut_unless_the_guard_is_off(checkpoint):

@@ -1,11 +1,12 @@
 """A chat that keeps its history."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from axllm.api.stream import Stream
 from axllm.api.task_stream import on_reply
-from axllm.decoding.option_checks import with_defaults
+from axllm.decoding.option_checks import check_options, with_defaults
 from axllm.decoding.results import Reply
 from axllm.errors import InputError
 from axllm.inputs.pictures import Picture
@@ -23,13 +24,13 @@ _MAX_TOOL_ROUNDS = 5
 
 
 class Conversation:
-    """Made by `LLM.conversation`. `messages` is the history, and may be edited between turns."""
+    """Made by `LLM.conversation`. `messages` is the whole history, and may be edited between turns."""
 
     def __init__(self, llm: "LLM", system: str | None, options: dict[str, Any]) -> None:
         self.messages: list[Message] = with_system([], system)
         self._llm, self._options = llm, options
         self._stream: Stream | None = None
-        self._answers: list[Message] = []  # the assistant's messages from the last `send`
+        self._answers: list[Message] = []  # the assistant's messages of the last turn that joined the history
 
     @overload
     def send(self, turn: Turn, *, images: Images = None, stream: Literal[False] = False, **options: Any) -> Reply: ...
@@ -40,36 +41,20 @@ class Conversation:
 
         Functions among the `tools` are run, for up to `max_tool_rounds` replies. `facts` go before the question.
 
-        The turn joins the history with its reply, or the part of it before a cancellation. A turn
-        that fails, or is cancelled before its first token, leaves the history as it was, except that calls
-        which have run stay. The history keeps a picture at the size at which the model saw it.
+        The turn joins the history with its reply, or with the part of it before a cancellation. A turn that is
+        refused or fails leaves the history as it was, except that calls which have run stay.
         """
         stream = read_switch("stream", stream)
+        said, max_tool_rounds, options = self._prepare(turn, images, options)
         self._settle()
-        messages = self.messages
-        answers: list[Message] = []
-        self._answers = answers
-        new, max_tool_rounds, options = self._prepare(turn, images, options)
-        llm = self._llm  # the stream must not hold this object, or a dropped conversation would keep its rows
-
-        def start(options: dict[str, Any]) -> Stream:
-            return llm.chat(messages + new, stream=True, **options)
-
-        def record(reply: Reply, written: list[Message]) -> None:
-            if reply.token_ids:
-                messages.extend([*(map_pictures(message, Picture.shrunk) for message in new), *written])
-                new.clear()
-                answers.append(written[0])
-                first = count_instructions(messages)
-                del messages[first : first + reply.dropped_messages]
-
+        exchange = _Exchange(self._llm, self.messages, said, self._answers)
         if is_list(options.get("tools")) and any(map(callable, options["tools"])):
             from axllm.api.tool_stream import ToolStream
 
-            self._stream = ToolStream(start, record, options, max_tool_rounds)
+            self._stream = ToolStream(exchange.start, exchange.record, options, max_tool_rounds)
         else:
-            self._stream = start(options)
-            on_reply(self._stream, lambda reply: record(reply, [reply.message]))
+            self._stream = exchange.start(options)
+            on_reply(self._stream, lambda reply: exchange.record(reply, [reply.message]))
         return self._stream if stream else self._stream.result()
 
     @property
@@ -79,14 +64,14 @@ class Conversation:
 
     def prefill(self, turn: Turn, *, images: Images = None, **options: Any) -> int:
         """`LLM.prefill` for a turn that is still growing. The history does not change."""
-        new, _, options = self._prepare(turn, images, options)
-        return self._llm.prefill(self.messages + new, **options)
+        said, _, options = self._prepare(turn, images, options)
+        return self._llm.prefill(self.messages + said, **options)
 
     def cut(self, spoken: str) -> None:
         """Keep only this beginning of the last reply's text. Spacing may differ, and tool calls stay."""
-        self._settle()
         if not isinstance(spoken, str):
             raise InputError("cut takes the text that was spoken.")
+        self._settle()
         wanted = _without_spaces(spoken)
         if not _without_spaces("".join(answer["content"] for answer in self._answers)).startswith(wanted):
             raise InputError(f"The last reply does not begin with {spoken!r:.80}.")
@@ -119,14 +104,47 @@ class Conversation:
     def _prepare(self, turn: Turn, images: Images, given: dict[str, Any]) -> tuple[list[Message], int, dict[str, Any]]:
         """The turn's messages with their facts, its most tool rounds, and the options of its requests."""
         facts, max_tool_rounds, options = split_options(with_defaults(given, self._options))
-        new = _check_turn(turn, images)
-        questions = [at for at, message in enumerate(new) if message["role"] == "user"]
+        check_options(request_options(options), {})
+        said = _check_turn(turn, images)
+        questions = [at for at, message in enumerate(said) if message["role"] == "user"]
         if not questions and given.get("facts"):
             raise InputError("facts go with a user's message, and this turn has none.")
         # They stay in the history. Taking them out again would change the prefix that the next turn reuses.
         if questions and (text := _facts_as_text(facts() if callable(facts) else facts)):
-            new[questions[-1]] = with_preface(new[questions[-1]], text)
-        return new, max_tool_rounds, options
+            said[questions[-1]] = with_preface(said[questions[-1]], text)
+        return said, max_tool_rounds, options
+
+
+@dataclass
+class _Exchange:
+    """One `send`: what was said, and the one or more replies to it.
+
+    A stream holds this and not the conversation. In a cycle, a dropped conversation would keep its cache rows.
+    """
+
+    llm: "LLM"
+    history: list[Message]
+    unrecorded: list[Message]  # what was said, until the first reply ends
+    answers: list[Message]  # the conversation's
+
+    def start(self, options: dict[str, Any]) -> Stream:
+        return self.llm.chat(self.history + self.unrecorded, stream=True, **options)
+
+    def record(self, reply: Reply, written: list[Message]) -> None:
+        """`written` is the assistant's message, and after it the results of its calls."""
+        if self.unrecorded:
+            # A picture is kept at the size at which the model saw it.
+            self.history += [map_pictures(message, Picture.shrunk) for message in self.unrecorded]
+            self.unrecorded = []
+            self.answers.clear()
+        if reply.token_ids:  # else it was cancelled before it began
+            self.history += written
+            self.answers.append(written[0])
+
+
+def request_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Without the two callbacks, which `LLM.chat` takes beside its options."""
+    return {name: value for name, value in options.items() if name not in ("progress", "cancel")}
 
 
 def split_options(given: Mapping[str, Any]) -> tuple[Any, int, dict[str, Any]]:

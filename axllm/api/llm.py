@@ -7,7 +7,7 @@ from time import perf_counter
 from typing import Any, Literal, overload
 
 from axllm.api import tokens
-from axllm.api.conversation import Conversation, split_options
+from axllm.api.conversation import Conversation, request_options, split_options
 from axllm.api.engine import Engine, check_callbacks
 from axllm.api.labels import classification
 from axllm.api.loaded import LoadedModel, read_settings
@@ -170,7 +170,7 @@ class LLM(LoadedModel):
     def conversation(self, system: str | None = None, **options: Any) -> Conversation:
         """A chat that keeps its history. `options` apply to every turn."""
         _, _, shared = split_options(options)
-        self._requests.options({key: value for key, value in shared.items() if key not in ("progress", "cancel")})
+        self._requests.options(request_options(shared))
         return Conversation(self, system, options)
 
     def reset(self) -> None:

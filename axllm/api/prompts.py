@@ -20,7 +20,7 @@ from axllm.text.tokenizer import Tokenizer
 from axllm.vision.reader import Part, PictureReader
 from axllm.vision.tiles import Tile
 
-_MOST_MEASURED, _BYTES_PER_TOKEN = 1 << 16, 3  # in a chat with more characters, the messages' sizes are estimated
+_TOKENS_AROUND_MESSAGE = 5  # its role and markers, in most templates
 _LAST_WORD = re.compile(r"\s?\S{0,12}\s{0,12}\Z")  # bounded, as Chinese has no spaces
 _GOES_ON = "TheReplyGoesOnHere"  # shows where the template begins to close a turn
 _LEAST_OPENING = 16  # tokens; a shorter one is read again sooner than its snapshot is taken
@@ -114,15 +114,11 @@ class PromptBuilder:
         """The part of the context that these messages' pictures must lie within."""
         return self._pictures().reach if _picture_parts(messages) else self.limit
 
-    def sizes_of(self, messages: list[Message]) -> list[int]:
-        """About how many tokens each message takes, without the template."""
-        texts = [text_of(message) + str(message.get("tool_calls", "")) for message in messages]
-        if sum(map(len, texts)) > _MOST_MEASURED or len(texts) > self.limit:
-            sizes = [len(text.encode(errors="replace")) // _BYTES_PER_TOKEN for text in texts]
-        else:
-            sizes = [len(self._tokenizer.encode(text)) for text in texts]
-        pictures = [sum(self._pictures().size_of(part) for part in _picture_parts([x])) for x in messages]
-        return [size + in_pictures + 4 for size, in_pictures in zip(sizes, pictures, strict=True)]
+    def size_of(self, message: Message) -> int:
+        """About how many tokens a message takes. One that is longer than the context is not counted to its end."""
+        text = enough_of(self._tokenizer, text_of(message) + str(message.get("tool_calls", "")), self.limit)
+        in_pictures = sum(self._pictures().size_of(part) for part in _picture_parts([message]))
+        return len(self._tokenizer.encode(text)) + in_pictures + _TOKENS_AROUND_MESSAGE
 
     def forget_pictures(self) -> None:
         """Drop the encoder's recent outputs, for a benchmark."""

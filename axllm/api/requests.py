@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from axllm.api.prompts import PromptBuilder, Rendered, is_continued
-from axllm.api.trimming import room_for_prompt, trim, without_oldest
+from axllm.api.trimming import fit, room_for_prompt, trim
 from axllm.backends.layout import OutputHead
 from axllm.decoding.grammar import Constraint, Grammars
 from axllm.decoding.option_checks import check_options
@@ -115,21 +115,20 @@ class RequestBuilder:
 
     def chat(self, messages: Any, options: Options) -> Request:
         checked = self.with_system(check_messages(messages))
-        chat, dropped = self._fit(checked, options)
+        chat, kept = fit(self.prompts, checked, options)
         prompt = self.prompts.prompt(chat, options.cache_salt)
         if self._runner.states.in_use:
             prompt = replace(prompt, checkpoints=self.prompts.checkpoints(checked, options, chat))
         request = self._request(prompt, options, in_thought=chat.text.rstrip().endswith(self._format.think))
         request.chat = not is_continued(checked, options)  # in mid-turn, a leading space is content
-        request.dropped_messages = dropped
+        request.dropped_messages = len(checked) - len(kept)
         self.warn_past_prefill_limit(len(prompt))
         return request
 
     def ahead(self, messages: Any, options: Options) -> Request | None:
         """`chat` without what may still change: the last word, and the template's tail. None if nothing is left."""
         checked = self.with_system(check_messages(messages))
-        chat, dropped = self._fit(checked, options)
-        kept = without_oldest(checked, dropped)
+        chat, kept = fit(self.prompts, checked, options)
         if not (length := self.prompts.settled_length(kept, options, chat)):
             return None
         prompt = self.prompts.prompt(chat, options.cache_salt).cut(length)
@@ -161,10 +160,6 @@ class RequestBuilder:
         if not messages or messages[0]["role"] != "system":
             return messages
         return [messages[0] | {"content": self._tidy_system(messages[0]["content"])}, *messages[1:]]
-
-    def _fit(self, messages: list[Message], options: Options) -> tuple[Rendered, int]:
-        """The chat, trimmed if that is asked for, and how many messages were dropped."""
-        return trim(self.prompts, messages, options) if options.trim else (self.prompts.render(messages, options), 0)
 
     def _request(self, prompt: Prompt, options: Options, in_thought: bool) -> Request:
         if options.may_call_tools and not self._format.has_calls and not options.constrained:

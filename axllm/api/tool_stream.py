@@ -184,7 +184,7 @@ class ToolStream(Stream):
         )
         usage = Usage(*map(sum, zip(*(astuple(reply.usage) for reply in replies), strict=True)))
         stats = replace(_stats_of_turn(replies, self._function_time), finish_reason=reason)
-        dropped = sum(reply.dropped_messages for reply in replies)
+        dropped = last.dropped_messages
         self.reply = Reply(**vars(whole), choices=[whole], usage=usage, stats=stats, dropped_messages=dropped)
         self._ended = True
         return Chunk(0, finish_reason=reason, usage=usage, stats=stats)

@@ -1,8 +1,4 @@
-"""Drop a chat's oldest turns until it fits. A turn goes whole, and its pictures with it."""
-
-from collections.abc import Iterator
-from contextlib import suppress
-from itertools import pairwise
+"""Where the prompt of a long chat starts. A turn is left out whole, with its pictures. System messages stay."""
 
 from axllm.api.prompts import PromptBuilder, Rendered
 from axllm.decoding.options import Options
@@ -15,53 +11,70 @@ def room_for_prompt(limit: int, options: Options) -> int:
     return limit - min(options.max_tokens or limit, limit // 4)
 
 
-def without_oldest(messages: list[Message], count: int) -> list[Message]:
-    """System messages always stay, wherever they stand, and do not count."""
-    others = [at for at, message in enumerate(messages) if message["role"] != "system"]
-    dropped = set(others[:count])
-    return [message for at, message in enumerate(messages) if at not in dropped]
+def fit(prompts: PromptBuilder, messages: list[Message], options: Options) -> tuple[Rendered, list[Message]]:
+    """The chat's prompt, trimmed if that is asked for, and the messages that are in it."""
+    if options.trim:
+        return trim(prompts, messages, options)
+    try:
+        return _render(prompts, messages, options), messages
+    except ContextOverflowError as error:
+        if len(_turn_starts(messages)) > 1:
+            error.advice = "Shorten the chat, or set trim to leave its oldest turns out of the prompt."
+        raise
 
 
-def trim(prompts: PromptBuilder, messages: list[Message], options: Options) -> tuple[Rendered, int]:
-    """The chat that fits, and how many messages were dropped."""
-    room = room_for_prompt(prompts.limit, options)
+def trim(prompts: PromptBuilder, messages: list[Message], options: Options) -> tuple[Rendered, list[Message]]:
+    """Begin with the last turn alone, which must fit, and move the start back for as long as the prompt fits."""
+    room, starts = room_for_prompt(prompts.limit, options), _turn_starts(messages)
+    kept = _starting_at(messages, starts[-1])
+    chat = _render(prompts, kept, options)
+    spare = min(room, prompts.reach(messages)) - len(chat.ids)
+    # So many recent turns are as good as sure to fit, although their size is only an estimate.
+    recent = _turn_within(prompts, messages, starts, spare // 3)
+    for turn in _rounded_down(recent):
+        more = _starting_at(messages, starts[turn])
+        if len(more) == len(kept):
+            continue
+        try:
+            longer = _render(prompts, more, options)
+        except ContextOverflowError:
+            break
+        if len(longer.ids) > room:
+            break
+        chat, kept = longer, more
+    return chat, kept
 
-    def from_turn(cut: int) -> tuple[Rendered, int]:
-        dropped = sum(message["role"] != "system" for message in messages[:cut])
-        return prompts.render(without_oldest(messages, dropped), options), dropped
 
-    for cut in _cuts(prompts, messages, options, room):
-        with suppress(ContextOverflowError):
-            chat, dropped = from_turn(cut)
-            if len(chat.ids) <= room:
-                return chat, dropped
-    chat, dropped = from_turn(_turns(messages)[-1])
+def _starting_at(messages: list[Message], start: int) -> list[Message]:
+    return [message for message in messages[:start] if message["role"] == "system"] + messages[start:]
+
+
+def _render(prompts: PromptBuilder, messages: list[Message], options: Options) -> Rendered:
+    chat = prompts.render(messages, options)
     if len(chat.ids) > prompts.limit:
         raise ContextOverflowError(len(chat.ids), prompts.limit)
-    return chat, dropped
+    return chat
 
 
-def _turns(messages: list[Message]) -> list[int]:
+def _turn_starts(messages: list[Message]) -> list[int]:
+    """A turn is a user's message with all that answers it."""
     questions = (at for at, message in enumerate(messages) if message["role"] == "user")
     return sorted({count_instructions(messages), *questions})
 
 
-def _cuts(prompts: PromptBuilder, messages: list[Message], options: Options, room: int) -> Iterator[int]:
-    """Places to drop whole turns up to. The first drops nothing.
+def _turn_within(prompts: PromptBuilder, messages: list[Message], starts: list[int], tokens: int) -> int:
+    """The number of the earliest turn that begins within about so many tokens before the last turn."""
+    for turn in range(len(starts) - 1, 0, -1):
+        tokens -= sum(map(prompts.size_of, messages[starts[turn - 1] : starts[turn]]))
+        if tokens < 0:
+            return turn
+    return 0
 
-    They lie half the free space apart, counted from the start. So the next turns cut at the same place,
-    and reuse the prefix again.
+
+def _rounded_down(turn: int) -> list[int]:
+    """A turn's number, rounded down to multiples of 1, 2, 4 and so on: 13 gives 13, 12, 8 and 0.
+
+    A prompt that starts at a new place has to be read again. Round numbers stay the same while the chat grows,
+    so the start moves only now and then.
     """
-    first = count_instructions(messages)
-    yield first
-    fixed = len(prompts.opening(messages[:first], options).ids)  # with the tools, and all that the template adds
-    space = room - fixed
-    stride = (min(room, prompts.reach(messages)) - fixed) // 2
-    sizes = prompts.sizes_of(messages)
-    left, since = sum(sizes[first:]), 0
-    for start, stop in pairwise(_turns(messages)[:-1]):
-        left, since = left - sum(sizes[start:stop]), since + sum(sizes[start:stop])
-        if since >= stride:
-            since = 0
-            if left <= 2 * space:  # else it cannot fit, and is not worth rendering
-                yield stop
+    return sorted({turn - turn % 2**power for power in range(turn.bit_length() + 1)}, reverse=True)

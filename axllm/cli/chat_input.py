@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from axllm.cli.terminal import note
+from axllm.errors import InputError
 from axllm.files import user_cache_dir
 
 QUOTES = '"""'
@@ -101,8 +102,7 @@ def read_entries(read_line: Callable[[bool], str | None], is_typed: bool) -> Ite
         elif is_typed:
             note(f"There was no closing {QUOTES}, so the message was not sent.")
         else:
-            note(f"Warning: There was no closing {QUOTES}, so each line is taken by itself.")
-            yield from ((single, True) for single in (line, *lines[1:]))
+            raise InputError(f"The input ended with no closing {QUOTES}, so that message was not sent.")
 
 
 def _is_closed(text: str) -> bool:

@@ -55,6 +55,7 @@ class Repl:
             name[3:]: getattr(self, name) for name in vars(Repl) if name.startswith("do_")
         }
         self._running = True
+        self._left_out = 0  # how many messages the last prompt left out
         self._engine.requests.check(self._options)
 
     def run(self) -> bool:
@@ -78,8 +79,9 @@ class Repl:
                 note("Stopped.")
             if not self._running:
                 break
-        if self._attached:
-            note("Warning: no message about the attached pictures was answered.")
+        if self._attached and not sys.stdin.isatty():
+            good = False
+            note("Error: The chat ended with no message about the attached pictures.")
         return good
 
     def _piped(self) -> Iterator[tuple[str, bool]]:
@@ -104,7 +106,8 @@ class Repl:
             self._send(text)
 
     def _send(self, text: str) -> None:
-        if text.strip() and self._ask(self._turn(text)):
+        if text.strip():
+            self._ask(self._turn(text))
             self._attached = []
 
     def _turn(self, text: str) -> list[Message]:
@@ -114,19 +117,19 @@ class Repl:
         if text.strip() != "/":  # a command is about to follow
             self._talk.prefill(self._turn(text), cancel=cancel, **self._options)
 
-    def _ask(self, turn: list[Message], **options: Any) -> bool:
-        """Returns whether the turn joined the history."""
+    def _ask(self, turn: list[Message]) -> bool:
+        """Returns whether the model began a reply before it was stopped."""
         cancel = threading.Event()
         before = signal.signal(signal.SIGINT, lambda number, frame: cancel.set())
         try:
             with progress_bar("Reading") as progress:
-                options = self._options | options
-                stream = self._talk.send(turn, stream=True, cancel=cancel, progress=progress, **options)
-                reply = show_reply(stream, (options.get("n") or 1) > 1)
+                stream = self._talk.send(turn, stream=True, cancel=cancel, progress=progress, **self._options)
+                reply = show_reply(stream, (self._options.get("n") or 1) > 1)
         finally:
             signal.signal(signal.SIGINT, before)
-        if reply.dropped_messages:
-            note(f"The context was full, so the oldest {reply.dropped_messages} messages were dropped.")
+        if reply.dropped_messages not in (0, self._left_out):
+            note(f"The context is full, so the model no longer reads the oldest {reply.dropped_messages} messages.")
+        self._left_out = reply.dropped_messages
         note(status_line(reply, self._llm.max_context))
         return bool(reply.token_ids)
 
@@ -141,7 +144,7 @@ class Repl:
                     options = self._engine.requests.options(self._options)
                     store_opening(self._engine, self._system(), options, pinned=False, progress=progress)
             except CacheError as error:
-                note(f"Warning: {error}")
+                note(f"Warning: The next start will read the system prompt again, which is slow. {error}")
             except KeyboardInterrupt:
                 note("Stopped.")
 
@@ -180,6 +183,7 @@ class Repl:
 
     def do_retry(self, argument: str) -> None:
         """: answer the last question again"""
+        history = list(self._talk.messages)
         removed = self._talk.undo()
         if not removed:
             raise InputError("There is nothing to retry.")
@@ -188,7 +192,7 @@ class Repl:
             answered = self._ask(removed[:1])
         finally:
             if not answered:
-                self._talk.messages += removed
+                self._talk.messages[:] = history
 
     def do_history(self, argument: str) -> None:
         """: print the chat"""

@@ -48,7 +48,7 @@ class Reply(Choice):
     choices: list[Choice]
     usage: Usage
     stats: Stats
-    dropped_messages: int = 0  # by trim=True
+    dropped_messages: int = 0  # how many of the oldest trim=True left out of the prompt
 
 
 @dataclass(slots=True)
