@@ -3,8 +3,11 @@
 import pytest
 
 from axllm import ContextOverflowError
+from axllm.cli.saved_chats import load_chat, save_chat
 from tests.emulator.models import take_calls
+from tests.scenes import scene
 from tests.support import user
+from tests.vision_builds import vision_build
 
 
 @pytest.mark.parametrize("stateless", [False, True])
@@ -77,3 +80,15 @@ def test_a_turn_that_takes_the_whole_context_loses_no_history(scripted):
     talk.undo()
     assert talk.send("again").dropped_messages == 0
     assert [message["content"] for message in talk.messages[::2]] == ["Hello", "again"]
+
+
+def test_a_history_may_hold_more_pictures_than_one_request(card, load, checkpoint, tmp_path):
+    llm = load(vision_build(checkpoint, tmp_path / "vlm", "InternVL3"))
+    talk = llm.conversation(trim=True, max_tokens=1)
+    talk.send("Who?", images=[scene(0)])
+    talk.messages *= 130
+    talk.send("Who?", images=[scene(1)])
+    save_chat(tmp_path / "chat.json", talk.messages)
+    talk.messages = load_chat(tmp_path / "chat.json")
+    assert talk.send("Why?").dropped_messages
+    assert len(talk.messages) == 2 * 132

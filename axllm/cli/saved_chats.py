@@ -1,5 +1,6 @@
 """The files of /save and /load."""
 
+import math
 from pathlib import Path
 
 from axllm.errors import InputError
@@ -20,11 +21,11 @@ def save_chat(path: Path, messages: list[Message]) -> None:
 
 
 def load_chat(path: Path, encoding: str | None = None) -> list[Message]:
-    """A saved chat, or a bare list of messages."""
+    """A saved chat, or a bare list of messages. It is a whole history, so it may hold more pictures than a request."""
     if encoding and path.is_file():
         with open(path, "rb") as file:
             if b'"axllm-chat"' in file.read(64):  # /save writes UTF-8, whatever --encoding says
                 encoding = None
     saved = read_json(path, limit=_MAX_BYTES, encoding=encoding)
     messages = saved.get("messages") if isinstance(saved, dict) else saved
-    return [] if messages == [] else check_messages(messages, folder=path.parent)
+    return [] if messages == [] else check_messages(messages, folder=path.parent, max_pictures=math.inf)

@@ -42,8 +42,8 @@ def is_list(value: Any) -> bool:
 class ContentReader:
     """Checks the content of one request's messages, and counts their pictures."""
 
-    def __init__(self, allow_paths: bool, folder: Path | None = None) -> None:
-        self._allow_paths, self._folder = allow_paths, folder
+    def __init__(self, allow_paths: bool, folder: Path | None = None, max_pictures: float = MAX_PICTURES) -> None:
+        self._allow_paths, self._folder, self._max_pictures = allow_paths, folder, max_pictures
         self._count = 0
 
     def read(self, message: Mapping[str, Any], where: str) -> str | list[Part]:
@@ -103,14 +103,17 @@ class ContentReader:
         return [self._open(source, f"{where}[{at}]") for at, source in enumerate(sources)]
 
     def _open(self, source: Any, where: str) -> Picture:
+        if isinstance(source, Picture):  # it was counted when it was opened. A long history may hold any number.
+            return source
         self._check_room(1)
         self._count += 1
         return open_picture(source, allow_paths=self._allow_paths, folder=self._folder, name=f"the picture in {where}")
 
     def _check_room(self, more: int) -> None:
-        if self._count + more > MAX_PICTURES:
+        if self._count + more > self._max_pictures:
             raise InputError(
-                f"The messages have at least {self._count + more} pictures and frames, and the limit is {MAX_PICTURES}."
+                f"The messages have at least {self._count + more} pictures and frames, "
+                f"and the limit is {self._max_pictures}."
             )
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from axllm.errors import InputError
 from axllm.files import parse_json
 from axllm.inputs.pictures import Picture
-from axllm.text.content import ContentReader, is_list, map_pictures
+from axllm.text.content import MAX_PICTURES, ContentReader, is_list, map_pictures
 from axllm.text.content import pictures_of as pictures_of
 from axllm.text.content import text_of as text_of
 
@@ -38,14 +38,16 @@ def plain_json(value: Any, what: str) -> Any:
         raise InputError(f"{what} must be JSON: {error}.") from error
 
 
-def check_messages(messages: Any, *, allow_paths: bool = True, folder: Path | None = None) -> list[Message]:
+def check_messages(
+    messages: Any, *, allow_paths: bool = True, folder: Path | None = None, max_pictures: float = MAX_PICTURES
+) -> list[Message]:
     """Checking twice is harmless.
 
     A picture's relative path starts at `folder`. Without `allow_paths`, no file is opened: that is for a server.
     """
     if not is_list(messages) or not messages:
         raise InputError("messages must be a list like [{'role': 'user', 'content': 'Hello'}], and not empty.")
-    reader = ContentReader(allow_paths, folder)
+    reader = ContentReader(allow_paths, folder, max_pictures)
     return [_message(message, f"messages[{index}]", reader) for index, message in enumerate(messages)]
 
 
