@@ -32,7 +32,7 @@ def test_what_a_decode_step_moves_at_real_sizes(driver, load, tmp_path):
     assert (driver["decodes"], driver["prefills"], driver["posts"]) == (28 * steps, 0, 5)
     if driver.kind == "card":
         assert 0 < driver["to_device"] + driver["to_host"] <= 500_000 * steps
-        assert (driver["copies"], driver["unpinned"], driver["waits"]) == (4 * steps, 0, steps)
+        assert (driver["copies"], driver["waits"]) == (4 * steps, steps)
         assert driver["requests"] == (4 + 28 + 1 + 1) * steps
     else:
         assert 0 < driver["synced"] <= 500_000 * steps
@@ -181,3 +181,18 @@ def test_a_machine_without_a_driver(load, compiled):
 def test_axengines_prints_stay_off_stdout(backend, capsys):
     backend().generate("Hello", max_tokens=2)
     assert capsys.readouterr() == ("", "")
+
+
+def test_host_memory_that_the_driver_did_not_get_is_an_error(card, compiled):
+    card["no_host_memory"] = 1
+    with pytest.raises(DeviceError, match="Out of memory: axclrtMallocHost"):
+        LLM(compiled)
+
+
+@pytest.mark.parametrize("copy_us", [100, 1000])
+def test_the_modelled_link_charges_every_copy_alike(card, load, compiled, copy_us):
+    llm = load(compiled)
+    card.zero_counts()
+    card["copy_us"] = copy_us
+    llm.logits(IDS)
+    assert card["modelled_ns"] == 1000 * copy_us * card["copies"] + 2 * (card["to_device"] + card["to_host"])

@@ -1,6 +1,7 @@
 """A clock for modelled figures: this process's CPU time, plus what the emulated card's calls and copies would take.
 
 Nothing waits for it, so a benchmark is quick, and other programs on the machine hardly disturb it.
+A small copy costs 0.1 ms. With AXEMU=copy_us=1000 in the environment, it costs 1 ms.
 """
 
 import os

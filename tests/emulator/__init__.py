@@ -10,7 +10,7 @@ import numpy as np
 HERE = Path(__file__).parent.absolute()
 OWNED = ("buffers", "models", "handles", "started")  # what closing a device must release
 LIVE = (*OWNED, "runtime")  # and a process, before it ends
-TRAFFIC = ("to_device", "to_host", "copies", "unpinned", "synced", "requests", "waits")
+TRAFFIC = ("to_device", "to_host", "copies", "synced", "requests", "waits")
 COUNTS = (*TRAFFIC, "loads", "decodes", "prefills", "posts", "encodes", "run_ns", "modelled_ns")
 MASK_FAULTS = (
     "plain_masks",  # a row sees everything before the last column that it is shown
@@ -28,12 +28,13 @@ STREAM_FAULTS = (
     "reverse_streams",  # queued calls run last to first
     "early_waits",  # a wait returns while the last call is still queued
 )
-FAULTS = ("paced", "drop_flush", "drop_invalidate", "drop_copies", "no_chaining", "fail_signal")
+FAULTS = ("paced", "drop_flush", "drop_invalidate", "drop_copies", "no_chaining", "fail_signal", "no_host_memory")
 FAULTS += (*MASK_FAULTS, *OFFSET_FAULTS, *STREAM_FAULTS)
 DEFAULTS = {
     "capacity": 8 << 30,
     "cards": 2,
     "violations": 0,
+    "copy_us": 100,  # what a small copy costs on the modelled clock; 1,000 has been reported too
     "npu_mode": 0,  # 1 to 3: another program has split the NPU
     "reports_bf16": 0,  # 0: bf16 is type 0, as in the SDKs that boards ship with; 1: as in the newest
     "exact_usage": 0,  # 0: a model's memory figure counts its weights once per group

@@ -7,7 +7,7 @@
 #include <unistd.h>
 
 #define ID(index) (129 + 2 * (index))
-#define PINS 256
+#define HOST_BLOCKS 256
 #define QUEUE 256
 #define UNSUPPORTED 4
 typedef struct { int open, engine, generation; } Card;
@@ -17,7 +17,7 @@ typedef struct { char version[64]; uint64_t uid; uint32_t pci[3], temperature, m
 
 static const int dtypes[ONNX_TYPES] = {[I8] = 3, [U8] = 4, [I16] = 5, [U16] = 6, [I32] = 7, [U32] = 8, [BF16] = 14, [F32] = 15};
 static Card cards[256];
-static struct { char *start; size_t size; } pins[PINS];
+static struct { char *start; size_t size; } host_blocks[HOST_BLOCKS];
 static __thread uintptr_t context; /* a card's id, and how often it had been reset */
 
 static int listed(int id) { return id >= ID(0) && id < ID(emu.cards) && id % 2; }
@@ -39,7 +39,7 @@ API int axclInit(const char *config) {
     initialized = emu.runtime = 1;
     return 0;
 }
-API int axclFinalize(void) { REQUIRE(emu.runtime && !emu.started); emu.runtime = 0; return 0; }
+API int axclFinalize(void) { REQUIRE(emu.runtime && !emu.started); emu.runtime = 0; report(); return 0; }
 API const char *axclrtGetSocName(void) { return "AX650N"; }
 
 API int axclrtGetDeviceList(int32_t *list) {
@@ -101,25 +101,27 @@ API int axclrtFree(uint64_t address) {
 
 API int axclrtMallocHost(char **pointer, size_t size) {
     MAY_FAIL;
+    *pointer = NULL;
+    if (emu.no_host_memory) return 0; /* the real one is a plain malloc, and does not look at the result */
     int slot = 0;
-    while (slot < PINS && pins[slot].start) slot++;
-    REQUIRE(CURRENT && slot < PINS);
-    pins[slot].start = *pointer = memset(malloc(size), 0xFF, pins[slot].size = size);
+    while (slot < HOST_BLOCKS && host_blocks[slot].start) slot++;
+    REQUIRE(CURRENT && slot < HOST_BLOCKS);
+    host_blocks[slot].start = *pointer = memset(malloc(size), 0xFF, host_blocks[slot].size = size);
     emu.handles++;
     return 0;
 }
 
-static int pin_of(const char *pointer, size_t size) {
-    for (int slot = 0; slot < PINS; slot++)
-        if (pins[slot].start && pointer >= pins[slot].start && pointer + size <= pins[slot].start + pins[slot].size) return slot;
+static int host_block_of(const char *pointer, size_t size) {
+    for (int slot = 0; slot < HOST_BLOCKS; slot++)
+        if (host_blocks[slot].start && pointer >= host_blocks[slot].start && pointer + size <= host_blocks[slot].start + host_blocks[slot].size) return slot;
     return -1;
 }
 
 API int axclrtFreeHost(char *pointer) {
-    int slot = pin_of(pointer, 1);
-    REQUIRE(CURRENT && slot >= 0 && pins[slot].start == pointer);
+    int slot = host_block_of(pointer, 1);
+    REQUIRE(CURRENT && slot >= 0 && host_blocks[slot].start == pointer);
     free(pointer);
-    pins[slot].start = NULL, emu.handles--;
+    host_blocks[slot].start = NULL, emu.handles--;
     return 0;
 }
 
@@ -141,10 +143,7 @@ API int axclrtMemcpy(void *target, void *source, size_t size, int kind) {
     REQUIRE(CURRENT && size && kind >= 1 && kind <= 3);
     if (kind != 2) REQUIRE(target = on_card(target, size));
     if (kind != 1) REQUIRE(source = on_card(source, size));
-    int unpinned = kind != 3 && pin_of(kind == 1 ? source : target, size) < 0;
-    emu.unpinned += unpinned;
-    /* As on a Raspberry Pi 5: 0.1 ms a request, or 1 ms from unpinned memory, and 500 MB/s over the link. */
-    emu.modelled_ns += (unpinned ? 1000000 : 100000) + (kind == 3 ? 0 : 2 * size);
+    emu.modelled_ns += 1000 * emu.copy_us + (kind == 3 ? 0 : 2 * size); /* 500 MB/s, as on a Raspberry Pi 5 */
     emu.requests++, emu.copies++, emu.to_device += kind == 1 ? size : 0, emu.to_host += kind == 2 ? size : 0;
     if (kind != 3 || !emu.drop_copies) memcpy(target, source, size);
     return 0;

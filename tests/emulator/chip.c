@@ -17,7 +17,7 @@ static const int dtypes[ONNX_TYPES] = {[U8] = 1, [U16] = 2, [F32] = 3, [I16] = 4
 static int system_up, engine_up;
 
 API int AX_SYS_Init(void) { MAY_FAIL; system_up++, emu.started++; return 0; }
-API int AX_SYS_Deinit(void) { REQUIRE(system_up > engine_up); system_up--, emu.started--; return 0; }
+API int AX_SYS_Deinit(void) { REQUIRE(system_up > engine_up); system_up--, emu.started--; report(); return 0; }
 API int AX_ENGINE_Init(int32_t *mode) { MAY_FAIL; REQUIRE(system_up && *mode == emu.npu_mode); engine_up++, emu.started++; return 0; }
 API int AX_ENGINE_Deinit(void) { REQUIRE(engine_up); engine_up--, emu.started--; return 0; }
 API int AX_ENGINE_GetVNPUAttr(int32_t *mode) {

@@ -13,7 +13,7 @@
 enum { SLOTS = 8192 };
 #define BASE 0x7100000000000000ull /* no host can dereference this */
 
-struct state emu = {.capacity = 8ll << 30, .cards = 2};
+struct state emu = {.capacity = 8ll << 30, .cards = 2, .copy_us = 100};
 FILE *console;
 static Block blocks[SLOTS];
 static int64_t used[256];
@@ -51,7 +51,8 @@ __attribute__((constructor)) static void configure(void) {
     }
 }
 
-__attribute__((destructor)) static void report(void) {
+/* Also called when a driver stops, since a process that dies of a signal runs no destructor. */
+__attribute__((destructor)) void report(void) {
     FILE *file = getenv("AXEMU_REPORT") ? fopen(getenv("AXEMU_REPORT"), "w") : NULL;
     if (!file) return;
 #define PRINT(name) fprintf(file, #name " %lld\n", (long long)emu.name);

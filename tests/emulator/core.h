@@ -11,11 +11,11 @@
 /* Counters, then settings. The tests reach both by name. */
 #define FIELDS(X) \
     X(buffers) X(models) X(handles) X(started) X(runtime) X(bytes) X(peak_bytes) X(host_bytes) X(violations) \
-    X(to_device) X(to_host) X(copies) X(unpinned) X(synced) X(loads) X(decodes) X(prefills) X(posts) X(encodes) \
+    X(to_device) X(to_host) X(copies) X(synced) X(loads) X(decodes) X(prefills) X(posts) X(encodes) \
     X(run_ns) X(modelled_ns) X(capacity) X(cards) X(paced) X(drop_flush) X(drop_invalidate) X(drop_copies) \
     X(no_chaining) X(plain_masks) X(causal_chunks) X(fail_signal) X(npu_mode) X(reports_bf16) X(exact_usage) X(old_engine) \
     X(requests) X(waits) X(ignore_offsets) X(round_offsets) X(refuse_offsets) X(short_offsets) X(overrun_rows) \
-    X(no_streams) X(reverse_streams) X(early_waits)
+    X(no_streams) X(reverse_streams) X(early_waits) X(copy_us) X(no_host_memory)
 #define DECLARE(name) int64_t name;
 extern struct state { FIELDS(DECLARE) } emu;
 
@@ -36,6 +36,7 @@ typedef struct { uint8_t *memory, *cpu; size_t size; int device, written_by_npu;
 typedef struct { uint64_t address, size; } Binding;
 
 extern FILE *console; /* where the card's logger prints; the chip has none */
+void report(void);
 int fails(const char *call);
 int violation(const char *call, const char *what);
 #define MAY_FAIL if (fails(__func__)) return FAILED

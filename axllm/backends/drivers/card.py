@@ -248,17 +248,21 @@ class Card(Device):
         )
 
     def allocate(self, size: int, output: bool) -> Buffer:
-        rt, address = self._rt, c_void_p()
-        rt.acquire(self._buffers, lambda: rt.axclrtFree(address), "axclrtMalloc", byref(address), size, _HUGE_FIRST)
-        return Buffer(address.value or 0, size)
+        return Buffer(self._malloc("axclrtMalloc", self._rt.axclrtFree, size, _HUGE_FIRST), size)
+
+    def _malloc(self, name: str, free: Callable[[c_void_p], int], size: int, *policy: int) -> int:
+        address = c_void_p()
+        self._rt.acquire(self._buffers, lambda: address and free(address), name, byref(address), size, *policy)
+        if not address.value:  # axclrtMallocHost reports success even then
+            raise DeviceError(f"Out of memory: {name} could not give {size} bytes.")
+        return address.value
 
     def _stage(self, size: int) -> Array:
-        """Pinned memory for one transfer: even a small copy from ordinary memory can take a millisecond."""
+        """Host memory for one transfer. Its address is fixed, so that prepared calls can use it."""
         if size > len(self._staging):
-            rt, address, room = self._rt, c_void_p(), max(2 * size, 1 << 20)  # doubling bounds the waste
-            rt.acquire(self._buffers, lambda: rt.axclrtFreeHost(address), "axclrtMallocHost", byref(address), room)
-            self._staging_address = address.value or 0
-            self._staging = np.ctypeslib.as_array(ctypes.cast(address, ctypes.POINTER(c_uint8)), (room,))
+            room = max(2 * size, 1 << 20)  # doubling bounds the waste
+            self._staging_address = self._malloc("axclrtMallocHost", self._rt.axclrtFreeHost, room)
+            self._staging = np.ctypeslib.as_array((c_uint8 * room).from_address(self._staging_address))
         return self._staging[:size]
 
     def write(self, buffer: Buffer, offset: int, data: Array | bytes) -> None:
