@@ -128,7 +128,8 @@ class Layout:
         attention = [x.smallest_group(rows, history) for x in self.layer_types if not x.recurrent]
         reach = min(group.history if group else 0 for group in attention)
         # A recurrent layer's group must serve every history that the pass can be used for.
-        found = [x.smallest_group(rows, reach if x.recurrent else history) for x in self.layer_types]
+        longest = min(reach, self.limit)
+        found = [x.smallest_group(rows, longest if x.recurrent else history) for x in self.layer_types]
         groups = tuple(group for group in found if group)
         return PassShape(rows, reach, groups) if len(groups) == len(found) else None
 
