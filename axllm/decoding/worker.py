@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from queue import SimpleQueue
 
 from axllm.backends.drivers.process import inside_driver
+from axllm.backends.drivers.signals import release_postponed
 from axllm.decoding.scheduler import Scheduler
 from axllm.decoding.task import Task
 from axllm.errors import AxllmError
@@ -73,7 +74,9 @@ class Worker:
         signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
         try:
             while not self._closed:
-                if not self._scheduler.step(inbox_is_empty=self._inbox.empty):
+                with release_postponed():
+                    worked = self._scheduler.step(inbox_is_empty=self._inbox.empty)
+                if not worked:
                     self._accept(self._inbox.get())
                 while not self._inbox.empty() and not self._closed:
                     self._accept(self._inbox.get())

@@ -13,6 +13,7 @@ from axllm.backends.drivers.card_stream import CardStream
 from axllm.backends.drivers.console import c_prints_to_stderr
 from axllm.backends.drivers.prepared import DriverCall, RowAddresses
 from axllm.backends.drivers.process import check_not_inherited, device_lock
+from axllm.backends.drivers.signals import release_on_signal
 from axllm.errors import DeviceError
 from axllm.model.signature import Signature
 from axllm.tensors import Array, as_bytes
@@ -97,6 +98,7 @@ class Device(ABC):
         self._programs: list[Program] = []
         with self._lock, c_prints_to_stderr():
             try:
+                release_on_signal(self._runtime, self.close)
                 self._open()
             except BaseException:
                 self._buffers.close()

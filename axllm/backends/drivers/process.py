@@ -6,7 +6,7 @@ So a child neither uses nor stops what its parent has started.
 
 import os
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -75,3 +75,14 @@ def share(cleanup: ExitStack, key: Hashable, start: Callable[[ExitStack], T]) ->
         if entry.users == 1:
             entry.value = start(entry.cleanup)
         return entry.value
+
+
+def stop_drivers(releases: Sequence[Callable[[], None]]) -> None:
+    """For a process that is about to die. The locks are never given back, so no other thread gets at a device."""
+    for lock in [*_device_locks.values(), process_lock]:
+        lock.acquire()
+    with ExitStack() as cleanup:  # it goes on after a failure, from last to first
+        for entry in _shared.values():
+            cleanup.callback(entry.cleanup.close)
+        for release in releases:
+            cleanup.callback(release)
