@@ -21,7 +21,7 @@ Array = NDArray[Any]
 BF16 = np.dtype(ml_dtypes.bfloat16)
 
 _DTYPES = {"BF16": BF16, "F16": "<f2", "F32": "<f4", "U8": "u1", "U32": "<u4", "U64": "<u8", "I64": "<i8"}
-_MAX_HEADER = 16 << 20
+MAX_HEADER = 16 << 20
 
 
 def to_float32(array: Array) -> Array:
@@ -69,7 +69,7 @@ def read_header(file: BinaryIO, path: Path, ending: str = "") -> tuple[dict[str,
     """
     size = os.fstat(file.fileno()).st_size
     length = int.from_bytes(file.read(8), "little")
-    if not 2 <= length <= min(size - 8, _MAX_HEADER):
+    if not 2 <= length <= min(size - 8, MAX_HEADER):
         raise ValueError("it is cut short or not a safetensors file")
     try:
         header = parse_json(file.read(length).decode())

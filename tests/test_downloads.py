@@ -9,13 +9,18 @@ import threading
 import time
 from pathlib import Path
 
+import numpy as np
 import pexpect
 import pytest
+from huggingface_hub import constants
 
-from axllm import InputError, ModelError
+from axllm import Embedder, InputError, ModelError
 from axllm.model.removal import plan_removal
+from tests.embedding_models import TEXTS, embedding_build, write_embedding_checkpoint
 from tests.mock_hub import TOKEN, MockHub
-from tests.support import COMMAND, axllm
+from tests.support import COMMAND, ROOT, axllm
+
+ORIGINAL = "Qwen/Qwen3-Embedding-0.6B"
 
 
 @pytest.fixture(autouse=True)
@@ -25,6 +30,7 @@ def hub(isolated, checkpoint, compiled, tmp_path, monkeypatch):
     for name in ("HF_TOKEN", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HUB_OFFLINE"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hf/hub"))  # this process has read HF_HOME already
     monkeypatch.setenv("HF_ENDPOINT", server.url)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     yield server
@@ -185,8 +191,63 @@ def test_a_repository_of_gguf_files_says_so_before_any_is_fetched(hub, tmp_path)
     assert not [path for path in hub.requests if "resolve" in path]
 
 
-def test_a_hub_that_cannot_be_reached_suggests_a_mirror():
-    assert "HF_ENDPOINT" in axllm("pull", "lab/tiny", env={"HF_HUB_OFFLINE": "1"}, status=1).stderr
+def test_a_hub_that_cannot_be_reached_suggests_a_mirror(monkeypatch):
+    offline = {"HF_HUB_OFFLINE": "1"}
+    assert "Check the mirror" in axllm("pull", "lab/tiny", env=offline, status=1).stderr
+    monkeypatch.delenv("HF_ENDPOINT")
+    assert "set HF_ENDPOINT" in axllm("pull", "lab/tiny", env=offline, status=1).stderr
+
+
+def test_weights_that_are_stored_with_xet_come_through_the_mirror(hub, checkpoint):
+    hub.xet = True
+    assert contents(pull("lab/tiny")) == contents(checkpoint)
+
+
+def test_a_variable_in_the_hubs_home_is_expanded(tmp_path, monkeypatch):
+    monkeypatch.setenv("DISK", str(tmp_path / "disk"))
+    monkeypatch.setenv("HF_HOME", "$DISK/hf")
+    folder = pull("lab/tiny")
+    assert folder.is_relative_to(tmp_path / "disk")
+    assert [model["folder"] for model in listed()] == [str(folder)]
+
+
+@pytest.fixture
+def normless(hub, tmp_path):
+    """An embedding build without its final norm. The hub has its original checkpoint."""
+    hub.repos[ORIGINAL] = original = write_embedding_checkpoint(tmp_path / "original")
+    return embedding_build(original, tmp_path / "normless", norm_output=None)
+
+
+def assert_own_vectors(model, **settings):
+    expected = json.loads((ROOT / "tests/data/vectors.json").read_text())["qwen3"]
+    with Embedder(model, **settings) as embedder:
+        assert np.linalg.norm(embedder.encode(TEXTS) - expected, axis=1).max() < 0.03
+
+
+@pytest.mark.parametrize(("repo", "place"), [("maker/Qwen3-Embedding-0.6B", "models"), ("maker/finder", "hf")])
+def test_pull_reads_the_final_norm_from_the_original_checkpoint(card, hub, normless, repo, place):
+    hub.repos[repo], hub.cards["maker/finder"] = normless, {"base_model": [ORIGINAL]}
+    Path(place).mkdir()
+    folder = pull(repo)
+    assert hub.sent[ORIGINAL] < (hub.repos[ORIGINAL] / "model.safetensors").stat().st_size / 20
+    assert_own_vectors(shutil.copytree(folder, "copy"))
+    shutil.rmtree("copy")
+    axllm("rm", repo, "-y")
+    assert not folder.exists()
+
+
+def test_a_tokenizers_hub_id_brings_the_final_norm(card, normless):
+    axllm("inspect", normless, "--tokenizer", ORIGINAL)
+    assert_own_vectors(normless, tokenizer=ORIGINAL)
+
+
+def test_a_norm_that_cannot_be_fetched_fails_the_pull_and_is_fetched_by_the_next(card, hub, normless):
+    repo = "maker/Qwen3-Embedding-0.6B"
+    hub.repos[repo], hub.takes_ranges = normless, False
+    assert f"reading its final norm from {ORIGINAL} failed" in axllm("pull", repo, status=1).stderr
+    axllm("pull", repo, "--no-final-norm")
+    hub.takes_ranges = True
+    assert_own_vectors(pull(repo))
 
 
 def test_a_folder_from_modelscope_opens_without_the_hub(card, load, compiled, hub):
@@ -215,7 +276,7 @@ def test_names_complete_in_bash_without_slow_imports(leave):
             ["bash", "-c", script], env=env | {"PYTHONPROFILEIMPORTTIME": "1"}, capture_output=True, text=True
         )
         imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-        assert imported & {"click", "numpy", "rich", "tokenizers", "huggingface_hub"} == {"click"}
+        assert imported & {"click", "numpy", "rich", "tokenizers", "huggingface_hub.hf_api"} == {"click"}
         return done.stdout.split()
 
     assert complete("chat", "ti") == ["tidy", "tiny"]

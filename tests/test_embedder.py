@@ -9,6 +9,7 @@ from contextlib import ExitStack
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 from axllm import LLM, AxllmError, ContextOverflowError, DeviceError, Embedder, InputError, ModelError
 from axllm.api.embedder import encode_counted
@@ -136,20 +137,30 @@ def test_the_norm_comes_from_an_output_as_wide_as_a_row(device, embedder, publis
     assert distance(model.encode(TEXTS), RECORDED["qwen3"]) < 0.03
 
 
-def test_without_a_post_model_the_norm_comes_from_the_checkpoint(device, embedder, published, caplog):
+def test_without_a_post_model_the_norm_comes_from_the_checkpoint(device, embedder, published):
     build = embedding_build(published, "build", norm_output=None)
     assert distance(embedder(build, tokenizer=published).encode(TEXTS), RECORDED["qwen3"]) < 0.03
-    assert not caplog.text
-    without_norm = embedder(build).encode(TEXTS)
-    assert "equal the vendor's and not the original model's" in caplog.text
-    assert distance(without_norm, RECORDED["qwen3"]) > 0.2
-    other = write_embedding_checkpoint("other", seed=1)
-    assert distance(embedder(build, tokenizer=other).encode(TEXTS), without_norm) < 0.02
-    assert "is not the one that build was compiled from" in caplog.text
 
 
-def test_a_post_model_with_only_logits_is_not_loaded(card, embedder, compiled):
-    embedder(compiled)
+def test_a_build_without_its_norm_is_refused_unless_that_is_asked_for(card, embedder, published):
+    build = embedding_build(published, "build", norm_output=None)
+    with pytest.raises(ModelError, match=r"does not hold its final norm.*final_norm=False"):
+        embedder(build)
+    with pytest.raises(ModelError, match="was not compiled from the checkpoint"):
+        embedder(build, tokenizer=write_embedding_checkpoint("other", seed=1))
+    normed = np.array(RECORDED["qwen3"]) / load_file(published / "model.safetensors")["norm.weight"]
+    expected = normed / np.linalg.norm(normed, axis=1, keepdims=True)
+    for model in (build, published):
+        assert distance(embedder(model, final_norm=False).encode(TEXTS), expected) < 0.03
+
+
+def test_a_chat_model_cannot_leave_its_norm_out(checkpoint):
+    with pytest.raises(InputError, match="only for embeddings"):
+        LLM(checkpoint, final_norm=False)
+
+
+def test_a_post_model_with_only_logits_is_not_loaded(card, embedder, compiled, checkpoint):
+    embedder(compiled, tokenizer=checkpoint)
     assert card["models"] == LAYERS
 
 

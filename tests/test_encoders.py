@@ -74,6 +74,10 @@ def test_an_encrypted_encoder_is_typed_by_its_byte_counts(driver, load, folder, 
     write_encoder(folder / FILE, GROUPS[name], recorded)
     encoder = encoder_of(load(folder, skip_check=True))
     monkeypatch.setattr("axllm.model.axmodel._header", lambda model: None)  # the emulated driver has no cipher
+    if "bf16" in name:  # two bytes could be fp16 too
+        with pytest.raises(ModelError, match="of an unknown type"):
+            encoder.run(recorded[0][0])
+        return
     assert [[tensor[:3] for tensor in side] for side in encoder.tensors] == list(GROUPS[name])
     assert_replays(encoder, recorded)
 

@@ -130,9 +130,24 @@ def test_embedding_rows(backend, gemma):
 @pytest.mark.parametrize(("post_caps", "applied_by"), [(False, "host"), (True, "post model")])
 def test_logits_are_capped_exactly_once(driver, load, gemma, tmp_path, post_caps, applied_by):
     llm = load(compile_model(gemma, tmp_path / "build", post_caps=post_caps))
-    soft_cap = engine_of(llm).runner.soft_cap
-    assert (soft_cap.applied_by, soft_cap.settled) == (applied_by, True)
+    assert engine_of(llm).runner.soft_cap.applied_by == applied_by
     assert_as_transformers(llm, 17, 50)
+
+
+@pytest.mark.parametrize("post_caps", [False, True])
+@pytest.mark.parametrize("limit", [10.0, 14.0, 18.0, 30.0])
+def test_a_cap_near_or_above_the_largest_logits_is_applied_once_too(card, load, tmp_path, limit, post_caps):
+    source = tiny_gemma4.write_checkpoint(tmp_path / "source", final_logit_softcapping=limit)
+    llm = load(compile_model(source, tmp_path / "build", post_caps=post_caps))
+    assert engine_of(llm).runner.soft_cap.applied_by == ("post model" if post_caps else "host")
+    assert_close(llm.logits(IDS[:5]), load(source, groups=SMALL).logits(IDS[:5]))
+
+
+def test_a_cap_that_no_probe_shows_is_refused_on_a_device_only(card, load, tmp_path):
+    source = tiny_gemma4.write_checkpoint(tmp_path / "source", final_logit_softcapping=300.0)
+    with pytest.raises(ModelError, match="does not show whether it applies the cap"):
+        load(compile_model(source, tmp_path / "build", post_caps=True))
+    assert engine_of(load(source, groups=SMALL)).runner.soft_cap.applied_by == "host"
 
 
 @pytest.mark.parametrize("form", ["float16", "bf16 bits", "raw bf16"])
@@ -146,9 +161,9 @@ def test_a_folder_with_only_the_vendors_config(card, load, build, form):
         settings = {"filename_tokens_embed_per_layer": "table.bin"}
     write_vendor_config(build, tiny_gemma4.CONFIG, **settings)
     llm = load(build)
-    # This config names no cap, so the published 30 applies. No probe reaches it, which leaves it to the host.
+    # This config names no cap, so the published 30 applies.
     soft_cap = engine_of(llm).runner.soft_cap
-    assert (soft_cap.limit, soft_cap.applied_by, soft_cap.settled) == (30, "host", False)
+    assert (soft_cap.limit, soft_cap.applied_by) == (30, "host")
     uncapped = 30 * np.arctanh(llm.logits(IDS[:50]) / 30)
     assert_matches(4 * np.tanh(uncapped / 4), RECORDED["tokens"]["50"], 0.1)
 

@@ -30,13 +30,22 @@ def test_a_chat_with_the_real_model_where_bf16_has_no_type(driver, load, smol, r
     assert reply.usage.cached_tokens > 50
 
 
-def test_encrypted_files_run_on_the_drivers_byte_counts(driver, load, compiled, cold, monkeypatch, caplog):
-    driver["reports_bf16"] = 0
-    load(compiled)
-    assert "taken for bf16" not in caplog.text
+def test_encrypted_files_run_only_where_the_driver_tells_their_type(driver, load, compiled, cold, monkeypatch):
     monkeypatch.setattr("axllm.model.axmodel._header", lambda model: None)  # the emulated driver has no cipher
+    with pytest.raises(ModelError, match="neither the file nor the driver tells the type"):
+        load(compiled)
+    driver["reports_bf16"] = 1
     assert_close(load(compiled).logits(IDS), cold(IDS))
-    assert caplog.text.count("taken for bf16") == 1
+
+
+def test_a_folders_name_tells_the_chip_where_its_files_do_not(card, load, compiled, tmp_path, monkeypatch):
+    folder = shutil.copytree(compiled, tmp_path / "tiny-ax630c")
+    load(folder).close()
+    card.zero_counts()
+    monkeypatch.setattr("axllm.model.axmodel._header", lambda model: None)
+    with pytest.raises(ModelError, match="built for an ax630c, but this machine runs ax650"):
+        load(folder)
+    assert card["loads"] == 0
 
 
 def in_fp16(folder):

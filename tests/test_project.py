@@ -119,7 +119,8 @@ def test_examples(page, card, checkpoint):
     text = page.read_text("utf-8")
     compile_model(checkpoint, "models/Qwen3-0.6B", "128:2559:0,512,1024", rank=4)
     tiny.write_checkpoint("models/SmolLM2")
-    text = text.replace("Qwen3-Embedding-0.6B", "Qwen3-0.6B")
+    if "Qwen3-Embedding-0.6B" in text:
+        compile_model(checkpoint, "models/Qwen3-Embedding-0.6B", "128:2559:0,512,1024", norm_output="output_norm")
     tiny.write_adapter("adapters/polite", 1)
     Path("kiosk.txt").write_text("You sell ferry tickets.")
     text = re.sub(r"HuggingFaceTB/SmolLM2-\d+M-Instruct", "models/SmolLM2", text)

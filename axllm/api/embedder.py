@@ -39,7 +39,10 @@ class Embedder(LoadedModel):
         self._engine = engine = Engine(model, checked, embeds=True)
         try:
             self._reader = TextReader(engine)
-            self._norm = engine.call(lambda: final_norm(engine.model, engine.runner.stack, engine.runner.embeddings))
+            self._norm = np.ones(self.dimensions, np.float32)
+            if checked.final_norm:
+                runner = engine.runner
+                self._norm = engine.call(lambda: final_norm(engine.model, runner.stack, runner.embeddings))
             # Nearly every call packs texts, so check now whether the device keeps them apart.
             engine.call(lambda: engine.scheduler.masks.gaps and engine.scheduler.masks.branches)
         except BaseException:

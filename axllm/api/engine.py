@@ -16,6 +16,7 @@ from axllm.api.requests import RequestBuilder
 from axllm.api.settings import PathLike, Settings
 from axllm.backends.choose import computed_by
 from axllm.backends.device_memory import MIB
+from axllm.backends.drivers.signals import release_postponed
 from axllm.backends.layout import OutputHead
 from axllm.backends.stack import Shortcut, Stack
 from axllm.cache.disk import DiskCache
@@ -49,6 +50,8 @@ class Engine:
     def __init__(self, name: PathLike, settings: Settings, embeds: bool | None = False) -> None:
         """With `embeds`, the model gives hidden rows for an `Embedder`, and no logits. With None, its files decide."""
         began, today = perf_counter(), settings.today()
+        if embeds is False and not settings.final_norm:
+            raise InputError("final_norm=False (--no-final-norm) is only for embeddings.")
         self.model = model = for_use(settings.locate(name), embeds)
         identifier = Identifier(model, computed_by(model, settings.weights))
         self.parallel = settings.parallel
@@ -82,11 +85,11 @@ class Engine:
                 self.disk.system_prompt,
             )
             self.cache = KVCache(self.runner, self.disk, int(settings.cache_memory * MIB))
-            if limit := model.host_steps.soft_cap:
-                self.runner.soft_cap = settle_soft_cap(stack, self.runner.embeddings, limit)
             is_untried = stack.needs_check or (model.compiled and kind_checks(stack.layout))
-            if is_untried and not settings.skip_check:
-                self.check_device()
+            with release_postponed():
+                self.runner.soft_cap = settle_soft_cap(model, stack, self.runner.embeddings)
+                if is_untried and not settings.skip_check:
+                    self.check_device()
             progress(stack.layout.layers + 1, stack.layout.layers + 1)
             self.scheduler = Scheduler(self.runner, self.cache, self.parallel)
             self.worker = Worker(self.scheduler, stack.close)

@@ -35,6 +35,7 @@ class Settings:
         None, str, "The simulator's chunk, decode and prefill sizes, or a build.", metavar="C:S:P,P"
     )
     skip_check: bool = declare(False, bool, "Skip the checks of the device at load.")
+    final_norm: bool = declare(True, bool, "Apply the model's final norm to embeddings (on).")
     trust_remote_code: bool = declare(False, bool, "Let transformers run a tokenizer's own code.")
     parallel: int = declare(16, int, "The most replies in progress at once (16).", 1, metavar="N")
     progress: Callable[[int, int], None] | None = declare(None, object, None)
@@ -109,7 +110,13 @@ class Settings:
         tokenizer = os.fspath(self.tokenizer) if self.tokenizer else None
         size = self.width_and_height()
         found = locate(
-            os.fspath(model), tokenizer, self.build, lambda: detect_chip(self.cards()), self.progress, self.encoder
+            os.fspath(model),
+            tokenizer,
+            self.build,
+            lambda: detect_chip(self.cards()),
+            self.progress,
+            self.encoder,
+            self.final_norm,
         )
         if size:
             found.vision = with_size(found.vision, size)
@@ -128,5 +135,5 @@ SETTINGS = parameters_of(Settings)
 # The rest concern prompts, pictures or adapters, which an embedding model does not have.
 EMBEDDER_SETTINGS = (
     *("backend", "tokenizer", "build", "devices", "device_memory", "max_context", "weights", "groups"),
-    *("skip_check", "trust_remote_code", "parallel", "progress"),
+    *("skip_check", "trust_remote_code", "parallel", "progress", "final_norm"),
 )

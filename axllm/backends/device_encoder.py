@@ -60,8 +60,7 @@ class DeviceEncoder(CompiledEncoder):
         reported = program.signature[0]
         if self._header:
             return complete_types({ENCODER: [reported]}, {ENCODER: self._header})[ENCODER][0]
-        by_size = Tensors(*([_typed_by_size(tensor) for tensor in side] for side in reported))
-        return complete_types({ENCODER: [by_size]}, {})[ENCODER][0]  # which takes two bytes for bf16, and warns
+        return Tensors(*([_typed_by_size(tensor) for tensor in side] for side in reported))
 
     def _run(self, pixels: Array) -> list[Array]:
         device = self._device

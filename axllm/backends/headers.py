@@ -1,7 +1,5 @@
 """What the headers of a build's files tell without a driver, and what they add to a driver's answers."""
 
-import logging
-import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,9 +14,6 @@ from axllm.model.axmodel import Header
 from axllm.model.description import Model
 from axllm.model.embeddings import open_embeddings
 from axllm.model.signature import Signature, Tensor, Tensors
-from axllm.tensors import BF16
-
-log = logging.getLogger(__name__)
 
 
 def model_files(model: Model) -> dict[int, Path]:
@@ -55,19 +50,10 @@ def check_build(model: Model, headers: Mapping[int, Header], max_context: int | 
 
 def complete_types(reported: Mapping[int, Signature], headers: Mapping[int, Header]) -> dict[int, Signature]:
     """A driver's signatures, by layer, with the types that it left out. Most drivers name neither bf16 nor fp16."""
-    completed, guessed = {}, False
-    for layer, signature in reported.items():
-        if layer in headers:
-            completed[layer] = _typed_by_header(signature, headers[layer])
-        else:
-            completed[layer] = [Tensors(*([_typed_by_size(x) for x in side] for side in group)) for group in signature]
-            guessed = guessed or completed[layer] != signature
-    if guessed:
-        log.warning(
-            "Neither the driver nor the files tell this build's 16-bit type, so it is taken for bf16. "
-            "If the replies are nonsense, it was compiled for fp16."
-        )
-    return completed
+    return {
+        layer: _typed_by_header(signature, headers[layer]) if layer in headers else signature
+        for layer, signature in reported.items()
+    }
 
 
 def _typed_by_header(signature: Signature, header: Header) -> Signature:
@@ -84,9 +70,3 @@ def _typed_by_header(signature: Signature, header: Header) -> Signature:
         Tensors([typed(x, number, input_types) for x in inputs], [typed(x, number, output_types) for x in outputs])
         for number, (inputs, outputs) in enumerate(signature)
     ]
-
-
-def _typed_by_size(tensor: Tensor) -> Tensor:
-    if tensor.dtype is None and tensor.size == BF16.itemsize * math.prod(tensor.shape):
-        return tensor._replace(dtype=BF16)
-    return tensor

@@ -115,8 +115,14 @@ def _need(where: str, roles: Roles, role: str) -> Tensor:
 
 def _check_type(where: str, tensor: Tensor) -> None:
     dtype = tensor.dtype
-    if dtype is None or dtype not in ((np.uint32, np.int32) if tensor.role == "indices" else (BF16,)):
-        found = "fp16" if dtype == np.float16 else dtype or "fp16 or of an unknown type"
+    if dtype is None:
+        raise ModelError(
+            f"{where}: neither the file nor the driver tells the type of '{tensor.role}', and only bf16 is supported. "
+            "Use a build that is not encrypted, or a driver that names bf16 (SDK 2.18 for the AX650, 3.12 for the "
+            "AX630C)."
+        )
+    if dtype not in ((np.uint32, np.int32) if tensor.role == "indices" else (BF16,)):
+        found = "fp16" if dtype == np.float16 else dtype
         raise ModelError(
             f"{where}: '{tensor.role}' is {found}, but only bf16 hidden states are supported. "
             "Compile with --hidden_state_type bf16."

@@ -16,7 +16,8 @@ from axllm.errors import InputError
 @click.argument("repo")
 @flags.build
 @flags.encoder
-def pull(repo: str, build: str | None, encoder: str | None) -> None:
+@flags.final_norm
+def pull(repo: str, build: str | None, encoder: str | None, final_norm: bool | None) -> None:
     """Download one build of a model, into ./models if that exists. Prints its folder."""
     from axllm.backends.drivers import detect_chip
     from axllm.cli import terminal
@@ -26,7 +27,7 @@ def pull(repo: str, build: str | None, encoder: str | None) -> None:
         raise InputError(f"'{repo}' is not a hub id such as AXERA-TECH/Qwen3-0.6B.")
     terminal.show_messages()
     with terminal.progress_bar("Files") as progress:
-        folder = hub.pull(repo, build, detect_chip, progress, encoder=encoder)
+        folder = hub.pull(repo, build, detect_chip, progress, encoder=encoder, final_norm=final_norm is not False)
     terminal.say(f"{folder}\n")
 
 

@@ -70,6 +70,7 @@ cache_dir = _flags(SETTINGS, ["cache_dir"])
 adapter = _flags(OPTIONS, ["adapter"])
 build = _flags(SETTINGS, ["build"])
 encoder = _flags(SETTINGS, ["encoder"])
+final_norm = _flags(SETTINGS, ["final_norm"])
 parallel = _flags(SETTINGS, ["parallel"])  # only for commands that make several requests at once
 loading = _flags(SETTINGS, [name for name in SETTINGS if name != "parallel"])
 loading_any_model = _flags(SETTINGS, [name for name in EMBEDDER_SETTINGS if name != "parallel"])

@@ -22,7 +22,6 @@ from axllm.runtime import checks, mask_checks
 from axllm.runtime.compare import AGREES, similarity
 from axllm.runtime.kind_checks import kind_checks
 from axllm.runtime.runner import Runner
-from axllm.runtime.soft_cap import SoftCap
 
 _THROUGH_AXENGINE = """
 import ast, sys, numpy, axllm
@@ -71,8 +70,8 @@ def _model(name: str, settings: Settings, reference: str | None) -> Iterator[Fin
             yield from guarded("hand-over", lambda: _hand_over(engine))
         yield from guarded("prefill against decode", lambda: _groups(engine))
         yield from guarded("masks", lambda: _masks(runner))
-        if runner.soft_cap:
-            yield _soft_cap(runner.soft_cap)
+        if cap := runner.soft_cap:
+            yield Finding("soft cap", "ok", f"the {cap.applied_by} caps the logits at {cap.limit:g}")
         yield from _times(runner)
         if reference:
             yield from guarded("reference", lambda: _reference(engine, reference))
@@ -154,13 +153,6 @@ def _masks(runner: Runner) -> Iterator[Finding]:
     else:
         effect = "stay apart" if apart else "mix, so replies will take turns"
         yield judged("masks with branches", apart, f"several replies in one call {effect}")
-
-
-def _soft_cap(cap: SoftCap) -> Finding:
-    detail = f"the {cap.applied_by} caps the logits at {cap.limit:g}"
-    if cap.settled:
-        return Finding("soft cap", "ok", detail)
-    return Finding("soft cap", "note", f"{detail}; the post model did not show whether it does so too")
 
 
 def _times(runner: Runner) -> Iterator[Finding]:

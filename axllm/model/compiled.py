@@ -1,6 +1,5 @@
 """Describe one compiled build: gather its files, and the settings that lie around it."""
 
-import logging
 import os
 import re
 from pathlib import Path
@@ -20,8 +19,6 @@ from axllm.model.integrity import check_axmodel, check_file
 from axllm.model.layer_kinds import layer_kinds
 from axllm.model.tokenizer_files import find_tokenizer, is_tokenizer_folder
 from axllm.model.vision_files import build_vision
-
-log = logging.getLogger(__name__)
 
 
 class BuildFiles:
@@ -160,7 +157,7 @@ def _existing(path: Path | None) -> Path | None:
 
 
 def _check_chip(header: Header | None, places: list[Path], chip: str) -> None:
-    """Refuse a file that is compiled for another chip. A folder's name may mislead, so it only earns a warning."""
+    """Refuse a build for another chip. A folder's name may mislead, so it counts only where the file does not tell."""
     if header and header.chip:
         if header.chip != chip:
             raise ModelError(
@@ -170,7 +167,10 @@ def _check_chip(header: Header | None, places: list[Path], chip: str) -> None:
         return
     named = next(filter(None, (chip_family(place.name) for place in places)), chip)
     if named != chip:
-        log.warning("By its name, %s is built for an %s, but this machine runs %s builds.", places[0], named, chip)
+        raise ModelError(
+            f"By its name, {places[0]} is built for an {named}, but this machine runs {chip} builds. "
+            f"Get the model's {chip} build, or rename the folder if its name misleads."
+        )
 
 
 def _checkpoint_config(folders: list[Path]) -> Config:

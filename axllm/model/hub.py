@@ -1,18 +1,23 @@
 """Download from the Hugging Face hub only what one build needs."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 
 from axllm.errors import AxllmError, ModelError
+from axllm.files import atomic_write
 from axllm.model import encoder_names, store
+from axllm.model.axmodel import read_axmodel
 from axllm.model.builds import Build, choose_build, find_builds, find_embeddings
+from axllm.model.checkpoint import NORM_EXCERPT
 from axllm.model.config import Config
 from axllm.model.description import Progress
+from axllm.model.embedding_models import is_embedding_build
 from axllm.model.folder import DetectChip
 from axllm.model.host_steps import PER_LAYER_KEYS, per_layer_candidates
 from axllm.model.other_formats import other_format
+from axllm.model.remote_norm import original_of, read_excerpt
 
 _SETTINGS = re.compile(
     r"(post_|generation_|tokenizer_)?config\.json|.*tokenizer.*\.(json|txt|model)|chat_template\.(jinja|json)"
@@ -31,12 +36,14 @@ def pull(
     *,
     weights: bool = True,
     encoder: str | None = None,
+    final_norm: bool = True,
 ) -> Path:
     """Download into a models folder if there is one, else into the hub's cache. Finished files are kept.
 
     A tokenizer without its `weights` is no model, so it always goes to the cache.
+    With `final_norm`, an embedding model gets that from its original checkpoint, if the files lack it.
     """
-    with _quiet_hub(repo):
+    with _hub_client(repo):
         import huggingface_hub
 
         files = [PurePosixPath(name) for name in huggingface_hub.list_repo_files(repo)]
@@ -44,11 +51,14 @@ def pull(
         cached = store.hub_cache_dir(repo)
         cached_before = set(store.files_under(cached))
 
-        def fetch(file: PurePosixPath) -> Path:
-            path = Path(huggingface_hub.hf_hub_download(repo, str(file), local_dir=local))
+        def note_as_ours(path: Path) -> None:
             if path.is_relative_to(cached) and path not in cached_before:
                 with open(cached / store.FETCHED, "a", encoding="utf-8") as record:
                     print(path.relative_to(cached), file=record)
+
+        def fetch(file: PurePosixPath) -> Path:
+            path = Path(huggingface_hub.hf_hub_download(repo, str(file), local_dir=local))
+            note_as_ours(path)
             return path.parents[len(file.parts) - 1]
 
         config = PurePosixPath("config.json")
@@ -60,9 +70,45 @@ def pull(
             if progress:
                 progress(done, len(wanted))
             folder = fetch(file)
+        is_embedding = is_embedding_build(repo, vendor) or (not weights and PurePosixPath("modules.json") in files)
+        if final_norm and is_embedding and not _holds_norm(folder, wanted):
+            beside = wanted[-1].parent if weights else ""  # the last file is one of the build's own
+            excerpt = folder / beside / NORM_EXCERPT
+            if not excerpt.exists() and _fetch_norm(repo, files, excerpt):
+                note_as_ours(excerpt)
         if progress:
             progress(len(wanted), len(wanted))
         return folder
+
+
+def _shards(files: Iterable[PurePosixPath]) -> list[PurePosixPath]:
+    return [file for file in files if re.fullmatch(r"model(-\d+-of-\d+)?\.safetensors", str(file))]
+
+
+def _holds_norm(folder: Path, files: list[PurePosixPath]) -> bool:
+    posts = [read_axmodel(folder / file) for file in files if file.name.endswith("_post.axmodel")]
+    outputs = [tensor.role for post in posts if post for tensor in post.signature[0].outputs]
+    return "output_norm" in outputs or bool(_shards(files))
+
+
+def _fetch_norm(repo: str, files: list[PurePosixPath], target: Path) -> bool:
+    """False if nothing tells which checkpoint is the original."""
+    import huggingface_hub
+
+    original = repo if _shards(files) else original_of(repo)
+    if not original:
+        return False
+    try:
+        shards = _shards(map(PurePosixPath, huggingface_hub.list_repo_files(original)))
+        excerpt = read_excerpt(original, map(str, shards))
+    except Exception as error:
+        raise ModelError(
+            f"{repo} is downloaded, but reading its final norm from {original} failed: {_cause(error)}. "
+            "Run 'axllm pull' again, or point --tokenizer at the original checkpoint's folder."
+        ) from error
+    with atomic_write(target) as file:
+        file.write(excerpt)
+    return True
 
 
 def _settings(files: list[PurePosixPath], folder: PurePosixPath) -> list[PurePosixPath]:
@@ -114,7 +160,7 @@ def _needed(
         vision = _encoder(repo, files, vendor, build, machine, encoder)
         rest = [*adapters, *per_layer, vision, table, *build.layers.values(), build.post]
         return _settings(files, build.folder) + [file for file in rest if file and file in files]
-    shards = [file for file in files if re.fullmatch(r"model(-\d+-of-\d+)?\.safetensors", str(file))]
+    shards = _shards(files)
     if not shards:
         advice = other_format(files) or "Name a model that is compiled for Axera chips."
         raise ModelError(f"{repo} holds neither compiled Axera layers nor safetensors weights. {advice}")
@@ -122,13 +168,17 @@ def _needed(
 
 
 @contextmanager
-def _quiet_hub(repo: str) -> Iterator[None]:
+def _hub_client(repo: str) -> Iterator[None]:
     """Turn the hub's many errors into ours, and hide its progress bars unless they are wanted."""
+    from huggingface_hub import constants
     from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
     hide = not show_bars and not are_progress_bars_disabled()
     if hide:
         disable_progress_bars()
+    # With Xet, the client would get large files from the hub's own storage, and not through the mirror.
+    xet_was_off = getattr(constants, "HF_HUB_DISABLE_XET", False)
+    constants.HF_HUB_DISABLE_XET = xet_was_off or bool(_mirror())
     try:
         yield
     except AxllmError:
@@ -136,8 +186,19 @@ def _quiet_hub(repo: str) -> Iterator[None]:
     except Exception as error:  # the types depend on the hub client's version and HTTP library
         raise ModelError(_explain(repo, error)) from error
     finally:
+        constants.HF_HUB_DISABLE_XET = xet_was_off
         if hide:
             enable_progress_bars()
+
+
+def _mirror() -> str | None:
+    from huggingface_hub import constants
+
+    return None if constants.ENDPOINT.rstrip("/") == "https://huggingface.co" else constants.ENDPOINT
+
+
+def _cause(error: Exception) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
 
 
 def _explain(repo: str, error: Exception) -> str:
@@ -154,8 +215,12 @@ def _explain(repo: str, error: Exception) -> str:
             f"'{repo}' is not a folder, and the hub has no such repository, or hides it from you. "
             "Check the name. If it is private, or your token has expired, set HF_TOKEN to a valid access token."
         )
-    cause = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
+    advice = (
+        "Check the mirror that HF_ENDPOINT names."
+        if _mirror()
+        else "If you cannot reach the hub, set HF_ENDPOINT to a mirror."
+    )
     return (
-        f"'{repo}' is not a folder, and downloading it from the hub failed: {cause}. "
-        "Running again resumes. If you cannot reach the hub, set HF_ENDPOINT to a mirror."
+        f"'{repo}' is not a folder, and downloading it from the hub failed: {_cause(error)}. "
+        f"Running again keeps the files that are complete. {advice}"
     )

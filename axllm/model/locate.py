@@ -19,6 +19,7 @@ def locate(
     chip: DetectChip,
     progress: Progress | None = None,
     encoder: str | None = None,
+    final_norm: bool = True,
 ) -> Model:
     def described(folder: Path, name: str) -> Model:
         model = describe(folder, name, tokens, build, chip)
@@ -28,7 +29,7 @@ def locate(
 
     try:
         local = _local(name, store.models_dirs())
-        tokens = _tokenizer(tokenizer, local, progress) if tokenizer else None
+        tokens = _tokenizer(tokenizer, local, progress, final_norm) if tokenizer else None
         if local:
             refuse_file(local)
             store.remember(local)
@@ -44,7 +45,7 @@ def locate(
             except ModelError as error:  # an interrupted download, or another build's: fetch the rest
                 lacking = f"\nWhat is here already will not do: {error}"
         try:
-            folder = hub.pull(repo, build, chip, progress, encoder=encoder)
+            folder = hub.pull(repo, build, chip, progress, encoder=encoder, final_norm=final_norm)
         except ModelError as error:
             raise ModelError(f"{error}{lacking}") from error
         return described(folder, name)
@@ -58,10 +59,10 @@ def _local(name: str, parents: list[Path]) -> Path | None:
     return next((Path(os.path.abspath(path)) for path in paths if os.path.exists(path)), None)
 
 
-def _tokenizer(name: str, model: Path | None, progress: Progress | None) -> Path:
+def _tokenizer(name: str, model: Path | None, progress: Progress | None, final_norm: bool) -> Path:
     if path := _local(name, store.models_dirs() + ([model] if model else [])):
         return named_tokenizer(path)
     if not store.is_repo_id(name):
         raise ModelError(f"--tokenizer {name} is not a folder, a file or a hub id.")
     found = next(filter(is_tokenizer_folder, store.downloaded(name)), None)
-    return found or hub.pull(name, None, lambda: None, progress, weights=False)
+    return found or hub.pull(name, None, lambda: None, progress, weights=False, final_norm=final_norm)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from axllm.errors import InputError
 from axllm.model import store
+from axllm.model.checkpoint import NORM_EXCERPT
 from axllm.model.store import StoredModel
 
 _CLIENT_DIR = ".cache/huggingface"  # the hub client's records and unfinished files, inside a downloaded folder
@@ -72,7 +73,7 @@ def _was_downloaded(file: Path, folder: Path) -> bool:
     """The hub client keeps a record for each file that it writes: the commit, the file's hash, and the time."""
     if file.is_symlink():
         return False
-    if file == folder / store.ORIGIN or file.is_relative_to(folder / _CLIENT_DIR):
+    if file == folder / store.ORIGIN or file.name == NORM_EXCERPT or file.is_relative_to(folder / _CLIENT_DIR):
         return True
     record = folder / _CLIENT_DIR / "download" / f"{file.relative_to(folder)}.metadata"
     try:

@@ -162,9 +162,9 @@ def _holds(folder: Path, repo: str) -> bool:
 
 
 def _hub_cache() -> Path:
-    """Where huggingface_hub keeps its files. Asking it would take a slow import."""
-    home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
-    return user_path(os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE") or Path(home, "hub"))
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE).absolute()
 
 
 def _snapshot(repo: str) -> Path | None:

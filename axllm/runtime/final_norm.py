@@ -1,37 +1,45 @@
 """The weights of a model's final norm. No layer file holds them, and an embedding needs them on the host."""
 
-import logging
 from pathlib import Path
 
 import numpy as np
 
 from axllm.backends.stack import Stack
 from axllm.errors import ModelError
-from axllm.model.checkpoint import EMBEDDINGS, embedding_tensors, norm_offset, read_tensors, weight_files
+from axllm.model.checkpoint import (
+    COMPARED_ROWS,
+    EMBEDDINGS,
+    NORM_EXCERPT,
+    embedding_tensors,
+    norm_offset,
+    read_tensors,
+    weight_files,
+)
 from axllm.model.description import Model
 from axllm.model.embeddings import Embeddings
 from axllm.runtime.compare import similarity
 from axllm.tensors import BF16, Array, to_float32
 
 _IS_A_NORM = 0.99  # the correlation of a post model's output with what its weights predict
-_COMPARED_ROWS = 8
-
-log = logging.getLogger(__name__)
 
 
 def final_norm(model: Model, stack: Stack, embeddings: Embeddings) -> Array:
-    """(H,) float32: from the post model, else from the checkpoint that holds the tokenizer, else ones."""
+    """(H,) float32: from the post model, else from the original checkpoint or what `pull` kept of it."""
     if stack.layout.post_output:
         return _from_post_model(model, stack)
-    weights = _from_checkpoint(model, embeddings)
-    if weights is not None:
-        return weights
-    log.warning(
-        "%s does not hold its final norm, so its vectors equal the vendor's and not the original model's. "
-        "To apply the norm, point --tokenizer (tokenizer=) at a folder with the whole original checkpoint.",
-        model.name,
+    cause = "does not hold its final norm"
+    for files in _checkpoints(model):
+        stored = read_tensors(files, "norm.weight").get("model.norm.weight")
+        if stored is None:
+            continue
+        if stored.shape == embeddings.table.shape[1:] and _has_same_table(files, embeddings):
+            return to_float32(stored.read()) + norm_offset(model.config)
+        cause = f"does not hold its final norm, and was not compiled from the checkpoint in {stored.path}"
+    raise ModelError(
+        f"{model.name} {cause}. Without the norm, its vectors would not be the original model's. "
+        "Run 'axllm pull' for it again, or point --tokenizer (tokenizer=) at the original checkpoint's folder. "
+        "To match vectors that were stored without the norm, pass --no-final-norm (final_norm=False)."
     )
-    return np.ones(stack.layout.hidden, np.float32)
 
 
 def _from_post_model(model: Model, stack: Stack) -> Array:
@@ -47,16 +55,11 @@ def _from_post_model(model: Model, stack: Stack) -> Array:
     return weights
 
 
-def _from_checkpoint(model: Model, embeddings: Embeddings) -> Array | None:
+def _checkpoints(model: Model) -> list[list[Path]]:
+    """The files of each one that may hold the norm."""
     folder = model.tokenizer if model.tokenizer.is_dir() else model.tokenizer.parent
-    files = list(filter(Path.exists, weight_files(folder)))
-    stored = read_tensors(files, "norm.weight").get("model.norm.weight")
-    if stored is None:
-        return None
-    if stored.shape != embeddings.table.shape[1:] or not _has_same_table(files, embeddings):
-        log.warning("The checkpoint in %s is not the one that %s was compiled from.", folder, model.name)
-        return None
-    return to_float32(stored.read()) + norm_offset(model.config)
+    candidates = [weight_files(folder), [folder / NORM_EXCERPT], [model.folder / NORM_EXCERPT]]
+    return [list(filter(Path.exists, files)) for files in candidates]
 
 
 def _has_same_table(files: list[Path], embeddings: Embeddings) -> bool:
@@ -64,5 +67,5 @@ def _has_same_table(files: list[Path], embeddings: Embeddings) -> bool:
     stored = embedding_tensors(files).get(EMBEDDINGS)
     if stored is None:
         return True
-    rows = np.linspace(0, min(stored.shape[0], len(embeddings)) - 1, _COMPARED_ROWS, dtype=int).tolist()
+    rows = np.linspace(0, min(stored.shape[0], len(embeddings)) - 1, COMPARED_ROWS, dtype=int).tolist()
     return np.allclose(to_float32(stored.map()[rows]), to_float32(embeddings.table[rows]), rtol=0.01, atol=1e-6)

@@ -51,7 +51,8 @@ class Served:
             settings = {name: value for name, value in self._settings.items() if name in EMBEDDER_SETTINGS}
             opened = Embedder(self._source, **settings, progress=progress)
         else:
-            opened = LLM(self._source, **self._settings, progress=progress)
+            settings = {name: value for name, value in self._settings.items() if name != "final_norm"}
+            opened = LLM(self._source, **settings, progress=progress)
             try:
                 check(opened)
                 for adapter in self._settings.get("adapters") or ():
