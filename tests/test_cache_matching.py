@@ -47,11 +47,29 @@ def test_the_same_file_hits_however_it_is_read(load, checkpoint, saved_as, build
         assert CliRunner().invoke(cache, ["verify", "--system", system], standalone_mode=False).return_value == 0
 
 
+def test_a_prompt_stays_as_given_unless_a_cache_with_its_salt_holds_it(sim):
+    def tokens(system, salt):
+        return sim.render([{"role": "system", "content": system}, *user("Hi")], cache_salt=salt)
+
+    with_newline, without = tokens(SYSTEM, None), tokens(SYSTEM.strip(), None)
+    assert with_newline != without
+    sim.precompute(SYSTEM.strip(), cache_salt="a")
+    assert [tokens(SYSTEM, salt) for salt in ("a", "b", None)] == [without, with_newline, with_newline]
+
+
+def test_a_file_hits_with_a_template_that_trims_it_too(load, tmp_path):
+    template = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content | trim }}<|im_end|>{% endfor %}"
+    llm = load(tiny.write_tokenizer(tiny.write_checkpoint(tmp_path / "model"), template))
+    path = llm.precompute("\ufeff" + SYSTEM)
+    assert from_disk(llm, SYSTEM.strip()) == len(read_entry(path).tokens)
+
+
 def test_a_released_cache_with_a_final_newline_still_hits(load):
     """A release wrote tests/data/released/newline.safetensors, for the model beside cache-v1. Never make it again."""
     path = Path(shutil.copy(DATA / "released/newline.safetensors", "kv")).absolute()
     llm = load(DATA / "cache-v1/model")
-    assert from_disk(llm, "the old ferry and the river\n") == len(read_entry(path).tokens)
+    for ending in ("\n", ""):
+        assert from_disk(llm, "the old ferry and the river" + ending) == len(read_entry(path).tokens)
     assert llm.precompute("the old ferry and the river\n") == path
 
 

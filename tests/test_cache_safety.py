@@ -28,7 +28,7 @@ from tests.support import assert_close, user
 from tests.vision_builds import vision_build
 
 FARES = "".join(f"Pier {pier} costs {pier * 37 % 100}.\n" for pier in range(9))
-SYSTEM = "You run the ferry kiosk by the old river.\nIt opens at 9.\n" + FARES.rstrip()
+SYSTEM = "You run the ferry kiosk by the old river.\nIt opens at 9.\n" + FARES
 EDITED = SYSTEM.replace("at 9", "at 10")
 
 

@@ -82,7 +82,7 @@ class Engine:
                 self.runner,
                 self.defaults,
                 self.adapters,
-                self.disk.system_prompt,
+                self.disk.spelling,
             )
             self.cache = KVCache(self.runner, self.disk, int(settings.cache_memory * MIB))
             is_untried = stack.needs_check or (model.compiled and kind_checks(stack.layout))

@@ -87,9 +87,11 @@ def store_opening(
 ) -> Path | None:
     """An entry that is not `pinned` may be evicted, and is skipped if one much like it exists or the store is busy."""
     metadata = plain_json(metadata or {}, "metadata")
-    messages = engine.requests.with_system(messages)
+    messages = engine.requests.with_system(messages, options.cache_salt)
     system = text_of(messages[0]) if messages and messages[0]["role"] == "system" else ""
     opening = engine.requests.prompts.opening(messages, options)
+    if system not in opening.text:  # some templates trim it
+        system = system.strip()
     if not opening.ids:
         raise InputError("With this template, conversations share no opening that could be stored.")
     if pinned and engine.template.follows_clock:
@@ -116,7 +118,8 @@ def store_opening(
     def save(slot: Slot) -> Path | None:
         if not pinned and engine.disk.mostly_stored(prompt.keys, adapter):  # by now a damaged one has been noticed
             return None
-        return engine.disk.save(slot, snapshots | _end_snapshot(engine, slot), opening.text, pinned, metadata, system)
+        states = snapshots | _end_snapshot(engine, slot)
+        return engine.disk.save(slot, states, opening.text, pinned, metadata, system, options.cache_salt)
 
     attempt = partial(_with_rows, engine, prompt, adapter, save, progress)
     try:
@@ -131,7 +134,7 @@ def store_tokens(engine: Engine, ids: list[int], options: Options) -> Path:
     engine.disk.prepare_to_save(adapter)
 
     def save(slot: Slot) -> Path:
-        return engine.disk.save(slot, _end_snapshot(engine, slot), "", True, {}, "")
+        return engine.disk.save(slot, _end_snapshot(engine, slot), "", True, {}, "", options.cache_salt)
 
     prompt = Prompt.from_ids(ids).salted(options.cache_salt)
     return _in_turn(engine, partial(_with_rows, engine, prompt, adapter, save))

@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 
 class RequestBuilder:
-    """It runs in the caller's thread, and touches neither the device nor the caches."""
+    """It runs in the caller's thread, and touches neither the device nor its cache."""
 
     def __init__(
         self,
@@ -43,9 +43,9 @@ class RequestBuilder:
         runner: Runner,
         defaults: Mapping[str, Any],
         adapters: dict[str, list[Path] | Path],
-        tidy_system: Callable[[str], str],
+        spelling: Callable[[str, str | None], str],
     ) -> None:
-        self._tidy_system = tidy_system
+        self._spelling = spelling
         self._model, self._tokenizer, self.prompts, self._stop_ids = model, tokenizer, prompts, stop_ids
         self._runner, self._layout, self._limit = runner, runner.layout, runner.layout.limit
         self._defaults, self._adapters, self._format = defaults, adapters, reply_format
@@ -108,13 +108,13 @@ class RequestBuilder:
 
     def render(self, messages: Any, options: Options) -> Rendered:
         """Callers count a chat's tokens with this, so its text need not fit in the context."""
-        checked = self.with_system(check_messages(messages))
+        checked = self.with_system(check_messages(messages), options.cache_salt)
         if options.trim:
             return trim(self.prompts, checked, options)[0]
         return self.prompts.render(checked, options, any_length=True)
 
     def chat(self, messages: Any, options: Options) -> Request:
-        checked = self.with_system(check_messages(messages))
+        checked = self.with_system(check_messages(messages), options.cache_salt)
         chat, kept = fit(self.prompts, checked, options)
         prompt = self.prompts.prompt(chat, options.cache_salt)
         if self._runner.states.in_use:
@@ -127,7 +127,7 @@ class RequestBuilder:
 
     def ahead(self, messages: Any, options: Options) -> Request | None:
         """`chat` without what may still change: the last word, and the template's tail. None if nothing is left."""
-        checked = self.with_system(check_messages(messages))
+        checked = self.with_system(check_messages(messages), options.cache_salt)
         chat, kept = fit(self.prompts, checked, options)
         if not (length := self.prompts.settled_length(kept, options, chat)):
             return None
@@ -151,15 +151,16 @@ class RequestBuilder:
         self.warn_past_prefill_limit(len(checked))
         return request
 
-    def with_system(self, messages: list[Message]) -> list[Message]:
+    def with_system(self, messages: list[Message], salt: str | None = None) -> list[Message]:
         """With the default system prompt of the vendor's config, if there is no other.
 
-        It is tidied here, so that the same file gives the same tokens however it was read.
+        It is spelt as in the cache that was built from it, so that the same file hits however it was read.
         """
         messages = with_system(messages, self._model.system_prompt)
         if not messages or messages[0]["role"] != "system":
             return messages
-        return [messages[0] | {"content": self._tidy_system(messages[0]["content"])}, *messages[1:]]
+        system = self._spelling(messages[0]["content"], salt)
+        return [messages[0] | {"content": system}, *messages[1:]]
 
     def _request(self, prompt: Prompt, options: Options, in_thought: bool) -> Request:
         if options.may_call_tools and not self._format.has_calls and not options.constrained:

@@ -14,6 +14,7 @@ from axllm.cache.near_miss import find_near_miss
 from axllm.cache.store import Store
 from axllm.errors import CacheError
 from axllm.model.adapters import Adapter
+from axllm.runtime.prompt import salt_digest
 from axllm.runtime.rows import read_rows
 from axllm.runtime.runner import CorruptCacheError
 from axllm.runtime.slot import Slot
@@ -120,14 +121,12 @@ class DiskCache:
                     return entry.path
         return None
 
-    def system_prompt(self, given: str) -> str:
-        """The text that the model reads: tidied, unless its only caches hold it as it is given, and would then miss."""
-        tidy = tidy_system_prompt(given)
-        if tidy == given:
-            return given
-        entries = [entry for entry in self.store.entries() if self._has_our_size(entry)]
-        has_tidy_one = any(entry.holds(tidy) and not entry.holds(given) for entry in entries)
-        return given if any(entry.holds(given) for entry in entries) and not has_tidy_one else tidy
+    def spelling(self, system: str, salt: str | None) -> str:
+        """The system prompt as a built cache has it, if one holds the same file, read in another way."""
+        salt_hash, tidy = salt_digest(salt).hex(), tidy_system_prompt(system)
+        built = [x for x in self.store.entries() if x.pinned and x.salt_hash == salt_hash and self._has_our_size(x)]
+        alike = sorted(x.system for x in built if x.system and tidy_system_prompt(x.system) == tidy)
+        return alike[0] if alike and system not in alike else system
 
     def prepare_to_save(self, adapter: Adapter | None) -> None:
         """In the caller's thread: hash the model, and refuse a replaced file before any pass."""
@@ -142,6 +141,7 @@ class DiskCache:
         pinned: bool,
         metadata: dict[str, Any],
         system: str,
+        salt: str | None = None,
     ) -> Path:
         """`snapshots` has the recurrent layers' states within the slot, by length. May raise StoreBusyError."""
         layout, keys = self._stack.layout, slot.keys.tolist()
@@ -169,6 +169,7 @@ class DiskCache:
                 system=system,
                 pinned=pinned,
                 metadata=metadata,
+                salt_hash=salt_digest(salt).hex(),
             )
         return path
 

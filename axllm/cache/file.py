@@ -96,6 +96,11 @@ class Entry:
         return self.fields["text"][slice(*json.loads(self.fields["system"]))]
 
     @property
+    def salt_hash(self) -> str:
+        """Empty if it has no salt."""
+        return self.fields.get("salt", "")
+
+    @property
     def metadata(self) -> Any:
         """The builder's own notes."""
         return json.loads(self.fields["metadata"])
@@ -103,12 +108,6 @@ class Entry:
     @property
     def widths(self) -> dict[int, int]:
         return {layer: tensor.shape[-1] for layer, tensor in self.layers.items()}
-
-    def holds(self, system: str) -> bool:
-        """Whether this is its system prompt. A template that trims the prompt hides its place in the text."""
-        if self.system:
-            return self.system == system
-        return bool(system.strip()) and system.strip() in self.fields["text"]
 
     def usable(self, shared: int) -> int:
         """How many of its first `shared` tokens a prompt can go on from: with snapshots, only up to one of them."""
@@ -237,6 +236,7 @@ def write_entry(
     system: str,
     pinned: bool,
     metadata: dict[str, Any],
+    salt_hash: str = "",
 ) -> None:
     """`widths` has each layer's D, and `layers` gives (2, tokens, D) for those whose D is not 0. Raises OSError."""
     ids = np.array(tokens, "<i8")
@@ -254,6 +254,7 @@ def write_entry(
         "pinned": json.dumps(pinned),
         "created": datetime.now(timezone.utc).isoformat(timespec="seconds"),
         "metadata": json.dumps(metadata),
+        "salt": salt_hash,
     }
     seal = fields["checksum"] = _seal(fields, table, ids)
     with atomic_write(path, private=not pinned) as file:

@@ -97,11 +97,10 @@ def verify_entries(
 def _why_other_prompt(entry: Entry, system: str, tokenizer: Tokenizer | None) -> str | None:
     """Where `system` parts from the entry's system prompt, and what that costs."""
     text, stored = entry.fields["text"], entry.system
-    given, system = system, tidy_system_prompt(system)
-    if entry.holds(given) or entry.holds(system):
+    if not stored:  # a template that trims the prompt hides its place
+        return None if system.strip() and system.strip() in text else "it does not hold this system prompt"
+    if stored == system or (entry.pinned and tidy_system_prompt(stored) == tidy_system_prompt(system)):
         return None
-    if not stored:
-        return "it does not hold this system prompt"
     at = _common_length(stored, system)
     line, column = stored.count("\n", 0, at) + 1, at - stored.rfind("\n", 0, at)
     reason = (
@@ -134,7 +133,7 @@ def _why_stale(entry: Entry, tokenizer: Tokenizer, template: ChatTemplate, think
     for tools in (("", ""), ("a", "b")):
         with suppress(InputError):  # a template may refuse these tools
             ids = render(entry.system, tools[0])
-            if tokens[0] < 0:  # it has a salt
+            if entry.salt_hash:  # which has replaced its first token
                 tokens[0] = ids[0]
             certain = min(common_prefix(ids, render(f"{entry.system}7", tools[1])), len(entry.tokens))
             if (shared := common_prefix(ids, tokens)) >= certain:
