@@ -211,4 +211,4 @@ class Models:
 
 def _not_loaded(served: Served, error: AxllmError) -> ApiError:
     log.error("%s could not be loaded: %s", served.name, error)
-    return ApiError(500, f"{served.name} could not be loaded: {error}", "model_load_failed")
+    return ApiError(500, f"The model could not be loaded. {error}", "model_load_failed")

@@ -6,7 +6,6 @@ from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
-from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple, TypeVar
 
@@ -132,12 +131,17 @@ class Service:
         options = engine.requests.options(given)
         refuse_what_matters(ask.body, ask.api, Situation(engine, options, messages, ask.prompt))
         given = given | _limit_logprobs(options, llm.max_context)
-        start = partial(llm.chat, messages) if messages else partial(llm.generate, ask.prompt)
+
+        def start(asked: Json) -> Stream:
+            if messages:
+                return llm.chat(messages, stream=True, **asked)
+            return llm.generate(ask.prompt, stream=True, **asked)
+
         # The protocols' own ways to truncate keep whatever fits. Only `trim` also makes room for the reply.
         if ask.options.get("trim") and "trim" not in ask.body:
             with suppress(ContextOverflowError):
-                return start(stream=True, **given | {"trim": False})
-        return start(stream=True, **given)
+                return start(given | {"trim": False})
+        return start(given)
 
     def _messages(self, ask: Ask) -> list[Message]:
         """The whole chat, or nothing for a raw prompt."""
