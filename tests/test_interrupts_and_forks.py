@@ -11,7 +11,7 @@ from tests.emulator import LIVE, read_report
 from tests.emulator.models import SMALL, hollow_model
 
 INTERRUPTS = """
-import random, signal, sys, time
+import itertools, random, signal, sys, time
 from axllm import LLM
 
 armed = False
@@ -52,7 +52,8 @@ for _ in range(1000):
 signal.setitimer(signal.ITIMER_REAL, 0)
 for call in calls:
     call()
-assert [message["role"] for message in talk.messages] == ["user", "assistant"] * (len(talk.messages) // 2)
+roles = [message["role"] for message in talk.messages]  # a question stays alone if its reply never began
+assert roles[0] == "user" and ("assistant", "assistant") not in itertools.pairwise(roles)
 llm.close()
 """
 
