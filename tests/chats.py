@@ -42,8 +42,8 @@ _ARGUMENTS = {"room": "客厅", "On": True, "steps": [{"at": 0.5, "B": None}, "x
 _CALLING = [
     *user("Light?"),
     assistant("", reasoning_content="Two things.", tool_calls=[call("light", _ARGUMENTS), call("time", {})]),
-    result("time", " 12:00\n"),
     result("light", '{"on": true}'),
+    result("time", " 12:00\n"),
 ]
 _TALKING = [_SYSTEM, *user(" नमस्ते 1234567\n"), assistant("\nHello. ", reasoning_content="Greet."), *user("And?")]
 

@@ -12,6 +12,7 @@ from axllm.model.description import Model
 from axllm.model.layer_kinds import LayerKind
 from axllm.text.loading import load_text
 from axllm.text.messages import check_messages
+from axllm.text.template import ChatTemplate
 from tests import tiny
 from tests.chats import CHATS, TEMPLATES, assistant, call, result, through_transformers
 from tests.support import ROOT, samples, user
@@ -39,6 +40,12 @@ def ids_of(loaded, messages, tools=None, thinking=None):
     return tokenizer.encode(template.render(check_messages(messages), tools, thinking))
 
 
+@pytest.fixture
+def tools_as_given(monkeypatch):
+    """To compare templates alone. Otherwise Gemma 4's gets the tools rewritten."""
+    monkeypatch.setattr(ChatTemplate, "_abridges_schemas", False)
+
+
 def sample(name):
     if not (samples() / name).exists():
         pytest.skip(f"AXLLM_SAMPLES has no {name}")
@@ -46,7 +53,7 @@ def sample(name):
 
 
 @pytest.mark.parametrize("family", TEMPLATES)
-def test_a_text_file_gives_the_tokenizer_and_what_the_real_template_rendered(family, tmp_path):
+def test_a_text_file_gives_the_tokenizer_and_what_the_real_template_rendered(family, tmp_path, tools_as_given):
     true, loaded = small_tokenizer(family), load_small(family, tmp_path)
     tokenizer, template, stop_ids = loaded
     assert stop_ids == set(map(true.token_to_id, STOPS[family]))
@@ -127,7 +134,7 @@ def test_a_message_that_has_no_place_becomes_the_users(family, message, turn, tm
     ("family", "folder", "declared", "stop_ids"),
     [("Qwen3_5", "qwen3.5", "Qwen3VL", {248044, 248046}), ("Gemma4", "gemma4", "", {1, 50, 106})],
 )
-def test_the_real_vocabularies(family, folder, declared, stop_ids, tmp_path):
+def test_the_real_vocabularies(family, folder, declared, stop_ids, tmp_path, tools_as_given):
     """They are told by their ids, even where the config names no type or an older one."""
     true = Tokenizer.from_file(str(sample(f"{folder}/tokenizer.json")))
     loaded = load_path(write_vendor_file(tmp_path / "tokenizer.txt", true), declared)
@@ -147,7 +154,7 @@ def test_the_real_vocabularies(family, folder, declared, stop_ids, tmp_path):
         ("Llama3", "templates/trl/llama3_2.jinja", "<|begin_of_text|>"),
     ],
 )
-def test_the_real_templates_render_as_in_transformers(family, file, bos_token, tmp_path):
+def test_the_real_templates_render_as_in_transformers(family, file, bos_token, tmp_path, tools_as_given):
     source = sample(file).read_text(encoding="utf-8")
     made = tiny.tokenizer() if family == "Llama3" else small_tokenizer(family)
     if family == "Llama3":

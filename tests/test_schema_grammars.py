@@ -14,9 +14,9 @@ import pytest
 from axllm import InputError
 from axllm.text.messages import check_tools
 from tests.call_templates import TEMPLATES
+from tests.calls import FORMATS, accepts, constraint, read, written
 from tests.hard_schemas import optional, record, ref, text
 from tests.support import user
-from tests.test_tool_calls import FORMATS, accepts, constraint, read, written
 
 everywhere = pytest.mark.parametrize("family", ["reply", *FORMATS])
 WORD, NUMBER = {"type": "string"}, {"type": "integer"}

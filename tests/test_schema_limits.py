@@ -15,9 +15,9 @@ import pytest
 from axllm import ContextOverflowError, InputError
 from axllm.decoding import grammar
 from axllm.text.tokenizer import Tokenizer
+from tests.calls import constraint, each_format
 from tests.hard_schemas import REFUSED, chain, nest, optional, record, ref, text
 from tests.support import user
-from tests.test_tool_calls import constraint, each_format
 
 
 def tool(schema, name="lamp"):

@@ -4,18 +4,29 @@ import random
 import sys
 from functools import cache
 
+import jsonschema
 import pytest
 
+from axllm import InputError
 from axllm.decoding.option_checks import check_options
+from axllm.text.messages import check_tools
 from tests import tiny
 from tests.call_templates import TEMPLATES
+from tests.calls import FORMATS, accepts, constraint, each_format, read, written
 from tests.support import user
-from tests.test_tool_calls import FORMATS, accepts, constraint, each_format, read, written
 
 STATE = {"type": "object", "properties": {"state": {"enum": ["on", "off"]}}, "required": ["state"]}
 LIGHT = {"name": "light", "parameters": STATE, "strict": True}
 TOOLS = [LIGHT, {"name": "fan", "parameters": STATE}]
 CALL = '<tool_call>\n{"name": "light", "arguments": {"state": "%s"}}\n</tool_call>'
+TAG = '<tool_call>\n{"name": "tag", "arguments": {"a": %s}}\n</tool_call>'
+
+
+def tag(schema):
+    return {"name": "tag", "parameters": {"type": "object", "properties": {"a": schema}}, "strict": True}
+
+
+UNIQUE = tag({"type": "array", "uniqueItems": True})
 
 
 @cache
@@ -62,7 +73,8 @@ def test_no_allowed_reply_is_read_as_an_invalid_call(family):
 def house(scripted, tmp_path):
     source = tiny.write_tokenizer(tiny.write_checkpoint(tmp_path / "source"), TEMPLATES["qwen_json"])
     talk = "<think>\nDark.\n</think>\n\nWait.\n" + CALL % "on" + "\n" + CALL % "off" + "\nDone."
-    return scripted({"Dim": CALL % "dim", "Blink": talk, "Hello": "red"}, source, "128:1023:0,512")
+    replies = {"Dim": CALL % "dim", "Blink": talk, "Hello": "red", "Twice": TAG % "[1, 1]", "Once": TAG % "[1, 2]"}
+    return scripted(replies, source, "128:1023:0,512")
 
 
 def test_a_reply_changes_only_where_a_call_would_be_invalid(house):
@@ -78,11 +90,87 @@ def test_a_reply_changes_only_where_a_call_would_be_invalid(house):
     assert len(house.chat(user("Hello"), tools=[LIGHT], min_tokens=5, max_tokens=9).token_ids) > 5
 
 
-@pytest.mark.parametrize("cause", ["uniqueItems", "llguidance"])
-def test_a_strict_tool_that_cannot_be_enforced_runs_with_one_warning(house, caplog, monkeypatch, cause):
-    if cause == "llguidance":
-        monkeypatch.setitem(sys.modules, cause, None)
-    tool = LIGHT | {"parameters": {"properties": {"state": {"type": "array", "uniqueItems": True}}}}
-    assert [house.chat(user("Hello"), tools=[tool]).text for _ in range(2)] == ["red", "red"]
-    (warning,) = [record.message for record in caplog.records if "strict" in record.message]
-    assert cause in warning
+def arguments_of(reply):
+    return [made.arguments for made in reply.tool_calls]
+
+
+def test_a_tool_that_cannot_be_enforced_is_checked_and_the_others_are_still_enforced(house):
+    def ask(text):
+        return house.chat(user(text), tools=[UNIQUE, LIGHT], max_tokens=150)
+
+    assert arguments_of(ask("Dim"))[0] in ({"state": "on"}, {"state": "off"})
+    assert arguments_of(ask("Once")) == [{"a": [1, 2]}]
+    reply = ask("Twice")
+    assert (reply.tool_calls, reply.text, reply.finish_reason) == ([], TAG % "[1, 1]", "stop")
+
+
+def test_without_the_schema_extra_a_call_is_checked(house, monkeypatch):
+    monkeypatch.setitem(sys.modules, "llguidance", None)
+    replies = [house.chat(user(text), tools=[UNIQUE, LIGHT], max_tokens=150) for text in ("Dim", "Twice", "Once")]
+    assert list(map(arguments_of, replies)) == [[], [], [{"a": [1, 2]}]]
+
+
+def is_a_call(schema, value, family="qwen_json"):
+    return bool(read(FORMATS[family], call(family, "tag", a=value), tools=check_tools([tag(schema)]))[2])
+
+
+@each_format
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"type": "integer", "maximum": 10}, 10, 11),
+        ({"type": "string", "pattern": "^(?!hall)"}, "porch", "hall"),
+        ({"type": "string", "format": "date"}, "2024-02-29", "2023-02-29"),
+        ({"not": {"enum": ["hall"]}}, "porch", "hall"),
+        ({"if": {"minimum": 5}, "then": {"multipleOf": 5}, "else": {"const": 1}}, 10, 6),
+        ({"contains": {"const": 1}, "minContains": 2}, [1, 1], [1, 2]),
+        ({"oneOf": [{"minimum": 2}, {"maximum": 4}]}, 5, 3),
+        ({"dependentRequired": {"x": ["y"]}}, {"x": 1, "y": 1}, {"x": 1}),
+        ({"patternProperties": {"^n": {"maximum": 1}}}, {"n1": 1, "x": 2}, {"n1": 2}),
+        ({"patternProperties": {"^n": {}}, "additionalProperties": False}, {"n1": 1}, {"x": 1}),
+        ({"items": {"not": {"$ref": "#/properties/a/$defs/no"}}, "$defs": {"no": {"const": 0}}}, [1], [0]),
+    ],
+)
+def test_the_check_agrees_with_a_validator(family, schema, good, bad):
+    validator = jsonschema.Draft202012Validator(tag(schema)["parameters"], format_checker=jsonschema.FormatChecker())
+    assert [validator.is_valid({"a": value}) for value in (good, bad)] == [True, False]
+    assert [is_a_call(schema, value, family) for value in (good, bad)] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"multipleOf": 0.1}, 0.3, 0.35),
+        ({"minimum": 5, "exclusiveMinimum": True}, 6, 5),
+        ({"items": [{"const": 1}], "additionalItems": False}, [1], [1, 1]),
+        ({"dependencies": {"x": ["y"]}}, {"y": 1}, {"x": 1}),
+        ({"pattern": r"^\p{L}+$"}, "客厅", "12"),
+        ({"format": "date-time"}, "2024-01-01T10:00:00Z", "tomorrow"),
+    ],
+)
+def test_the_check_reads_a_schema_as_the_grammar_does(schema, good, bad):
+    assert [is_a_call(schema, value) for value in (good, bad)] == [True, False]
+
+
+def test_a_schema_that_cannot_be_checked_is_refused_before_any_work(house, tmp_path):
+    (tmp_path / "other.json").write_text("{}")
+    for schema, cause in [
+        ({"not": {"$ref": (tmp_path / "other.json").as_uri()}}, r"'\$ref' leads to no part"),
+        ({"$dynamicRef": "#x"}, "dynamicRef"),
+        ({"minimum": "low"}, "'low'.*minimum"),
+        ({"pattern": "("}, "not a valid regular"),
+        ({"pattern": "(a{9999}){9999}"}, "too large"),
+    ]:
+        with pytest.raises(InputError, match=f"cannot be checked.*{cause}.*'tag'"):
+            house.chat(user("Hello"), tools=[tag(schema)], stream=True)
+
+
+def test_a_check_that_would_not_end_fails_its_reply_alone(house, monkeypatch):
+    monkeypatch.setattr("axllm.text.argument_check.MAX_SECONDS", 0.05)
+    twice = {str(n): {"anyOf": [{"$ref": f"#/properties/a/$defs/{n + 1}"}] * 2} for n in range(40)}
+    for schema in ({"pattern": "^(a|aa)+$"}, {"$ref": "#/properties/a/$defs/0", "$defs": twice | {"40": False}}):
+        with pytest.raises(InputError, match=r"cannot be checked.*'tag'"):
+            is_a_call(schema, "a" * 80 + "!")
+    with pytest.raises(InputError, match=r"cannot be checked.*never end"):
+        house.chat(user("Once"), tools=[tag({"not": {"$ref": "#/properties/a"}})], max_tokens=150)
+    assert house.chat(user("Hello")).text == "red"

@@ -180,7 +180,7 @@ UNUSABLE = [
 @pytest.mark.parametrize(
     ("raw", "opened", "expected"),
     [
-        ("<think>\nwhy <b> so\n</think>\n\nred <think>", False, ("why <b> so", "red <think>", [])),
+        ("<think>\nwhy <b> so\n</think>\n\nred <think>", False, ("why <b> so", "red ", [])),
         ("why\n</think>\n\nred", True, ("why", "red", [])),
         ("\n<think>never closed </thi", False, ("never closed </thi", "", [])),
         (" <thin", False, ("", " <thin", [])),

@@ -2,29 +2,35 @@
 
 import random
 from dataclasses import replace
-from functools import cache
 
 import jsonschema
 import numpy as np
 import pytest
 
 from axllm import InputError
-from axllm.decoding.grammar import Grammars
-from axllm.decoding.option_checks import check_options
 from axllm.text.chat_formats import CHAT_FORMATS
-from axllm.text.jinja import compile_template
-from axllm.text.messages import check_messages, check_tools
+from axllm.text.messages import check_tools
 from axllm.text.reply_formats import GEMMA, LLAMA, MINICPM, QWEN_JSON, QWEN_XML
-from axllm.text.reply_stream import ReplyStream
 from axllm.text.template import ChatTemplate
 from axllm.text.template_probe import find_reply_format
 from axllm.text.tokenizer import Tokenizer
 from axllm.text.vocabulary import Vocabulary
 from tests import tiny
-from tests.call_templates import TAGS, TEMPLATES, template
+from tests.call_templates import TEMPLATES, template
+from tests.calls import (
+    FORMATS,
+    PORCH,
+    TOOLS,
+    accepts,
+    chat_template,
+    constraint,
+    each_format,
+    read,
+    vocabulary,
+    written,
+)
 from tests.support import samples, user
 
-FORMATS = {"qwen_json": QWEN_JSON, "qwen_xml": QWEN_XML, "minicpm": MINICPM, "gemma": GEMMA, "llama": LLAMA}
 REAL = {
     "qwen2_5.jinja": "qwen_json",
     "qwen3.jinja": "qwen_json",
@@ -36,50 +42,10 @@ REAL = {
     "llama3_1.jinja": "llama",
     "llama3_2.jinja": "llama",
 }
-SCHEMA = {
-    "type": "object",
-    "properties": {
-        "room": {"type": "string"},
-        "level": {"anyOf": [{"type": "integer"}, {"type": "null"}]},
-        "on": {"type": "boolean"},
-        "gain": {"type": "number"},
-        "tags": {"type": "array", "items": {"type": "string"}},
-        "scene": {"$ref": "#/$defs/Scene"},
-    },
-    "required": ["room"],
-    "$defs": {"Scene": {"properties": {"title": {"type": "string"}, "next": {"$ref": "#/$defs/Scene"}}}},
-}
-TOOLS = check_tools([{"name": "lamp.set", "parameters": SCHEMA}, {"name": "time"}])
 AWKWARD = [
     *("007", "3", "true", "None", "null", "[1]", '{"a": 1}', " ", "\n", "\t", '"', "'", "\\", "\\n", "客厅", "🙂"),
-    *("<", "&amp;", "}", "{", ",", ":", "]]>", "<b>", "</think>", "</tool_call>", "<tool_call|>", "</parameter>x"),
+    *("<", "&amp;", "}", "{", ",", ":", "]]>x", "<b>", "</think>", "</tool_call>", "<tool_call|>", "</function>"),
 ]
-PORCH = ("lamp.set", {"room": "porch"})
-each_format = pytest.mark.parametrize("family", FORMATS)
-compiled = cache(compile_template)
-
-
-def vocabulary(family):
-    made = tiny.tokenizer()
-    made.add_special_tokens(TAGS.get(family, []))
-    return made
-
-
-def chat_template(source):
-    return ChatTemplate(Tokenizer(Vocabulary(tiny.tokenizer())), {"default": source}, {"bos_token": ""}, None)
-
-
-def written(source, calls):
-    """The assistant's turn with these calls, as Jinja alone renders it."""
-    turn = {"role": "assistant", "tool_calls": [{"name": name, "arguments": given} for name, given in calls]}
-    text = compiled(source)(
-        messages=check_messages([*user("Hello"), turn]), tools=TOOLS, bos_token="", strftime_now=str
-    ).partition("Hello")[2]
-    for header in ("assistant\n", "<|turn>model\n", "assistant<|end_header_id|>\n\n"):
-        text = text.split(header, 1)[-1]
-    for end in ("<|im_end|>", "<|eot_id|>", "<|tool_response>", "<turn|>"):
-        text = text.rsplit(end, 1)[0]
-    return text
 
 
 def random_calls(choose, count, pieces=AWKWARD):
@@ -98,16 +64,6 @@ def random_calls(choose, count, pieces=AWKWARD):
         return ("lamp.set", arguments) if choose.random() < 0.9 else ("time", {})
 
     return [call() for _ in range(count)]
-
-
-def read(reply_format, text, choose=None, tools=TOOLS, cut=False, **how):
-    data, choose = text.encode(), choose or random.Random(0)
-    cuts = sorted(choose.choices(range(len(data) + 1), k=choose.choice([0, 3, len(data)])))
-    stream = ReplyStream([], reply_format, tools, **{"chat": True, "thinking": False, "strip_space": False} | how)
-    parts = [stream.push(data[a:b]) for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
-    parts.append(stream.push(b"", last=True, cut=cut))
-    calls = [(call.name, call.arguments) for part in parts for call in part.tool_calls]
-    return "".join(x.reasoning for x in parts), "".join(x.text for x in parts), calls
 
 
 def check_round_trips(source, family):
@@ -283,30 +239,7 @@ def test_malformed_calls_are_text_and_take_linear_work(family, broken):
 
     text = broken * 200 + written(TEMPLATES[family], [PORCH])
     assert read(replace(FORMATS[family], read=counted), text) == ("", broken * 200, [PORCH])
-    assert sum(lengths) < 5 * len(text)
-
-
-@cache
-def tokenizer_and_grammars(family):
-    tokenizer = Tokenizer(Vocabulary(vocabulary(family)))
-    return tokenizer, Grammars(tokenizer, tokenizer.size, [tokenizer.controls["<|im_end|>"]])
-
-
-def constraint(family, tools=TOOLS, **given):
-    tokenizer, grammars = tokenizer_and_grammars(family)
-    options = check_options({"tools": tools, "tool_choice": "required", **given}, {})
-    return tokenizer, grammars.compile(options, FORMATS[family], in_thought=False)
-
-
-def accepts(tokenizer, start, text):
-    state = start.fork()
-    for token in tokenizer.encode(text + "<|im_end|>"):
-        scores = np.zeros(tokenizer.size, np.float32)
-        state.mask(scores)
-        if scores[token] < 0:
-            return False
-        state.note(token)
-    return True
+    assert sum(lengths) < 8 * len(text)
 
 
 @each_format

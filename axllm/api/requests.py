@@ -1,5 +1,6 @@
 """From what a caller gives (messages, text, ids or embedding rows, and options) to a checked request."""
 
+import json
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -23,6 +24,7 @@ from axllm.runtime.prompt import Prompt
 from axllm.runtime.runner import Runner
 from axllm.text.messages import Message, check_messages, with_system
 from axllm.text.reply_formats import REPLY_FORMATS, ReplyFormat
+from axllm.text.schema_limits import naming_tool
 from axllm.text.tokenizer import Tokenizer
 
 _NEEDS_LOGITS = ("temperature", "logit_bias", "min_tokens", "frequency_penalty", "presence_penalty", "beam_width")
@@ -50,7 +52,6 @@ class RequestBuilder:
         self._runner, self._layout, self._limit = runner, runner.layout, runner.layout.limit
         self._defaults, self._adapters, self._format = defaults, adapters, reply_format
         self._warned_of_prefill_limit = False
-        self._last_strict_problem = ""
 
     @cached_property
     def _grammars(self) -> Grammars:
@@ -185,15 +186,15 @@ class RequestBuilder:
         return request
 
     def _strict_calls(self, options: Options, in_thought: bool) -> Constraint | None:
-        """Clients send `strict` unasked, and released programs must keep working. So it never fails a request."""
+        """Every call of a strict tool is checked once it is written. A grammar, where possible, makes it pass."""
+        from axllm.text.argument_check import require_checkable
+
+        for function in (tool["function"] for tool in options.tools or () if tool["function"].get("strict")):
+            with naming_tool(function["name"]):
+                require_checkable(json.dumps(function.get("parameters") or {}))
         if self._layout.head is OutputHead.BEST_TOKEN:
-            problem = "This build was compiled with --post_topk and gives no logits."
-        else:
-            try:
-                return self._grammars.compile(options, self._format, in_thought)
-            except AxllmError as error:
-                problem = str(error)
-        if problem != self._last_strict_problem:
-            self._last_strict_problem = problem
-            log.warning("The calls of strict tools are not enforced, so check their arguments. %s", problem)
-        return None
+            return None
+        try:
+            return self._grammars.strict_calls(options, self._format, in_thought)
+        except AxllmError:  # for example without the schema extra
+            return None

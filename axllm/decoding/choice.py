@@ -48,6 +48,7 @@ class ChoiceWriter:
             parallel=options.parallel_tool_calls and request.reply_format.parallel,
             enforced=options.constrained,
             required=options.must_call_tool,
+            knows_thoughts=request.in_thought or request.reply_format.end_think in request.tokenizer.controls,
         )
 
     @property

@@ -149,15 +149,31 @@ class Grammars:
         """`in_thought` says that the prompt has opened a think block."""
         # Keys in any order take a larger grammar. What fails that way is tried, and judged, in its declared order.
         with suppress(InputError, *MALFORMED):
-            return self._compile(Rules(self._controls, reorders_json=True), options, reply_format, in_thought)
+            rules = Rules(self._controls, reorders_json=True)
+            return self._compile(rules, SchemaBudget(), options, reply_format, in_thought)
         try:
-            return self._compile(Rules(self._controls), options, reply_format, in_thought)
+            return self._compile(Rules(self._controls), SchemaBudget(), options, reply_format, in_thought)
         except _LlguidanceError:
             for function in _callable(options):  # llguidance does not know which tool is at fault
                 alone = replace(options, tools=[{"function": function}], tool_choice="required")
                 with naming_tool(function["name"]):
                     self._check_grammar(alone, reply_format)
             raise
+
+    def strict_calls(self, options: Options, reply_format: ReplyFormat, in_thought: bool) -> Constraint:
+        """Like `compile`, but a strict tool that cannot be enforced is left free, and the others still are."""
+        with suppress(InputError):
+            return self.compile(options, reply_format, in_thought)
+        budget, tools = SchemaBudget(), []
+        for function in (tool["function"] for tool in options.tools or ()):
+            alone = replace(options, tools=[{"function": function}], tool_choice="required")
+            try:
+                if function.get("strict"):
+                    self._compile(Rules(self._controls), budget, alone, reply_format, in_thought=False)
+            except InputError:
+                function = function | {"strict": False}
+            tools.append({"function": function})
+        return self.compile(replace(options, tools=tools), reply_format, in_thought)
 
     def _check_grammar(self, options: Options, reply_format: ReplyFormat) -> None:
         rules = Rules(self._controls)
@@ -166,8 +182,10 @@ class Grammars:
         if failed:
             raise refusal(_reason(messages[0]))
 
-    def _compile(self, rules: Rules, options: Options, reply_format: ReplyFormat, in_thought: bool) -> Constraint:
-        budget, answers = SchemaBudget(), []
+    def _compile(
+        self, rules: Rules, budget: SchemaBudget, options: Options, reply_format: ReplyFormat, in_thought: bool
+    ) -> Constraint:
+        answers = []
         if options.json_schema is not None and not options.must_call_tool:
             budget.spend(options.json_schema)
             answers.append(_json_reply(rules, options.json_schema))
@@ -175,7 +193,7 @@ class Grammars:
             answers.append(_calls(rules, budget, options, reply_format))
         if not options.constrained:  # the grammar is only there for strict tools
             names = [function["name"] for function in _callable(options)]
-            answers = [text_and_calls(rules, reply_format, answers[0], names)]
+            answers = [text_and_calls(rules, reply_format, answers[0], names, reply_format.end_think in self._controls)]
         thought = self._thought(rules, options, reply_format, in_thought)
         grammar = rules.grammar(f"{thought} {rules.either(answers)}")
         limits = self._llg.LLParserLimits(

@@ -46,11 +46,20 @@ class ArgumentTypes:
             value = _converted(value, choices)
         if isinstance(value, dict):
             objects = [choice for choice in choices if choice["type"] == "object"]
-            return {key: self._typed(item, _members(objects, key)) for key, item in value.items()}
+            given = {key: item for key, item in value.items() if not self._is_left_blank(key, item, objects)}
+            return {key: self._typed(item, _members(objects, key)) for key, item in given.items()}
         if isinstance(value, list):
             arrays = [choice for choice in choices if choice["type"] == "array"]
             return [self._typed(item, [_item(x, index) for x in arrays]) for index, item in enumerate(value)]
         return value
+
+    def _is_left_blank(self, key: str, value: Any, objects: list[Schema]) -> bool:
+        """Models fill in a call like a form, and leave blank an optional argument that cannot be an empty text."""
+        if self._enforced or not isinstance(value, str) or value.strip():
+            return False
+        required = any(key in x["required"] for x in objects if isinstance(x.get("required"), list))
+        choices = [choice for schema in _members(objects, key) for choice in self._choices(schema)]
+        return bool(choices) and not required and not _fitting(value, choices)
 
     def _choices(self, schema: Any) -> list[Schema]:
         """Each has one type."""

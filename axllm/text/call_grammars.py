@@ -11,6 +11,7 @@ from typing import Any
 
 from axllm.text import patterns
 from axllm.text.argument_types import other_reading
+from axllm.text.call_readers import MINICPM_TAGS, QWEN_XML_TAGS
 from axllm.text.grammar_rules import ANY, Rules, counts, none_of, quoted, without
 from axllm.text.json_grammar import json_value, member_schemas
 from axllm.text.schema_choices import member_schema, single_types
@@ -22,7 +23,7 @@ from axllm.text.tokenizer import END_TOOL_CALL, GEMMA_CALL, GEMMA_END_CALL, GEMM
 _MOST_COUNTED = 16  # characters
 _PYTHON_WORDS = {"boolean": (True, False), "null": (None,)}
 _BRACKETS = {"array": r"\[", "object": r"\{"}
-_GEMMA_PLAIN_KEY = re.compile(r"[^:{}<\s]([^:{}<]*[^:{}<\s])?")
+_GEMMA_PLAIN_KEY = re.compile(r'[^:,"{}<\s]([^:,"{}<]*[^:,"{}<\s])?')
 
 _Key = str | list[str]  # a list stands for any key that is not in it
 
@@ -43,7 +44,7 @@ def llama_call(rules: Rules, name: str, schema: Schema) -> str:
 def qwen_xml_call(rules: Rules, name: str, schema: Schema) -> str:
     def parameter(key: _Key, value: Any) -> str:
         end = "\n</parameter>\n"
-        values = _xml_values(rules, value, schema, end, without("</parameter>", TOOL_CALL, END_TOOL_CALL))
+        values = _xml_values(rules, value, schema, end, without(*QWEN_XML_TAGS, TOOL_CALL, END_TOOL_CALL))
         head = _key(rules, "<parameter=", key, ">\n")
         return f"{head} {rules.either(values)}"
 
@@ -54,9 +55,9 @@ def qwen_xml_call(rules: Rules, name: str, schema: Schema) -> str:
 
 def minicpm_call(rules: Rules, name: str, schema: Schema) -> str:
     def parameter(key: _Key, value: Any) -> str:
-        values = _xml_values(rules, value, schema, "</param>", without("<"))
+        values = _xml_values(rules, value, schema, "</param>", without("<", "]]>"))
         for string in (choice for choice in _choices(rules, value, schema) if choice["type"] == "string"):
-            wrapped = f'"<![CDATA[" ({_string(string, without("]]>"))})'
+            wrapped = f'"<![CDATA[" ({_string(string, without("]]>", *MINICPM_TAGS))})'
             values.append(rules.text_then(wrapped, "]]></param>"))
         head = _key(rules, '<param name="', key, '">')
         return f"{head} {rules.either(values)}"

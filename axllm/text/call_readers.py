@@ -14,9 +14,15 @@ from axllm.text.tokenizer import END_TOOL_CALL, GEMMA_QUOTE, TOOL_CALL
 
 Call = tuple[str, dict[str, Any]]
 
+# Inside a value, one of these cannot be told from a slip: the value would have swallowed its neighbour.
+QWEN_XML_TAGS = ("</parameter>", "<parameter=", "<function=")
+MINICPM_TAGS = ("</param>", '<param name="', '<function name="')
+
+_CALL_KEYS = {"id", "index", "type", "name", "description", "strict", "arguments", "parameters"}
 _JSON = json.JSONDecoder(strict=False)  # models put raw line breaks in strings
 _STRICT_JSON = json.JSONDecoder()
 _FENCE = re.compile(r"\A```(json)?\s*")
+_GEMMA_SLIP = re.compile(r"""\A[':]|"|[^\W\d]\d*:(?!/)""")  # in a bare word: other quotes, or a key without its comma
 
 
 class UnfinishedCallError(ValueError):
@@ -40,9 +46,9 @@ class _Cursor:
             return match
         raise ValueError(f"expected {pattern}")
 
-    def until(self, pattern: str, awaited: str) -> str:
-        """The value that `pattern` ends."""
-        if match := self.take(f"(.*?){pattern}"):
+    def until(self, tags: tuple[str, ...], awaited: str) -> str:
+        """The text before the first of the tags."""
+        if match := self.take(f"(.*?)(?={'|'.join(map(re.escape, tags))})"):
             return match[1]
         raise UnfinishedCallError(awaited)
 
@@ -53,9 +59,6 @@ class _Cursor:
             with suppress(ValueError):
                 self._at = _STRICT_JSON.raw_decode(self._text, self._at)[1]
         return self._text[start : self._at]
-
-    def ahead(self, text: str) -> bool:
-        return self._text.find(text, self._at) >= 0
 
 
 def _json_call(text: str) -> tuple[Call, str]:
@@ -72,9 +75,10 @@ def _json_call(text: str) -> tuple[Call, str]:
         raise ValueError("not an object")
     if call.keys() <= {"id", "type", "function"} and isinstance(call.get("function"), dict):
         call = call["function"]  # in the shape in which templates list the tools
-    # Models mix up the two names. Other keys alone may be the arguments, so they are not dropped.
-    arguments = call.get("arguments", call.get("parameters"))
-    if arguments is None and call.keys() <= {"type", "name", "arguments", "parameters"}:
+    if call.keys() - _CALL_KEYS:
+        raise ValueError("an argument stands outside the arguments")
+    arguments = call.get("arguments", call.get("parameters"))  # models mix up the two names
+    if arguments is None:
         arguments = {}
     arguments = _JSON.decode(arguments) if isinstance(arguments, str) else arguments
     if not isinstance(call.get("name"), str) or not isinstance(arguments, dict):
@@ -97,12 +101,10 @@ def read_llama(text: str) -> Call:
 
 def read_qwen_xml(text: str) -> Call:
     cursor, arguments = _Cursor(text), {}
-    name = cursor.need(r"<tool_call>\s*<function=([^>\n]+)>")[1]
-    # Else a call that lacks an end tag would swallow the next one.
-    if cursor.ahead(f"{TOOL_CALL}\n<function="):
-        raise ValueError("another call begins")
+    name = cursor.need(r"(?:<tool_call>\s*)?<function=([^>\n]+)>")[1]
     while key := cursor.take(r"\s*<parameter=([^>\n]+)>"):
-        value = cursor.take_json() + cursor.until(r"</parameter>(?=\s*(?:<parameter=|</function>))", "</function>")
+        value = cursor.take_json() + cursor.until(QWEN_XML_TAGS, "</function>")
+        cursor.need("</parameter>")
         arguments[key[1]] = Bare(value.removeprefix("\n").removesuffix("\n"))
     cursor.need(r"\s*</function>\s*(</tool_call>)?\Z")
     return name, arguments
@@ -111,20 +113,20 @@ def read_qwen_xml(text: str) -> Call:
 def read_minicpm(text: str) -> Call:
     cursor, arguments = _Cursor(text), {}
     name = cursor.need(r'<function name="([^"\n]+)"\s*>')[1]
-    end = r"</param>(?=\s*(?:<param name=|</function>))"
     while key := cursor.take(r'\s*<param name="([^"\n]+)"\s*>'):
-        if cursor.take(r"\s*<!\[CDATA\["):
-            arguments[key[1]] = cursor.until(rf"\]\]>\s*{end}", "]]>")
-        else:
-            value = cursor.take_json() + cursor.until(rf'(?:{end}|(?=<function name="))', "</function>")
-            arguments[key[1]] = Bare(value)
+        opened = cursor.take(r"\s*<!\[CDATA\[")
+        value = ("" if opened else cursor.take_json()) + cursor.until(MINICPM_TAGS, "</function>")
+        cursor.need("</param>")
+        if bool(opened) != value.rstrip().endswith("]]>"):
+            raise ValueError("half a CDATA block")
+        arguments[key[1]] = value.rstrip().removesuffix("]]>") if opened else Bare(value)
     cursor.need(r"\s*</function>\Z")
     return name, arguments
 
 
 def read_gemma(text: str) -> Call:
     cursor = _Cursor(text)
-    name = cursor.need(r"<\|tool_call>\s*call:([^{<\n]+)\{")[1].strip()
+    name = cursor.need(r"<\|tool_call>\s*call:+([^{<\n]+)\{")[1].strip()
     arguments = _gemma_object(cursor)
     cursor.need(r"\s*(<tool_call\|>)?\Z")
     return name, arguments
@@ -137,7 +139,7 @@ def _gemma_object(cursor: _Cursor) -> dict[str, Any]:
             cursor.need(r"\s*,")
         key = _gemma_string(cursor)
         if key is None:
-            key = cursor.need(r"[^:{}<]+")[0].strip()
+            key = cursor.need(r'[^:,"{}<]+')[0].strip()
         cursor.need(r"\s*:")
         members[key] = _gemma_value(cursor)
     return members
@@ -145,7 +147,11 @@ def _gemma_object(cursor: _Cursor) -> dict[str, Any]:
 
 def _gemma_string(cursor: _Cursor) -> str | None:
     quote = re.escape(GEMMA_QUOTE)
-    return cursor.until(quote, GEMMA_QUOTE) if cursor.take(rf"\s*{quote}") else None
+    if not cursor.take(rf"\s*{quote}"):
+        return None
+    string = cursor.until((GEMMA_QUOTE,), GEMMA_QUOTE)
+    cursor.need(quote)
+    return string
 
 
 def _gemma_value(cursor: _Cursor) -> Any:
@@ -155,6 +161,8 @@ def _gemma_value(cursor: _Cursor) -> Any:
         return _gemma_object(cursor)
     if not cursor.take(r"\s*\["):
         word = cursor.need(r"[^,\]}<]+")[0].strip()
+        if _GEMMA_SLIP.search(word):
+            raise ValueError("not one value")
         # Spelled in any other way, as 007 and 1.50 are, it may be a string whose quotes were left out.
         value = other_reading(word)
         return value if value is None or json.dumps(value) == word else Bare(word)

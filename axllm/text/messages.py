@@ -1,8 +1,10 @@
 """Check OpenAI-style messages and tools, and put them in the one form that templates expect."""
 
 import json
+from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ from axllm.inputs.pictures import Picture
 from axllm.text.content import MAX_PICTURES, ContentReader, is_list, map_pictures
 from axllm.text.content import pictures_of as pictures_of
 from axllm.text.content import text_of as text_of
+from axllm.text.schema_forms import parts
 
 Message = dict[str, Any]
 Tool = dict[str, Any]
@@ -48,7 +51,8 @@ def check_messages(
     if not is_list(messages) or not messages:
         raise InputError("messages must be a list like [{'role': 'user', 'content': 'Hello'}], and not empty.")
     reader = ContentReader(allow_paths, folder, max_pictures)
-    return [_message(message, f"messages[{index}]", reader) for index, message in enumerate(messages)]
+    checked = [_message(message, f"messages[{index}]", reader) for index, message in enumerate(messages)]
+    return _results_in_order(checked)
 
 
 def plain_messages(messages: list[Message]) -> list[Message]:
@@ -91,6 +95,41 @@ def _message(message: Any, where: str, reader: ContentReader) -> Message:
     return checked
 
 
+def _results_in_order(messages: list[Message]) -> list[Message]:
+    """Most templates print no ids, so the model matches results to calls by their order alone."""
+    runs = [list(run) for _, run in groupby(messages, lambda message: message["role"])]
+    for turns, results in pairwise(runs):
+        calls = [call for turn in turns for call in turn.get("tool_calls", ())]
+        if not calls or results[0]["role"] != "tool":
+            continue
+        answers, others = _match_results(calls, results)
+        results[:] = [answers[place] for place in sorted(answers)] + others
+        # A call that has no result goes last, or it would seem to have the next one's.
+        answered = {id(calls[place]) for place in answers}
+        for turn in turns:
+            turn.get("tool_calls", []).sort(key=lambda call: id(call) not in answered)
+    return [message for run in runs for message in run]
+
+
+def _match_results(calls: list[dict[str, Any]], results: list[Message]) -> tuple[dict[int, Message], list[Message]]:
+    """The results by their call's place, and those left over. They match by id, else by name, else in order."""
+    answers: dict[int, Message] = {}
+    ids, names = [call["id"] for call in calls], [call["function"]["name"] for call in calls]
+    for key, labels in (("tool_call_id", ids), ("name", names)):
+        waiting, unmatched = defaultdict[str | None, deque[int]](deque), []
+        for place, label in enumerate(labels):
+            if place not in answers:
+                waiting[label].append(place)
+        for result in results:
+            if places := waiting[result.get(key)]:
+                answers[places.popleft()] = result
+            else:
+                unmatched.append(result)
+        results = unmatched
+    free = [place for place in range(len(calls)) if place not in answers]
+    return answers | dict(zip(free, results, strict=False)), results[len(free) :]
+
+
 def _tool_call(call: Any, where: str) -> dict[str, Any]:
     if isinstance(call, ToolCall):
         call = {"id": call.id, "name": call.name, "arguments": call.arguments}
@@ -118,6 +157,9 @@ def check_tools(tools: Any) -> list[Tool]:
             raise InputError(f"tools[{index}] must describe a function with a name.")
         if not isinstance(function.get("parameters") or {}, dict) or function.keys() & {"input_schema", "inputSchema"}:
             raise InputError(f"tools[{index}] must give its JSON schema as an object named 'parameters'.")
+        for part in parts(function.get("parameters")):
+            if isinstance(part.get("type"), str) and "," in part["type"]:  # as Ollama's Python client writes a union
+                part["type"] = sorted(name.strip() for name in part["type"].split(","))
         checked.append(tool if "function" in tool else {"type": "function", "function": tool})
     names = [tool["function"]["name"] for tool in checked]
     for tool, name in zip(tools, names, strict=True):

@@ -18,6 +18,7 @@ class ReplyFormat:
     grammar: Callable[[Rules, str, Schema], str]
     between_calls: str = "\n"
     tagged: bool = True  # else a call is plain JSON, and counts only at the start of the answer
+    inner_tags: tuple[str, str] | None = None  # which still mark a call if the model leaves out the outer ones
     think: str = THINK
     end_think: str = END_THINK
     after_thought: str = "\n\n"
@@ -33,7 +34,12 @@ QWEN_JSON = ReplyFormat(
 )
 # <tool_call>\n<function=f>\n<parameter=key>\ntext\n</parameter>\n</function>\n</tool_call>
 QWEN_XML = ReplyFormat(
-    "Qwen3.5's XML", TOOL_CALL, END_TOOL_CALL, call_readers.read_qwen_xml, call_grammars.qwen_xml_call
+    "Qwen3.5's XML",
+    TOOL_CALL,
+    END_TOOL_CALL,
+    call_readers.read_qwen_xml,
+    call_grammars.qwen_xml_call,
+    inner_tags=("<function=", "</function>"),
 )
 # <function name="f"><param name="key">text</param></function>
 MINICPM = ReplyFormat(

@@ -3,15 +3,18 @@
 import codecs
 import json
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 from axllm.files import parse_json
 from axllm.text.argument_types import ArgumentTypes
 from axllm.text.call_readers import UnfinishedCallError
 from axllm.text.messages import Tool, ToolCall
 from axllm.text.reply_formats import ReplyFormat
+from axllm.text.schema_limits import naming_tool
 
 # Other JSON is an answer, and is not held back.
 _UNTAGGED_STARTS = ('{"name"', '{"type"', '{"function"', '{"parameters"')
@@ -50,19 +53,27 @@ class ReplyStream:
         parallel: bool = True,
         enforced: bool = False,
         required: bool = False,
+        knows_thoughts: bool = True,
     ) -> None:
         """`thinking` says that the prompt has opened a think block, and `enforced` that a grammar shapes the reply.
 
         `required` says that the grammar allows calls alone. Without `parallel`, the first call ends the reply.
+        Unless the model `knows_thoughts`, their tags are ordinary text once its answer has begun.
         """
         self._format, self._parallel, self._enforced, self._required = reply_format, parallel, enforced, required
         self._schemas = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in tools}
+        self._strict = [tool["function"] for tool in tools if tool["function"].get("strict")]
+        self._call_tags = (reply_format.opening, reply_format.closing)  # of the call that is being read
+        self._closings = dict(filter(None, [self._call_tags, reply_format.inner_tags]))  # by opening
+        thought_tags = (reply_format.think, reply_format.end_think) if chat and knows_thoughts and not enforced else ()
+        self._thought_tags = tuple(tag for tag in thought_tags if tag not in stops)  # those that the answer is rid of
         self._types: dict[str, ArgumentTypes] = {}  # of the tools that have been called
         self.stopped = False
         self._stops, self._tools, self._strip_space = stops, bool(tools), strip_space
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._state = self._reasoning if thinking else self._opening if chat else self._answer
+        self._state: Callable[[], bool] = self._reasoning if thinking else self._opening if chat else self._answer
         self._skip_blank = thinking  # the white space around tags is format, not content
+        self._after_word = False  # the answer so far ends in something other than white space
         self._pending = ""  # not yet sorted into a part
         self._held = ""  # answer text that may begin a stop string
         self._parts = Parts()
@@ -98,7 +109,9 @@ class ReplyStream:
         start, think = self._pending.lstrip(), self._format.think
         if start.startswith(think):
             self._pending, self._state, self._skip_blank = start.removeprefix(think), self._reasoning, True
-        elif think.startswith(start) and not self._last:
+        elif start.startswith(self._thought_tags):
+            self._pending, self._state = start, self._answer
+        elif any(tag.startswith(start) for tag in (think, *self._thought_tags)) and not self._last:
             return False
         elif self._required and think.startswith(start):
             self._pending = ""
@@ -108,14 +121,14 @@ class ReplyStream:
         return True
 
     def _reasoning(self) -> bool:
-        end, opening = self._format.end_think, self._format.opening
-        text, tag = self._until((end, opening) if self._tools and self._format.tagged else (end,))
+        end = self._format.end_think
+        text, tag = self._until((end, *self._closings) if self._tools and self._format.tagged else (end,))
         self._parts.reasoning += text
-        if tag == opening:
-            self._searched, self._state = 0, self._call_in_thought
-        elif tag:
+        if tag == end:
             self._pending = self._pending.lstrip().removeprefix(end)
-            self._state, self._skip_blank = self._answer, True
+            self._state, self._skip_blank = self._answer, not self._after_word
+        elif tag:
+            self._searched, self._state = 0, self._call_in_thought
         return bool(tag)
 
     def _call_in_thought(self) -> bool:
@@ -132,16 +145,18 @@ class ReplyStream:
         return False
 
     def _answer(self) -> bool:
-        if not self._tools:
-            text, self._pending = self._pending, ""
-            self._say(text)
-            return False
-        if self._enforced or not self._format.tagged:
+        if self._tools and (self._enforced or not self._format.tagged):
             return self._call_or_answer()
-        text, tag = self._until((self._format.opening,))
+        text, tag = self._until((*self._closings, *self._thought_tags)) if self._tools else self._until_thought_tag()
         self._say(text)
-        if tag:
-            self._begin_call()
+        if tag in self._closings:
+            self._begin_call(tag)
+        elif tag:
+            # What came before an end without a beginning has been sent as the answer, so only the tag can go.
+            blank, _, self._pending = self._pending.partition(tag)
+            self._say(blank)
+            opens = tag == self._format.think
+            self._state, self._skip_blank = self._reasoning if opens else self._answer, opens or not self._after_word
         return bool(tag)
 
     def _call_or_answer(self) -> bool:
@@ -153,7 +168,7 @@ class ReplyStream:
         openings = (self._format.opening,) if tagged else _UNTAGGED_STARTS
         may_be_call = any(opening.startswith(start) for opening in openings)
         if start.startswith(openings):
-            self._begin_call()
+            self._begin_call(self._format.opening)
         elif may_be_call and (not self._last or self._only_calls or (self._cut and len(start) > 1)):
             return False
         else:
@@ -165,11 +180,12 @@ class ReplyStream:
         """Whether what begins as a call can be nothing else, so that half of one is no text to show."""
         return self._required or (self._enforced and self._format.tagged)
 
-    def _begin_call(self) -> None:
+    def _begin_call(self, opening: str) -> None:
+        self._call_tags = (opening, self._closings[opening])
         self._searched, self._awaited, self._state = 0, "", self._tool_call
 
     def _tool_call(self) -> bool:
-        closing = self._format.closing
+        opening, closing = self._call_tags
         while not self._awaited or self._find(self._awaited) >= 0:
             self._awaited = ""
             if (at := self._find(closing)) < 0:
@@ -191,17 +207,22 @@ class ReplyStream:
             if self._cut and (self._only_calls or self._is_half_a_call()):
                 return False
         # No call is closed from here on, so only the last one can still be whole.
-        last = self._pending.rfind(self._format.opening)
+        last = self._pending.rfind(opening)
         later = last >= self._after_opening and not self._awaited
         return self._give_up(last if later else len(self._pending))
 
     @property
     def _after_opening(self) -> int:
-        return self._pending.index(self._format.opening) + len(self._format.opening)
+        opening = self._call_tags[0]
+        return self._pending.index(opening) + len(opening)
+
+    @property
+    def _lacks_outer_tag(self) -> bool:
+        return self._call_tags == self._format.inner_tags
 
     def _take_unclosed_call(self, end: int) -> bool:
         """A model may open the next call without closing this one."""
-        following = self._pending.find(self._format.opening, self._after_opening, end)
+        following = self._pending.find(self._call_tags[0], self._after_opening, end)
         if self._format.tagged and following >= 0:
             with suppress(ValueError):
                 return self._take_call(following)
@@ -219,8 +240,8 @@ class ReplyStream:
     def _take_call(self, end: int) -> bool:
         try:
             name, written = self._format.read(self._pending[:end].strip())
-            if name not in self._schemas and not self._format.tagged:
-                raise ValueError("JSON that names no tool is an answer")
+            if name not in self._schemas and (self._lacks_outer_tag or not self._format.tagged):
+                raise ValueError("without the tag of a call, what names no tool is an answer")
             if name not in self._types:
                 self._types[name] = ArgumentTypes(self._schemas.get(name, {}), enforced=self._enforced)
             call = [name, self._types[name].convert(written)]
@@ -228,16 +249,44 @@ class ReplyStream:
             name, arguments = parse_json(json.dumps(call, ensure_ascii=False, allow_nan=False).encode().decode())
         except (RecursionError, TypeError) as error:
             raise ValueError("the arguments are not JSON") from error
+        self._state = partial(self._offer_call, name, arguments, end)
+        return True
+
+    def _offer_call(self, name: str, arguments: dict[str, Any], end: int) -> bool:
+        if not self._keeps_to_schema(name, arguments):
+            return self._give_up(end)
         self._parts.tool_calls.append(ToolCall(f"call_{secrets.token_hex(12)}", name, arguments))
-        self._pending, self._state, self._skip_blank, self._called = self._pending[end:], self._answer, True, True
+        self._pending, self._skip_blank, self._called = self._pending[end:], True, True
+        self._state = self._outer_closing if self._lacks_outer_tag else self._answer
         if not self._parallel:
             self._parts.text += self._held
             self.stopped = True
         return True
 
+    def _keeps_to_schema(self, name: str, arguments: dict[str, Any]) -> bool:
+        """Only a strict tool has to. It is checked even under a grammar, which may not cover this tool."""
+        schemas = [function.get("parameters") or {} for function in self._strict if function["name"] == name]
+        if not schemas:
+            return True
+        from axllm.text.argument_check import fits
+
+        with naming_tool(name):
+            return all(fits(schema, arguments) for schema in schemas)
+
+    def _outer_closing(self) -> bool:
+        """It may follow a call that lacked its outer opening."""
+        if self._format.closing.startswith(self._pending):
+            return False
+        self._pending = self._pending.removeprefix(self._format.closing)
+        self._state, self._skip_blank = self._answer, True
+        return True
+
     def _give_up(self, end: int) -> bool:
         """A malformed call is better shown than lost."""
-        self._say(self._pending[:end])
+        text = self._pending[:end]
+        for tag in self._thought_tags:
+            text = text.replace(tag, "")
+        self._say(text)
         self._pending, self._state, self._tools = self._pending[end:], self._answer, self._format.tagged
         return True
 
@@ -263,10 +312,20 @@ class ReplyStream:
         self._pending = self._pending[len(text) :]
         return text, found
 
+    def _until_thought_tag(self) -> tuple[str, str]:
+        """As `_until`, but white space is not held back, since no call can follow it."""
+        text = self._pending
+        undecided = len(text) if self._last else _undecided(text, self._thought_tags)
+        end, tag = min(((text.index(tag), tag) for tag in self._thought_tags if tag in text), default=(undecided, ""))
+        self._pending = text[end:]
+        return text[:end], tag
+
     def _say(self, text: str) -> None:
         if self._thought_never_ended:
             self._parts.reasoning += text
             return
+        if text:
+            self._after_word = not text[-1].isspace()
         if self._stops:
             text, fresh = self._held + text, len(self._held)
             # Of the stop strings that end in the fresh text, the one that starts first cuts.

@@ -70,9 +70,6 @@ def _one_call_a_turn(messages: list[Message]) -> list[Message]:
             turns.append(message)
             continue
         at += len(calls)
-        places = {call["id"]: place for place, call in enumerate(calls)}
-        if len(places) == len(calls) and places.keys() == {result.get("tool_call_id") for result in results}:
-            results.sort(key=lambda result: places[result["tool_call_id"]])
         for call, result in zip(calls, results, strict=True):
             turns += [message | {"tool_calls": [call]}, result]
             message = {"role": message["role"], "content": ""}

@@ -32,6 +32,7 @@ _UNSUPPORTED = {
 }
 # Any other key, such as `description` or a client's own, has no say in what is valid.
 _KEYWORDS = {"type", "enum", "const", *COMBINING, *chain(*KEYWORDS_OF_TYPE.values()), *_UNSUPPORTED}
+_ONLY_BESIDE = {"then": "if", "else": "if", "minContains": "contains", "maxContains": "contains"}
 _WITHOUT_EFFECT: dict[str, tuple[Any, ...]] = {
     "uniqueItems": (False,),
     "propertyNames": (True, {}, {"type": "string"}),  # zod writes this for every record
@@ -40,8 +41,11 @@ _WITHOUT_EFFECT: dict[str, tuple[Any, ...]] = {
     "format": ("password", "path", "binary"),  # pydantic's, for types that take any text
 }
 _MOST_COMPARED = 64  # keys that may be a tag, and values of an enum; many choices can refer to one large definition
-_NESTING = ("items", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf")
-_NAMING = ("properties", "patternProperties")
+_NESTING = (
+    *("items", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf"),
+    *("not", "if", "then", "else", "contains", "propertyNames", "unevaluatedItems", "unevaluatedProperties"),
+)
+_NAMING = ("properties", "patternProperties", "dependencies", "dependentSchemas")
 
 
 def _map_parts(schema: Schema, change: Callable[[Any], Any]) -> Schema:
@@ -110,6 +114,7 @@ def _simplified(schema: Schema) -> Schema:
     if schema.get("not") in (True, {}):  # zod's way to say that a value may be left out
         return {"allOf": [False]}
     kept = {key: x for key, x in schema.items() if key in _KEYWORDS and x not in _WITHOUT_EFFECT.get(key, ())}
+    kept |= {key: schema[key] for key, leader in _ONLY_BESIDE.items() if key in schema and leader in kept}
     if isinstance(kept.get("items"), list) and "prefixItems" not in kept:
         kept |= {"prefixItems": kept["items"], "items": schema.get("additionalItems", True)}
     for bound, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):

@@ -13,13 +13,17 @@ def optional_thought(rules: Rules, reply_format: ReplyFormat, in_thought: bool) 
     return rest if in_thought else f"({rules.markup(reply_format.think)} {rest})?"
 
 
-def text_and_calls(rules: Rules, reply_format: ReplyFormat, calls: str, names: Collection[str]) -> str:
-    """`calls` is the grammar of a run of calls, and `names` are those of the tools."""
+def text_and_calls(rules: Rules, reply_format: ReplyFormat, calls: str, names: Collection[str], thinks: bool) -> str:
+    """`calls` is the grammar of a run of calls, and `names` are those of the tools.
+
+    A model that `thinks` has a token to open a thought with, and may not spell it out in the text.
+    """
     if not reply_format.tagged:
         return _text_or_calls(rules, calls, names)
     # The lexer is greedy. If each "<" starts a new terminal, it cannot take the start of a spelled-out tag for text.
     plain = rules.add("/[^<]+/", "TEXT")
-    from_bracket = rules.add(f"/<[^<]*/ & ~({quoted(reply_format.opening)} {ANY})", "TEXT")
+    tags = [reply_format.opening, reply_format.think] if thinks else [reply_format.opening]
+    from_bracket = rules.add(f"/<[^<]*/ & ~(({' | '.join(map(quoted, tags))}) {ANY})", "TEXT")
     text = f"{plain}? {from_bracket}*"
     return f"{text} ({calls} {text})*"
 

@@ -10,6 +10,7 @@ from typing import Any
 from axllm.errors import AxllmError, InputError, ModelError
 from axllm.text import chatml
 from axllm.text.messages import Message, Tool
+from axllm.text.plain_tools import plain_tool
 from axllm.text.rewrites import needed_rewrites, rewrite
 from axllm.text.tagged_chat import TaggedChat
 from axllm.text.tokenizer import REPLY_TAGS, TOOL_CALL, Tokenizer
@@ -54,6 +55,8 @@ class ChatTemplate:
         `marks` has the text that stands for an "image" and a "video", where the template does not write its own.
         """
         messages = [self._escape_message(message, marks or {}) for message in _name_results(messages)]
+        if tools and self._abridges_schemas:
+            tools = [plain_tool(tool, self._hidden_names) for tool in tools]
         tools = self._escape(tools) or None
         tagged = TaggedChat(messages, tools)
         messages, tools = self._inline(messages, tools)
@@ -117,6 +120,21 @@ class ChatTemplate:
         # A bare list will do for a model that knows Qwen's tags. Any other model has to be told that format.
         hints, usual = (len(_SAYS_HOW_TO_CALL.findall(text)) for text in (listing, self._try([_GREETING], None)))
         return hints <= usual and TOOL_CALL in self._tokenizer.controls
+
+    @cached_property
+    def _abridges_schemas(self) -> bool:
+        return self._lists_tools and not self._shows_property("at", {"pattern": "Old Quay"})
+
+    @cached_property
+    def _hidden_names(self) -> list[str]:
+        """Gemma 4's first template skips a property that is named like a keyword."""
+        keywords = ("description", "type", "properties", "required", "nullable")
+        return [name for name in keywords if not self._shows_property(name, {"description": "Old Quay"})]
+
+    def _shows_property(self, name: str, keywords: dict[str, str]) -> bool:
+        parameters = {"type": "object", "properties": {name: {"type": "string", "description": "Where"} | keywords}}
+        tool = {"type": "function", "function": {"name": _PROBE, "description": "", "parameters": parameters}}
+        return "Old Quay" in self._try([_GREETING], [tool])
 
     def _writes_calls(self, with_tools: bool) -> bool:
         """A model may have one template for requests with tools, and another for those without."""
@@ -198,7 +216,8 @@ def _name_results(messages: list[Message]) -> list[Message]:
     for message in messages:
         if message["role"] != "tool":
             unanswered = [call["function"]["name"] for call in message.get("tool_calls", ())]
-        elif unanswered and "tool_call_id" not in message:
-            message = {"name": unanswered.pop(0)} | message
+        elif unanswered:
+            name = unanswered.pop(0)
+            message = message if "tool_call_id" in message else {"name": name} | message
         named.append(message)
     return named
