@@ -27,7 +27,7 @@ ORIGINAL = "Qwen/Qwen3-Embedding-0.6B"
 def hub(isolated, checkpoint, compiled, tmp_path, monkeypatch):
     server = MockHub({"maker/tiny": compiled, "lab/tiny": checkpoint, "lab/secret": checkpoint}, ["lab/secret"])
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    for name in ("HF_TOKEN", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HUB_OFFLINE"):
+    for name in ("HF_TOKEN", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HUB_OFFLINE", "HF_HUB_DISABLE_XET"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hf/hub"))  # this process has read HF_HOME already

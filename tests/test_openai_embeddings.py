@@ -71,3 +71,13 @@ def test_bad_input_is_named(server, texts, given, cause):
 def test_the_list_of_models_says_which_embed(server):
     (model,) = server.client.models.list().data
     assert (model.type, server.client.models.retrieve("small").id) == ("embedding", "small")
+
+
+def test_a_compiled_chat_model_embeds_only_without_its_norm_and_when_told_to(compiled, drivers, tmp_path):
+    env = drivers["card"].environment()
+    with serving(compiled, tmp_path, env=env) as server:
+        response, text = server.fetch({"input": "red"}, "/v1/embeddings")
+        assert (response.status, "--no-final-norm" in text) == (500, True)
+    with serving(compiled, tmp_path, "--no-final-norm", env=env) as server:
+        assert server.client.embeddings.create(model="tiny", input="red").data[0].embedding
+        assert server.fetch({"prompt": "red", "max_tokens": 1}, "/v1/completions")[0].status == 200

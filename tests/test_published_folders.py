@@ -167,13 +167,13 @@ def test_the_build_that_the_config_names_comes_first(card, load, checkpoint, tmp
     assert [load(root, build=name).max_context for name in (None, "p16", "C32")] == [255, 255, 90]
 
 
-def test_a_folder_without_a_tokenizer_gives_the_hub_id(checkpoint, tmp_path, caplog):
+def test_a_folder_without_a_tokenizer_gives_the_hub_id(checkpoint, tmp_path):
     folder = compile_model(checkpoint, tmp_path / "repo/Q-AX620E", prefix="qwen3", tokenizer=False, chip="ax630c")
     with pytest.raises(ModelError, match=r"--tokenizer Qwen/Qwen3-0\.6B"):
         describe(folder.parent, "repo", None, None, lambda: "ax630c")
     (folder / "qwen3_p16_l0_together.axmodel").write_bytes(b"encrypted, so only the name tells")
-    describe(folder, "repo", checkpoint, None, lambda: "ax650")
-    assert "built for an ax630c" in caplog.text
+    with pytest.raises(ModelError, match="built for an ax630c"):
+        describe(folder, "repo", checkpoint, None, lambda: "ax650")
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "gptq_model-4bit-128g.safetensors"])

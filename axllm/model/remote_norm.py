@@ -21,8 +21,9 @@ def original_of(repo: str) -> str | None:
     if size := re.search(r"qwen3.embedding.([\d.]+b)", repo.lower()):
         return f"Qwen/Qwen3-Embedding-{size[1].upper()}"
     card = huggingface_hub.model_info(repo).card_data
-    base = card and card.base_model
-    return base[0] if base and isinstance(base, list) else base or None
+    if not (card and card.base_model):
+        return None
+    return card.base_model[0] if isinstance(card.base_model, list) else card.base_model
 
 
 def read_excerpt(repo: str, shards: Iterable[str]) -> bytes:
