@@ -159,11 +159,12 @@ def test_text_shows_on_the_background_of_a_transparent_picture(mode, kind, inks,
 
 
 PEAK = """import re, sys
+from concurrent.futures import ThreadPoolExecutor
 from axllm.inputs.pictures import open_picture
 def peak():
     return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
 before = peak()
-open_picture(sys.argv[1]).pixels(512, 512)
+list(ThreadPoolExecutor(6).map(lambda path: open_picture(path).pixels(512, 512), [sys.argv[1]] * 6))
 print(peak() - before)"""
 
 
@@ -179,7 +180,7 @@ print(peak() - before)"""
     ],
 )
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_a_picture_at_the_limit_fits_a_small_board(kind, mode, size, options):
+def test_pictures_at_the_limit_fit_a_small_board_also_from_several_threads(kind, mode, size, options):
     Image.new(mode, size).save("large", kind, exif=exif(6), **options)
     assert int(subprocess.check_output([sys.executable, "-c", PEAK, "large"])) < 400e6
 

@@ -25,6 +25,7 @@ from axllm.inputs.formats import (
     upright_rgb,
 )
 from axllm.inputs.sources import read_source
+from axllm.memory import return_free_memory
 from axllm.tensors import Array
 
 if TYPE_CHECKING:
@@ -58,6 +59,8 @@ class Picture:
             is_large = self.size[0] * self.size[1] > _LARGE
             with _DECODING_LARGE if is_large else _DECODING_SMALL, _naming(self.name), reporting_damage():
                 self._resized[key] = np.asarray(self._decode(width, height).resize((width, height), int(resample)))
+                if is_large:  # else each thread's heap would keep what its last picture took
+                    return_free_memory()
         return self._resized[key]
 
     def shrunk(self) -> "Picture":
