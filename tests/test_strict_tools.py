@@ -110,6 +110,12 @@ def test_without_the_schema_extra_a_call_is_checked(house, monkeypatch):
     assert list(map(arguments_of, replies)) == [[], [], [{"a": [1, 2]}]]
 
 
+def test_a_call_without_its_outer_tag_is_checked_too():
+    for state, expected in (("on", [("light", {"state": "on"})]), ("dim", [])):
+        text = call("qwen_xml", "light", state=state).removeprefix("<tool_call>\n")
+        assert read(FORMATS["qwen_xml"], text, tools=check_tools(TOOLS))[2] == expected
+
+
 def is_a_call(schema, value, family="qwen_json"):
     return bool(read(FORMATS[family], call(family, "tag", a=value), tools=check_tools([tag(schema)]))[2])
 

@@ -42,8 +42,10 @@ class _Rewriter:
 
     def plain(self, schema: Any, inside: tuple[str, ...]) -> Any:
         """`inside` has the references that were followed on the way here."""
-        if not isinstance(schema, dict):
-            return {"type": "any"} if schema is True else {"type": "null", "description": "Not allowed."}
+        if schema is False:
+            return {"type": "null", "description": "Not allowed."}
+        if not isinstance(schema, dict):  # `true`, or words in place of a schema
+            return {"type": "any", "description": "" if schema is True else to_json(schema)}
         schema, inside = self._unwrapped(schema, inside)
         rest = {key: value for key, value in schema.items() if key not in _UNSAID}
         shown = {key: rest.pop(key) for key in ("description", "nullable") if key in rest}
@@ -67,12 +69,13 @@ class _Rewriter:
 
     def _unwrapped(self, schema: Schema, inside: tuple[str, ...]) -> tuple[Schema, tuple[str, ...]]:
         """Without a `$ref`, an `allOf` of one part or a choice of null around what it describes."""
-        inner = None
+        inner: Any = None
+        added: Schema = {}
         if isinstance(schema.get("$ref"), str) and schema["$ref"] not in inside and len(inside) < _DEEPEST:
-            keyword, inner, added = "$ref", self._target(schema), {}
+            keyword, inner = "$ref", self._target(schema)
             inside = (*inside, schema["$ref"])
         elif len(parts := _listed(schema, "allOf")) == 1:
-            keyword, inner, added = "allOf", parts[0], {}
+            keyword, inner = "allOf", parts[0]
         elif len(choices := _listed(schema, "anyOf")) == 2 and choices[1] == {"type": "null"}:
             keyword, inner, added = "anyOf", choices[0], {"nullable": True}
         elif len(types := _listed(schema, "type")) == 2 and types[1] == "null":
