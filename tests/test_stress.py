@@ -11,7 +11,9 @@ from tools import stress_server
 def test_unruly_clients_model_swaps_and_sigterm(drivers, checkpoint, tmp_path):
     def is_enough(result):
         every_model_answered = len(result.served) == len(stress_server.MODELS)
-        return (every_model_answered and result.answers.total() >= 150) or len(result.health) > 2400  # two minutes
+        one_came_back = (tmp_path / "log").read_text().count("Loaded ") > len(stress_server.MODELS)
+        is_done = every_model_answered and one_came_back and result.answers.total() >= 150
+        return is_done or len(result.health) > 2400  # two minutes
 
     result = stress_server.run(tmp_path, drivers["card"], checkpoint, is_enough)
     assert not result.faults(), result.log[-5000:]

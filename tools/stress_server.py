@@ -59,7 +59,7 @@ class Result:
             "a request got no answer": self.unanswered,
             "a request got 500": any(status == 500 for _, status in self.answers),
             "a model never answered": set(self.served) != set(MODELS),
-            "no model was swapped": self.driver["loads"] <= len(MODELS) * (LAYERS + 1),
+            "no model was loaded a second time": self.driver["loads"] <= len(MODELS) * (LAYERS + 1),
             "the exit status is not 0": self.exit_status != 0,
             "the log has a traceback": "Traceback" in self.log,
             "something is left on the device": any(self.driver[name] for name in LIVE),
