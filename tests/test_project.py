@@ -46,7 +46,7 @@ ENGINE_INTERFACE = {
     *("backend", "device", "device_memory", "layout", "input_modalities"),
     *("requests", "call", "store", "using_store", "why_miss", "tracing", "close"),
 }
-PAGES = [ROOT / "README.md", ROOT / "README.zh.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "README.zh.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def test_imports_point_down():

@@ -50,7 +50,8 @@ def _in_words(problem: Mapping[str, Any]) -> str:
 
 
 def _typed_dict(name: str, types: Mapping[str, Any]) -> Any:
-    kind: Any = TypedDict(name, dict(types))  # type: ignore[operator]
+    make: Any = TypedDict  # mypy takes only a literal name and fields
+    kind = make(name, dict(types))
     kind.__pydantic_config__ = _CONFIG
     return kind
 
