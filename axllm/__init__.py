@@ -3,16 +3,24 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from axllm.errors import AxllmError, CacheError, ContextOverflowError, DeviceError, InputError, ModelError, ToolError
+from axllm.base.errors import (
+    AxllmError,
+    CacheError,
+    ContextOverflowError,
+    DeviceError,
+    InputError,
+    ModelError,
+    ToolError,
+)
 
 if TYPE_CHECKING:
     from axllm.api.conversation import Conversation
     from axllm.api.embedder import Embedder
     from axllm.api.llm import LLM
     from axllm.api.stream import Stream
-    from axllm.decoding.results import Choice, Chunk, Logprob, Reply
-    from axllm.decoding.stats import Stats, Usage
-    from axllm.text.messages import ToolCall
+    from axllm.base.messages import ToolCall
+    from axllm.base.results import Choice, Chunk, Logprob, Reply
+    from axllm.base.stats import Stats, Usage
 
 __version__ = "0.1.0"
 __all__ = [
@@ -42,9 +50,9 @@ _HOMES = {
     "api.conversation": ("Conversation",),
     "api.embedder": ("Embedder",),
     "api.stream": ("Stream",),
-    "decoding.results": ("Choice", "Chunk", "Logprob", "Reply"),
-    "decoding.stats": ("Stats", "Usage"),
-    "text.messages": ("ToolCall",),
+    "base.results": ("Choice", "Chunk", "Logprob", "Reply"),
+    "base.stats": ("Stats", "Usage"),
+    "base.messages": ("ToolCall",),
 }
 
 

@@ -15,10 +15,9 @@ import pytest
 from axllm import LLM
 from axllm.model.locate import locate
 from axllm.runtime.costs import Costs
-from tests import tiny
-from tests.emulator import Driver
-from tests.emulator.models import SMALL, compile_model, scripted_model
-from tests.support import SMOL
+from tests.support import SMOL, tiny
+from tests.support.emulator import Driver
+from tests.support.emulator.models import SMALL, compile_model, scripted_model
 
 # A shell's background job starts with Ctrl-C ignored, and its children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -101,7 +100,7 @@ def driver(request, use_driver):
 def device(request, use_driver, monkeypatch):
     """Each way to run compiled files in turn."""
     if request.param == "axengine":
-        from tests import fake_axengine
+        from tests.support import fake_axengine
 
         monkeypatch.setitem(sys.modules, "axengine", fake_axengine)
     else:
@@ -131,7 +130,7 @@ def load(use_driver):
 def backend(request, use_driver, load, checkpoint, tmp_path, monkeypatch):
     """Opens a checkpoint on each backend in turn, compiling it where that is needed."""
     if request.param == "axengine":
-        from tests import fake_axengine
+        from tests.support import fake_axengine
 
         monkeypatch.setitem(sys.modules, "axengine", fake_axengine)
     elif request.param != "sim":

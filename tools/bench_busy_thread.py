@@ -11,8 +11,8 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from axllm import LLM
-from tests.emulator import Driver
-from tests.emulator.models import hollow_model
+from tests.support.emulator import Driver
+from tests.support.emulator.models import hollow_model
 from tools.bench_host import qwen_sized_tokenizer
 from tools.modelled import GROUPS
 

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from axllm import LLM
 from axllm.model.locate import locate
-from tests import tiny
-from tests.emulator.models import TIMES, hollow_model
+from tests.support import tiny
+from tests.support.emulator.models import TIMES, hollow_model
 from tools.modelled import GROUPS, modelled_card
 from tools.record_replies import MODEL, TASKS
 

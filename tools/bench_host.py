@@ -18,16 +18,16 @@ import xxhash
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from axllm import LLM
-from axllm.api.loaded import engine_of
+from axllm.api.engine import engine_of
 from axllm.api.precompute import store_tokens
-from axllm.backends.drivers import open_devices
+from axllm.base.tensors import BF16
 from axllm.cache.file import write_entry
+from axllm.device.drivers import open_devices
 from axllm.model.axmodel import read_axmodel
-from axllm.tensors import BF16
-from axllm.text.tokenizer import BYTE_CHARS
-from tests import tiny
-from tests.emulator import Driver, read_report
-from tests.emulator.models import hollow_model
+from axllm.tokenizer.tokenizer import BYTE_CHARS
+from tests.support import tiny
+from tests.support.emulator import Driver, read_report
+from tests.support.emulator.models import hollow_model
 
 GROUPS = "128:2559:0,512,1024,1536,2048"
 SAMPLERS = {

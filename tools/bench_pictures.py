@@ -16,7 +16,7 @@ import numpy as np
 from PIL import Image, ImageOps
 from transformers import Idefics3ImageProcessorPil, Qwen2VLImageProcessorPil
 
-from axllm.inputs.pictures import BICUBIC, LANCZOS, open_picture
+from axllm.base.pictures import BICUBIC, LANCZOS, open_picture
 
 ROUNDS = 9
 RAW = {"do_rescale": False, "do_normalize": False}

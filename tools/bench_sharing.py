@@ -11,7 +11,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tests.emulator.models import TIMES, hollow_model
+from tests.support.emulator.models import TIMES, hollow_model
 from tools.bench_host import qwen_sized_tokenizer
 from tools.modelled import GROUPS
 

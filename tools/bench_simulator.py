@@ -18,11 +18,11 @@ from time import perf_counter
 import numpy as np
 
 from axllm import LLM
-from axllm.api.loaded import engine_of
+from axllm.api.engine import engine_of
+from axllm.base.tensors import to_float32
 from axllm.model.checkpoint import read_tensors
 from axllm.model.locate import locate
 from axllm.runtime.slot import Segment
-from axllm.tensors import to_float32
 
 PROMPT, REPLY, ROUNDS = 256, 64, 5
 THREADS = len(os.sched_getaffinity(0))

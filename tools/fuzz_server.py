@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tests import tiny
-from tests.fuzz import fuzz
+from tests.support import tiny
+from tests.support.fuzz import fuzz
 from tools.bench_host import qwen_sized_tokenizer
 
 

@@ -8,7 +8,7 @@ import os
 import sys
 import time
 
-from tests.emulator import Driver
+from tests.support.emulator import Driver
 
 GROUPS = "128:2047:0,128,256,384,512,640,768,896,1024"
 

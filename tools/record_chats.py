@@ -9,9 +9,8 @@ from pathlib import Path
 
 from transformers import PreTrainedTokenizerFast
 
-from tests import chats
-from tests.support import ROOT
-from tests.vocabularies import small_tokenizer
+from tests.support import ROOT, chats
+from tests.support.vocabularies import small_tokenizer
 
 
 def main() -> None:

@@ -8,7 +8,7 @@ import tempfile
 
 import torch
 
-from tests import tiny, tiny_gemma4
+from tests.support import tiny, tiny_gemma4
 from tools.record_reference import ROOT, best_tokens, load
 
 # Around the edges of the window (12), the chunk (16), the groups (64, 128) and the prefill limit (144).

@@ -1,4 +1,4 @@
-"""Record what Hugging Face's InternVL and SmolVLM2 processors make of pictures, for tests/test_vision_families.py.
+"""Record what Hugging Face's InternVL and SmolVLM2 processors make of pictures.
 
 It needs transformers, torch and num2words: python -m tools.record_processors
 """
@@ -15,7 +15,7 @@ from transformers.models.smolvlm.image_processing_pil_smolvlm import SmolVLMImag
 from transformers.models.smolvlm.processing_smolvlm import SmolVLMProcessor
 from transformers.video_utils import VideoMetadata
 
-from tests.scenes import scene
+from tests.support.scenes import scene
 
 SIDE, TOKENS = 32, 4  # of the encoder that the tests use
 SIZES = [(64, 64), (64, 48), (36, 64), (64, 20), (32, 64)]  # the processor scales these once, as we do

@@ -12,7 +12,7 @@ import torch
 import transformers
 from PIL import Image
 
-from tests import tiny_qwen_vl as tiny
+from tests.support import tiny_qwen_vl as tiny
 
 OUTPUT = Path(__file__).parent.parent / "tests/data/qwen_vision.json"
 USUAL_SIDES = {"qwen3_vl": 384, "qwen3_5": 384, "qwen2_5_vl": 448}

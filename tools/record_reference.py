@@ -11,7 +11,7 @@ import peft
 import torch
 import transformers
 
-from tests import tiny
+from tests.support import tiny
 
 ROOT = Path(__file__).parent.parent
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

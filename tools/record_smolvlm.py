@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from tests import smolvlm
+from tests.support import smolvlm
 
 ROOT = Path(__file__).parent.parent
 STEPS = 6

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from tests.embedding_models import INSTRUCTION, TEXTS, write_embedding_checkpoint
+from tests.support.embedding_models import INSTRUCTION, TEXTS, write_embedding_checkpoint
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -21,10 +21,9 @@ from pathlib import Path
 
 import numpy as np
 
-from tests import tiny
-from tests.emulator import LIVE, Driver, read_report
-from tests.emulator.models import hollow_model
-from tests.support import COMMAND, user
+from tests.support import COMMAND, tiny, user
+from tests.support.emulator import LIVE, Driver, read_report
+from tests.support.emulator.models import hollow_model
 
 CLIENTS = 64
 MODELS = ("a", "b", "c")

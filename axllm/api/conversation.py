@@ -4,15 +4,22 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, overload
 
-from axllm.api.stream import Stream
-from axllm.api.task_stream import on_reply
-from axllm.decoding.option_checks import check_options, with_defaults
-from axllm.decoding.results import Reply
-from axllm.errors import InputError
-from axllm.inputs.pictures import Picture
-from axllm.parameters import read_switch
-from axllm.text.content import is_list, map_pictures, with_preface
-from axllm.text.messages import Message, ToolCall, check_messages, count_instructions, with_system
+from axllm.api.stream import Stream, on_reply
+from axllm.base.errors import InputError
+from axllm.base.messages import (
+    Message,
+    ToolCall,
+    check_messages,
+    count_instructions,
+    is_list,
+    map_pictures,
+    with_preface,
+    with_system,
+)
+from axllm.base.options import check_options, with_defaults
+from axllm.base.parameters import read_switch
+from axllm.base.pictures import Picture
+from axllm.base.results import Reply
 
 if TYPE_CHECKING:
     from axllm.api.llm import LLM

@@ -3,39 +3,37 @@
 import logging
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from time import perf_counter
 from typing import Any, TypeVar
 
-from axllm.api.background import Background
-from axllm.api.load_steps import default_options, for_use, load_stack, load_text_parts
+from axllm.api import prompts as tokens
+from axllm.api.loading import Background, default_options, for_use, load_stack, load_text_parts
 from axllm.api.prompts import PromptBuilder
 from axllm.api.requests import RequestBuilder
 from axllm.api.settings import PathLike, Settings
-from axllm.backends.choose import computed_by
-from axllm.backends.device_memory import MIB
-from axllm.backends.drivers.signals import release_postponed
-from axllm.backends.layout import OutputHead
-from axllm.backends.stack import Shortcut, Stack
+from axllm.base.errors import AxllmError, DeviceError, InputError, ModelError
+from axllm.base.files import user_path
 from axllm.cache.disk import DiskCache
 from axllm.cache.file import Entry
 from axllm.cache.identity import Identifier
 from axllm.cache.kv import KVCache
 from axllm.cache.store import Store, cache_directory, named_directory
-from axllm.decoding.scheduler import Scheduler
-from axllm.decoding.task import FunctionCall, Progressed, Task
-from axllm.decoding.worker import Worker
-from axllm.errors import AxllmError, DeviceError, InputError, ModelError
-from axllm.files import user_path
+from axllm.device.choose import computed_by
+from axllm.device.drivers.signals import release_postponed
+from axllm.device.layout import OutputHead
+from axllm.device.memory import MIB
+from axllm.device.stack import Shortcut, Stack
 from axllm.model.description import Progress
 from axllm.model.embeddings import open_embeddings
-from axllm.runtime.checks import check_at_load
-from axllm.runtime.kind_checks import kind_checks
+from axllm.runtime.checks import check_at_load, kind_checks, take_sound_shortcuts
+from axllm.runtime.logits import settle_soft_cap
 from axllm.runtime.runner import Runner
-from axllm.runtime.shortcut_checks import take_sound_shortcuts
-from axllm.runtime.soft_cap import settle_soft_cap
+from axllm.scheduler.scheduler import Scheduler
+from axllm.scheduler.task import FunctionCall, Progressed, Task
+from axllm.scheduler.worker import Worker
 from axllm.vision.reader import input_modalities, open_reader
 
 T = TypeVar("T")
@@ -225,3 +223,48 @@ class Engine:
 def check_callbacks(progress: Any, cancel: Any) -> None:
     if not (progress is None or callable(progress)) or not (cancel is None or hasattr(cancel, "is_set")):
         raise InputError("progress must be a function of (done, total), and cancel a threading.Event.")
+
+
+_Self = TypeVar("_Self", bound="LoadedModel")
+
+
+class LoadedModel:
+    _engine: Engine
+
+    @property
+    def name(self) -> str:
+        return self._engine.model.name
+
+    @property
+    def backend(self) -> str:
+        return self._engine.backend
+
+    @property
+    def max_context(self) -> int:
+        """The most tokens that a prompt and its reply, or a text to embed, can have."""
+        return self._engine.layout.limit
+
+    def detokenize(self, ids: Sequence[int]) -> str:
+        return tokens.detokenize(self._engine.tokenizer, ids)
+
+    def close(self) -> None:
+        """Release the device. Harmless when repeated."""
+        self._engine.close()
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def read_settings(given: Mapping[str, Any], known: Collection[str]) -> Settings:
+    """None means the default."""
+    for name in given.keys() - set(known):
+        raise InputError(f"Unknown setting '{name}'. There are: {', '.join(known)}.")
+    return Settings(**{name: value for name, value in given.items() if value is not None})
+
+
+def engine_of(model: LoadedModel) -> Engine:
+    """The inner interface, for axllm's own commands and server. It is not public."""
+    return model._engine

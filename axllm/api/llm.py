@@ -6,25 +6,66 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any, Literal, overload
 
-from axllm.api import tokens
+from axllm.api import prompts as tokens
 from axllm.api.conversation import Conversation, request_options, split_options
-from axllm.api.engine import Engine, check_callbacks
-from axllm.api.labels import classification
-from axllm.api.loaded import LoadedModel, read_settings
+from axllm.api.engine import Engine, LoadedModel, check_callbacks, read_settings
 from axllm.api.precompute import store_opening
 from axllm.api.settings import SETTINGS, PathLike
-from axllm.api.stream import Stream
-from axllm.api.task_stream import TaskStream, start_together
-from axllm.decoding.generation import start_generation
-from axllm.decoding.options import Options
-from axllm.decoding.request import Request
-from axllm.decoding.results import Reply
-from axllm.decoding.task import Prefill, WorkAhead
-from axllm.errors import InputError
+from axllm.api.stream import Stream, TaskStream, start_together
+from axllm.base.errors import ContextOverflowError, InputError
+from axllm.base.messages import check_messages, count_instructions, is_list, with_system
+from axllm.base.options import Options
+from axllm.base.parameters import read_switch
+from axllm.base.results import Reply
+from axllm.base.tensors import Array, to_float32
+from axllm.device.layout import OutputHead
 from axllm.model.description import Progress
-from axllm.parameters import read_switch
-from axllm.tensors import Array, to_float32
-from axllm.text.messages import check_messages, count_instructions, is_list, with_system
+from axllm.scheduler.generation import start_generation
+from axllm.scheduler.request import Request
+from axllm.scheduler.scoring import Classification
+from axllm.scheduler.task import Prefill, WorkAhead
+
+_OPTIONS = ("tools", "adapter", "trim", "enable_thinking", "cache_salt")
+
+
+def classification(engine: Engine, messages: Any, labels: Any, options: Mapping[str, Any]) -> Classification:
+    given = {name: value for name, value in options.items() if value is not None}
+    for name in given.keys() - set(_OPTIONS):
+        raise InputError(f"classify samples nothing, so it has no option {name!r:.60}. It takes {', '.join(_OPTIONS)}.")
+    if read_switch("enable_thinking", given.get("enable_thinking")):
+        raise InputError("classify reads the label at the start of the reply, so the model cannot think first.")
+    if engine.layout.head is not OutputHead.LOGITS:
+        raise InputError("This build was compiled with --post_topk and gives no logits, so it cannot classify.")
+    request = engine.requests.chat(messages, engine.requests.options(given | {"enable_thinking": False}))
+    tokens = _label_tokens(engine, request, labels)
+    longest = len(request.prompt) + max(map(len, tokens.values()))
+    if longest > engine.layout.limit:
+        raise ContextOverflowError(longest, engine.layout.limit)
+    return Classification(request.prompt, request.adapter, tokens, engine.stop_ids)
+
+
+def _label_tokens(engine: Engine, request: Request, labels: Any) -> dict[str, list[int]]:
+    """Each label as the model would write it at the start of its reply."""
+    if not is_list(labels) or not labels or not all(isinstance(label, str) and label for label in labels):
+        raise InputError("labels must be a list of texts, like ['yes', 'no']. Neither it nor they may be empty.")
+    tokenizer, reply_format = engine.tokenizer, request.reply_format
+    # Some templates open a thought whatever they are told.
+    opening = tokenizer.encode(reply_format.end_think + reply_format.after_thought) if request.in_thought else []
+    space = " " if reply_format.leading_space else ""
+    label_of: dict[tuple[int, ...], str] = {}
+    for label in labels:
+        ids = tuple(opening + tokenizer.encode_plain(space + label))
+        if ids in label_of:
+            raise InputError(
+                f"The labels {label_of[ids]!r:.40} and {label!r:.40} are the same to the model. Give each once."
+            )
+        if max(ids, default=0) >= engine.vocab or len(ids) == len(opening):
+            raise InputError(f"The model has no tokens for the label {label!r:.40}.")
+        label_of[ids] = label
+    if not engine.stop_ids and any(ids[:end] in label_of for ids in label_of for end in range(len(ids))):
+        raise InputError("This model has no end-of-text token, so no label can be the start of another.")
+    return {label: list(ids) for ids, label in label_of.items()}
+
 
 Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Sequence[int] | Array

@@ -7,18 +7,17 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from axllm.api.engine import Engine
-from axllm.cache.near_miss import CHANGING_END
+from axllm.base.errors import ContextOverflowError, InputError
+from axllm.base.messages import Message, count_instructions, plain_json, text_of, with_system
+from axllm.base.options import Options
+from axllm.cache.disk import CHANGING_END
 from axllm.cache.store import StoreBusyError
 from axllm.cache.vendor import VendorCache, check_format_holds, write_vendor_cache
-from axllm.decoding.options import Options
-from axllm.decoding.task import Output, Prefill
-from axllm.errors import ContextOverflowError, InputError
 from axllm.model.adapters import Adapter
 from axllm.model.description import Progress
-from axllm.runtime.prompt import Prompt, common_prefix
-from axllm.runtime.slot import Slot
+from axllm.runtime.slot import Prompt, Slot, common_prefix
 from axllm.runtime.states import State
-from axllm.text.messages import Message, count_instructions, plain_json, text_of, with_system
+from axllm.scheduler.task import Output, Prefill
 
 T = TypeVar("T")
 

@@ -11,21 +11,94 @@ from typing import Any
 import numpy as np
 
 from axllm.api.prompts import PromptBuilder, Rendered, is_continued
-from axllm.api.trimming import fit, room_for_prompt, trim
-from axllm.backends.layout import OutputHead
-from axllm.decoding.grammar import Constraint, Grammars
-from axllm.decoding.option_checks import check_options
-from axllm.decoding.options import Options
-from axllm.decoding.request import Request
-from axllm.errors import AxllmError, ContextOverflowError, InputError
+from axllm.base.errors import AxllmError, ContextOverflowError, InputError
+from axllm.base.messages import Message, check_messages, count_instructions, with_system
+from axllm.base.options import Options, check_options
+from axllm.chat.constraint import Constraint, Grammars
+from axllm.chat.reply_formats import REPLY_FORMATS, ReplyFormat
+from axllm.device.layout import OutputHead
+from axllm.grammar.limits import naming_tool
 from axllm.model.adapters import Adapter, open_adapter
 from axllm.model.description import Model
-from axllm.runtime.prompt import Prompt
 from axllm.runtime.runner import Runner
-from axllm.text.messages import Message, check_messages, with_system
-from axllm.text.reply_formats import REPLY_FORMATS, ReplyFormat
-from axllm.text.schema_limits import naming_tool
-from axllm.text.tokenizer import Tokenizer
+from axllm.runtime.slot import Prompt
+from axllm.scheduler.request import Request
+from axllm.tokenizer.tokenizer import Tokenizer
+
+
+def room_for_prompt(limit: int, options: Options) -> int:
+    """The most tokens that a trimmed prompt should have, which leaves some of the context for the reply."""
+    return limit - min(options.max_tokens or limit, limit // 4)
+
+
+def fit(prompts: PromptBuilder, messages: list[Message], options: Options) -> tuple[Rendered, list[Message]]:
+    """The chat's prompt, trimmed if that is asked for, and the messages that are in it."""
+    if options.trim:
+        return trim(prompts, messages, options)
+    try:
+        return _render(prompts, messages, options), messages
+    except ContextOverflowError as error:
+        if len(_turn_starts(messages)) > 1:
+            error.advice = "Shorten the chat, or set trim to leave its oldest turns out of the prompt."
+        raise
+
+
+def trim(prompts: PromptBuilder, messages: list[Message], options: Options) -> tuple[Rendered, list[Message]]:
+    """Begin with the last turn alone, which must fit, and move the start back for as long as the prompt fits."""
+    room, starts = room_for_prompt(prompts.limit, options), _turn_starts(messages)
+    kept = _starting_at(messages, starts[-1])
+    chat = _render(prompts, kept, options)
+    spare = min(room, prompts.reach(messages)) - len(chat.ids)
+    # So many recent turns are as good as sure to fit, although their size is only an estimate.
+    recent = _turn_within(prompts, messages, starts, spare // 3)
+    for turn in _rounded_down(recent):
+        more = _starting_at(messages, starts[turn])
+        if len(more) == len(kept):
+            continue
+        try:
+            longer = _render(prompts, more, options)
+        except ContextOverflowError:
+            break
+        if len(longer.ids) > room:
+            break
+        chat, kept = longer, more
+    return chat, kept
+
+
+def _starting_at(messages: list[Message], start: int) -> list[Message]:
+    return [message for message in messages[:start] if message["role"] == "system"] + messages[start:]
+
+
+def _render(prompts: PromptBuilder, messages: list[Message], options: Options) -> Rendered:
+    chat = prompts.render(messages, options)
+    if len(chat.ids) > prompts.limit:
+        raise ContextOverflowError(len(chat.ids), prompts.limit)
+    return chat
+
+
+def _turn_starts(messages: list[Message]) -> list[int]:
+    """A turn is a user's message with all that answers it."""
+    questions = (at for at, message in enumerate(messages) if message["role"] == "user")
+    return sorted({count_instructions(messages), *questions})
+
+
+def _turn_within(prompts: PromptBuilder, messages: list[Message], starts: list[int], tokens: int) -> int:
+    """The number of the earliest turn that begins within about so many tokens before the last turn."""
+    for turn in range(len(starts) - 1, 0, -1):
+        tokens -= sum(map(prompts.size_of, messages[starts[turn - 1] : starts[turn]]))
+        if tokens < 0:
+            return turn
+    return 0
+
+
+def _rounded_down(turn: int) -> list[int]:
+    """A turn's number, rounded down to multiples of 1, 2, 4 and so on: 13 gives 13, 12, 8 and 0.
+
+    A prompt that starts at a new place has to be read again. Round numbers stay the same while the chat grows,
+    so the start moves only now and then.
+    """
+    return sorted({turn - turn % 2**power for power in range(turn.bit_length() + 1)}, reverse=True)
+
 
 _NEEDS_LOGITS = ("temperature", "logit_bias", "min_tokens", "frequency_penalty", "presence_penalty", "beam_width")
 
@@ -187,7 +260,7 @@ class RequestBuilder:
 
     def _strict_calls(self, options: Options, in_thought: bool) -> Constraint | None:
         """Every call of a strict tool is checked once it is written. A grammar, where possible, makes it pass."""
-        from axllm.text.argument_check import require_checkable
+        from axllm.grammar.validation import require_checkable
 
         for function in (tool["function"] for tool in options.tools or () if tool["function"].get("strict")):
             with naming_tool(function["name"]):

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from axllm.errors import InputError
-from axllm.parameters import declare, parameters_of, read_switch
+from axllm.base.errors import InputError
+from axllm.base.parameters import declare, parameters_of, read_switch
 
 if TYPE_CHECKING:
     from axllm.model.description import Model
@@ -89,7 +89,7 @@ class Settings:
 
     def cards(self, model: "Model | None" = None) -> list[int]:
         """From the argument, else AXLLM_DEVICES, else the vendor's config, which names cards on a chip too."""
-        from axllm.backends.drivers import find_drivers
+        from axllm.device.drivers import find_drivers
 
         given: Any = self.devices
         if given is None:
@@ -101,9 +101,9 @@ class Settings:
         return list(map(int, parts))
 
     def locate(self, model: PathLike) -> "Model":
-        from axllm.backends.drivers import detect_chip
+        from axllm.device.drivers import detect_chip
+        from axllm.model.encoder_files import with_size
         from axllm.model.locate import locate
-        from axllm.model.vision_files import with_size
 
         if not _is_path(model):
             raise InputError(f"The model must be a folder or a hub id, not {model!r:.40}.")

@@ -13,9 +13,9 @@ from typing import Any, BinaryIO
 import numpy as np
 import xxhash
 
-from axllm.errors import CacheError
-from axllm.files import atomic_write, parse_json
-from axllm.tensors import BF16, Array, StoredTensor, as_bytes, dtype_name, encode_header, read_header
+from axllm.base.errors import CacheError
+from axllm.base.files import atomic_write, parse_json
+from axllm.base.tensors import BF16, Array, StoredTensor, as_bytes, dtype_name, encode_header, read_header
 
 FORMAT, VERSION = "axllm-kv-cache", "2"
 _SIGNATURE = b'{"__metadata__":{"format":"%s"' % FORMAT.encode()

@@ -12,13 +12,12 @@ from typing import Any
 
 import xxhash
 
+from axllm.base.errors import CacheError
+from axllm.base.files import atomic_write, file_digest, file_stamp, sample_digest, user_cache_dir
 from axllm.cache.file import Identity
-from axllm.errors import CacheError
-from axllm.files import atomic_write, file_digest, file_stamp, sample_digest, user_cache_dir
 from axllm.model.adapters import Adapter, FileStamps
+from axllm.model.config import TABLE, HostSteps, LayerKind
 from axllm.model.description import Model
-from axllm.model.host_steps import TABLE, HostSteps
-from axllm.model.layer_kinds import LayerKind
 
 _DIFFERENCES = {
     "computed_by": "it was computed by {theirs}, and this is {ours}",

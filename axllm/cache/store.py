@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
+from axllm.base.errors import CacheError, InputError
+from axllm.base.files import Stamp, file_stamp, user_cache_dir, user_path
+from axllm.base.tensors import Array
 from axllm.cache.file import Entry, Identity, begins_as_cache, read_entry
-from axllm.errors import CacheError, InputError
-from axllm.files import Stamp, file_stamp, user_cache_dir, user_path
-from axllm.runtime.prompt import common_prefix
-from axllm.tensors import Array
+from axllm.runtime.slot import common_prefix
 
 SUFFIX = ".safetensors"
 IMPLICIT_BYTES = 512 << 20

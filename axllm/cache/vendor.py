@@ -6,18 +6,17 @@ from pathlib import Path
 
 import numpy as np
 
-from axllm.backends.layout import Layout
-from axllm.backends.stack import Stack
+from axllm.base.errors import CacheError, ModelError
+from axllm.base.files import atomic_write
+from axllm.base.tensors import BF16, Array, StoredTensor, as_bytes, to_float32
 from axllm.cache.disk import checked_rows
-from axllm.errors import CacheError, ModelError
-from axllm.files import atomic_write
+from axllm.device.layout import Layout
+from axllm.device.stack import Stack
 from axllm.model.adapters import Adapter
 from axllm.model.config import Config
-from axllm.runtime.compare import similarity
-from axllm.runtime.rows import read_rows, write_rows
-from axllm.runtime.runner import Runner
+from axllm.runtime.checks import similarity
+from axllm.runtime.runner import Runner, read_rows, write_rows
 from axllm.runtime.slot import Slot
-from axllm.tensors import BF16, Array, StoredTensor, as_bytes, to_float32
 
 _SAME_MODEL = 0.95
 

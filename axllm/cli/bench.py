@@ -5,9 +5,9 @@ from typing import Any
 
 import click
 
+from axllm.base.errors import InputError
 from axllm.cli import flags
 from axllm.cli.facts import describe_groups
-from axllm.errors import InputError
 
 
 @click.command()
@@ -28,8 +28,8 @@ def bench(model: str, prompt_tokens: str, as_json: bool, **given: Any) -> None:
     import shlex
 
     from axllm.cli import terminal
-    from axllm.jobs.bench import Bench, Plan
-    from axllm.jobs.row_files import RowFile
+    from axllm.cli.benchmark import Bench, Plan
+    from axllm.cli.rows import RowFile
 
     lengths = prompt_tokens.replace(",", " ").split()
     if not all(map(str.isdecimal, lengths)):

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from axllm.base.errors import InputError
 from axllm.cli import flags
-from axllm.errors import InputError
 
 if TYPE_CHECKING:
+    from axllm.base.pictures import Picture
     from axllm.cache.store import Store
-    from axllm.inputs.pictures import Picture
 
 
 @click.group()
@@ -38,9 +38,9 @@ def build(
     **given: Any,
 ) -> None:
     """Compute system prompts and store them; without any, the model's own. Prints each file's path."""
-    from axllm.api.loaded import engine_of
+    from axllm.api.engine import engine_of
+    from axllm.base.files import read_prompt
     from axllm.cli.terminal import progress_bar, say
-    from axllm.files import read_prompt
 
     prompts: list[str | None] = [*system, *(read_prompt(path, given["encoding"]) for path in system_file)]
     options, examples = flags.options(given), _examples(messages, flags.pictures(given), given["encoding"])
@@ -58,8 +58,8 @@ def build(
 
 def _examples(path: Path | None, pictures: list["Picture"], encoding: str | None) -> list[dict[str, Any]]:
     """The turns that follow the system prompt. Pictures without any begin the user's first."""
-    from axllm.cli.saved_chats import load_chat
-    from axllm.jobs.pictures import with_pictures
+    from axllm.api.pictures import with_pictures
+    from axllm.cli.repl import load_chat
 
     examples = load_chat(path, encoding) if path else []
     if pictures and not examples:
@@ -74,7 +74,7 @@ def list_(cache_dir: Path | None, as_json: bool) -> None:
     """List the stored caches."""
     from axllm.cache.store import Store, cache_directory
     from axllm.cli import terminal
-    from axllm.jobs.caches import excerpt, list_entries
+    from axllm.cli.cache_reports import excerpt, list_entries
 
     store = Store(cache_directory(cache_dir))
     entries = list_entries(store)
@@ -122,7 +122,7 @@ def verify(model: str | None, as_json: bool, adapter: str | None, **given: Any) 
     from axllm.api.settings import Settings
     from axllm.cache.store import Store, cache_directory, named_directory
     from axllm.cli import terminal
-    from axllm.jobs.caches import verify_entries
+    from axllm.cli.cache_reports import verify_entries
 
     terminal.show_messages()
     store = Store(cache_directory(given["cache_dir"]))
@@ -166,7 +166,7 @@ def rm(ids: tuple[str, ...], everything: bool, cache_dir: Path | None, as_json: 
 @flags.loading
 def import_(model: str, folder: Path, **given: Any) -> None:
     """Store one of the vendor's cache folders, once it is proven to be MODEL's."""
-    from axllm.api.loaded import engine_of
+    from axllm.api.engine import engine_of
     from axllm.api.precompute import import_vendor
     from axllm.cache.vendor import VendorCache
     from axllm.cli.terminal import say
@@ -185,10 +185,10 @@ def import_(model: str, folder: Path, **given: Any) -> None:
 @flags.loading
 def export(model: str, folder: Path, kind: str, entry: str | None, **given: Any) -> None:
     """Write a system prompt's cache as a folder for the vendor's programs."""
-    from axllm.api.loaded import engine_of
+    from axllm.api.engine import engine_of
     from axllm.api.precompute import export_vendor
     from axllm.cli import terminal
-    from axllm.jobs.caches import stored_system_prompt
+    from axllm.cli.cache_reports import stored_system_prompt
 
     system = flags.system_prompt(given)
     if system is not None and entry:

@@ -8,8 +8,8 @@ from typing import Any
 
 import click
 
+from axllm.base.errors import InputError
 from axllm.cli import flags
-from axllm.errors import InputError
 
 
 @click.command()
@@ -19,9 +19,10 @@ from axllm.errors import InputError
 @flags.final_norm
 def pull(repo: str, build: str | None, encoder: str | None, final_norm: bool | None) -> None:
     """Download one build of a model, into ./models if that exists. Prints its folder."""
-    from axllm.backends.drivers import detect_chip
     from axllm.cli import terminal
-    from axllm.model import hub, store
+    from axllm.device.drivers import detect_chip
+    from axllm.model import downloads as hub
+    from axllm.model import store
 
     if not store.is_repo_id(repo):
         raise InputError(f"'{repo}' is not a hub id such as AXERA-TECH/Qwen3-0.6B.")
@@ -58,7 +59,7 @@ def list_models(as_json: bool) -> None:
 def rm(models: tuple[str, ...], yes: bool) -> int:
     """Delete downloaded models, after asking. Your own files stay."""
     from axllm.cli import terminal
-    from axllm.model.removal import plan_removal, remove
+    from axllm.model.downloads import plan_removal, remove
 
     removals = {removal.folder: removal for removal in map(plan_removal, models)}
     if not yes and not sys.stdin.isatty():

@@ -34,7 +34,7 @@ def embed(
     """
     from axllm.api.embedder import Embedder
     from axllm.cli import terminal
-    from axllm.jobs.embed import EmbedJob
+    from axllm.cli.embed_file import EmbedJob
 
     job = EmbedJob(source, output, given["encoding"])
     next_note = _TEXTS_PER_NOTE

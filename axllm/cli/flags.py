@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from axllm.api.settings import EMBEDDER_SETTINGS, SETTINGS
-from axllm.decoding.options import OPTIONS
-from axllm.errors import InputError
-from axllm.parameters import Parameter
+from axllm.base.errors import InputError
+from axllm.base.options import OPTIONS
+from axllm.base.parameters import Parameter
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
 
     from axllm.api.llm import LLM
-    from axllm.inputs.pictures import Picture
+    from axllm.base.pictures import Picture
 
 Flags = dict[str, Any]
 _Loaded = TypeVar("_Loaded")
@@ -113,8 +113,8 @@ def settings(flags: Flags) -> Flags:
 
 def options(flags: Flags) -> Flags:
     """The request options that were given, checked as far as that needs no model."""
-    from axllm.decoding.option_checks import check_options
-    from axllm.files import parse_json, read_json
+    from axllm.base.files import parse_json, read_json
+    from axllm.base.options import check_options
 
     given = {name: value for name, value in flags.items() if name in OPTIONS and value not in (None, ())}
     for name in given.keys() & {"tools", "json_schema", "logit_bias"}:
@@ -129,7 +129,7 @@ def options(flags: Flags) -> Flags:
 
 
 def system_prompt(flags: Flags, raw: bool = False) -> str | None:
-    from axllm.files import read_prompt
+    from axllm.base.files import read_prompt
 
     if flags["system"] is not None and flags["system_file"]:
         raise InputError("Give --system or --system-file, not both.")
@@ -139,7 +139,7 @@ def system_prompt(flags: Flags, raw: bool = False) -> str | None:
 
 
 def pictures(flags: Flags, raw: bool = False) -> list["Picture"]:
-    from axllm.inputs.pictures import open_picture
+    from axllm.base.pictures import open_picture
 
     if raw and flags["image"]:
         raise InputError("--raw has no chat template, so it takes no pictures.")
@@ -174,7 +174,7 @@ def open_log(flags: Flags, always: bool = False) -> Iterator[None]:
 def load(model: str, flags: Flags, pictures: Sequence["Picture"] = ()) -> Iterator["LLM"]:
     """Raises at once if the model cannot take the `pictures`."""
     from axllm.api.llm import LLM
-    from axllm.jobs.pictures import check_pictures
+    from axllm.api.pictures import check_pictures
 
     with open_log(flags), open_model(LLM, model, flags) as llm:
         check_pictures(llm, pictures)

@@ -18,7 +18,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from axllm.errors import DeviceError, InputError
+from axllm.base.errors import DeviceError, InputError
 
 FILE_SIZE = 2 << 20
 OLD_FILES = 3

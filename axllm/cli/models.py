@@ -4,9 +4,9 @@ from typing import Any
 
 import click
 
+from axllm.base.errors import InputError
 from axllm.cli import flags
 from axllm.cli.facts import describe_groups, describe_value
-from axllm.errors import InputError
 
 
 @click.command()
@@ -17,7 +17,7 @@ def inspect(model: str, as_json: bool, **given: Any) -> None:
     """Describe a model: files, tokenizer, groups, limits and memory."""
     from axllm.api.settings import Settings
     from axllm.cli import terminal
-    from axllm.jobs.describe import inspect_model
+    from axllm.cli.describe import inspect_model
 
     terminal.show_messages()
     with terminal.progress_bar("Loading") as progress:
@@ -44,8 +44,7 @@ def doctor(model: str | None, reference: str | None, as_json: bool, **given: Any
 
     from axllm.api.settings import Settings
     from axllm.cli import terminal
-    from axllm.jobs.doctor import examine
-    from axllm.jobs.verdict import verdict
+    from axllm.cli.doctor import examine, verdict
 
     if reference and not model:
         raise InputError("--reference needs a compiled MODEL to compare.")

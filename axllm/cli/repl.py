@@ -1,6 +1,7 @@
 """The chat loop and its slash commands."""
 
 import json
+import math
 import re
 import signal
 import sys
@@ -9,21 +10,41 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from axllm.api.engine import engine_of
 from axllm.api.llm import LLM
-from axllm.api.loaded import engine_of
+from axllm.api.pictures import check_pictures, with_pictures
 from axllm.api.precompute import store_opening
-from axllm.cli.chat_input import QUOTES, Keyboard, read_entries
-from axllm.cli.read_ahead import ReadAhead
-from axllm.cli.replies import show_reply, status_line
-from axllm.cli.saved_chats import load_chat, save_chat
-from axllm.cli.terminal import note, progress_bar, say
-from axllm.decoding.option_checks import with_defaults
-from axllm.decoding.options import OPTION_NAMES
-from axllm.errors import AxllmError, CacheError, InputError
-from axllm.files import parse_json, stdin_lines, user_path
-from axllm.inputs.pictures import Picture, open_picture
-from axllm.jobs.pictures import check_pictures, with_pictures
-from axllm.text.messages import Message, count_instructions, with_system
+from axllm.base.errors import AxllmError, CacheError, InputError
+from axllm.base.files import atomic_write, encode_json, parse_json, read_json, stdin_lines, user_path
+from axllm.base.messages import Message, check_messages, count_instructions, pictures_of, plain_messages, with_system
+from axllm.base.options import OPTION_NAMES, with_defaults
+from axllm.base.pictures import Picture, open_picture
+from axllm.cli.chat_input import QUOTES, Keyboard, ReadAhead, read_entries
+from axllm.cli.terminal import note, progress_bar, say, show_reply, status_line
+
+_TEXT_ONLY, _WITH_PICTURES = 1, 2  # the format's versions; the second holds pictures as data URLs
+_MAX_BYTES = 256 << 20
+
+
+def save_chat(path: Path, messages: list[Message]) -> None:
+    version = _WITH_PICTURES if any(map(pictures_of, messages)) else _TEXT_ONLY
+    data = encode_json({"format": "axllm-chat", "version": version, "messages": plain_messages(messages)}, indent=1)
+    if len(data) > _MAX_BYTES:
+        raise InputError(f"The chat is larger than the {_MAX_BYTES >> 20} MiB that /load reads, so it was not saved.")
+    with atomic_write(path) as file:
+        file.write(data)
+
+
+def load_chat(path: Path, encoding: str | None = None) -> list[Message]:
+    """A saved chat, or a bare list of messages. It is a whole history, so it may hold more pictures than a request."""
+    if encoding and path.is_file():
+        with open(path, "rb") as file:
+            if b'"axllm-chat"' in file.read(64):  # /save writes UTF-8, whatever --encoding says
+                encoding = None
+    saved = read_json(path, limit=_MAX_BYTES, encoding=encoding)
+    messages = saved.get("messages") if isinstance(saved, dict) else saved
+    return [] if messages == [] else check_messages(messages, folder=path.parent, max_pictures=math.inf)
+
 
 _VENDORS = {"q": "quit", "exit": "quit", "dd": "undo", "pp": "history"}
 _OLLAMAS = {"bye": "quit", "clear": "reset", "?": "help"}

@@ -6,8 +6,8 @@ from typing import Any
 
 import click
 
+from axllm.base.errors import InputError
 from axllm.cli import flags
-from axllm.errors import InputError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -48,11 +48,12 @@ def generate(model: str, prompt: str, raw: bool, as_json: bool, **given: Any) ->
     """Answer one prompt. A PROMPT of - is read from standard input."""
     from dataclasses import asdict
 
-    from axllm.cli import replies, terminal
-    from axllm.files import read_stdin
-    from axllm.jobs.pictures import with_pictures
-    from axllm.jobs.reply_log import log_reply
-    from axllm.text.messages import with_system
+    from axllm.api.pictures import with_pictures
+    from axllm.api.reply_log import log_reply
+    from axllm.base.files import read_stdin
+    from axllm.base.messages import with_system
+    from axllm.cli import terminal
+    from axllm.cli import terminal as replies
 
     system, options, pictures = flags.system_prompt(given, raw), flags.options(given), flags.pictures(given, raw)
     if prompt == "-":
@@ -87,7 +88,7 @@ def generate(model: str, prompt: str, raw: bool, as_json: bool, **given: Any) ->
 def batch(model: str, source: Path, output: Path, restart: bool, resume_anyway: bool, raw: bool, **given: Any) -> None:
     """Answer each row of a file: JSON Lines, a JSON array or CSV. An IN of - is standard input."""
     from axllm.cli import terminal
-    from axllm.jobs.batch import Batch
+    from axllm.cli.batch import Batch
 
     system, options, pictures = flags.system_prompt(given, raw), flags.options(given), flags.pictures(given, raw)
     job = Batch(source, output, restart, given["encoding"], resume_anyway)

@@ -6,8 +6,8 @@ from typing import Any
 
 import click
 
+from axllm.base.errors import InputError, import_extra
 from axllm.cli import flags
-from axllm.errors import InputError, import_extra
 
 
 @click.command()

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
-from axllm.errors import InputError, ModelError
-from axllm.files import Stamp, file_stamp, user_path
+from axllm.base.errors import InputError, ModelError
+from axllm.base.files import Stamp, file_stamp, user_path
+from axllm.base.tensors import BF16, Array, StoredTensor, to_float32
+from axllm.model.builds import check_file
 from axllm.model.checkpoint import read_tensors
 from axllm.model.config import Config
-from axllm.model.integrity import check_file
-from axllm.tensors import BF16, Array, StoredTensor, to_float32
 
 PROJECTIONS = ("q", "k", "v", "o", "gate", "up", "down")
 # A is (rank, in). B is (out, rank), already times alpha/rank. Packed files keep this order.

@@ -1,19 +1,134 @@
 """What an .axmodel says about itself. It is an ONNX model, so its tensors can be read without a driver."""
 
 import base64
+import math
 import mmap
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from axllm.errors import ModelError
-from axllm.model.protobuf import DecodeError, Message, TruncatedError
-from axllm.model.signature import Signature, Tensor, Tensors
-from axllm.tensors import BF16
+from axllm.base.errors import ModelError
+from axllm.base.tensors import BF16
+
+_VARINT, _LENGTH_DELIMITED = 0, 2
+_FIXED_SIZES = {1: 8, 5: 4}  # bytes, by wire type
+_MOST_FIELDS = 1 << 16  # so that a damaged file cannot keep us busy
+
+
+class DecodeError(ValueError):
+    """The bytes are not a valid message."""
+
+
+class TruncatedError(DecodeError):
+    """A field goes on past the end of the data."""
+
+
+class Message:
+    """A range of bytes, split into fields on demand. A field that nobody asks for is never read."""
+
+    def __init__(self, data: bytes | mmap.mmap, start: int = 0, end: int | None = None) -> None:
+        self._data, self._start = data, start
+        self._end = len(data) if end is None else end
+
+    def fields(self, limit: int = _MOST_FIELDS) -> Iterator[tuple[int, "int | Message"]]:
+        """Each field's number and value. A float is given as its range of bytes."""
+        position = self._start
+        for _ in range(limit):
+            if position == self._end:
+                return
+            tag, position = self._varint(position)
+            number, wire_type = tag >> 3, tag & 7
+            if number == 0:
+                raise DecodeError("a field has no number")
+            if wire_type == _VARINT:
+                value, position = self._varint(position)
+                yield number, value
+            elif wire_type == _LENGTH_DELIMITED:
+                length, start = self._varint(position)
+                position = self._within(start + length)
+                yield number, Message(self._data, start, position)
+            elif wire_type in _FIXED_SIZES:
+                start, position = position, self._within(position + _FIXED_SIZES[wire_type])
+                yield number, Message(self._data, start, position)
+            else:
+                raise DecodeError("a field has an unknown encoding")
+        raise DecodeError("it has too many fields")
+
+    def children(self, number: int) -> list["Message"]:
+        return [value for found, value in self.fields() if found == number and isinstance(value, Message)]
+
+    def child(self, number: int) -> "Message":
+        """A nested message or a string, which is empty if the field is absent."""
+        children = self.children(number)
+        return children[-1] if children else Message(b"")
+
+    def integer(self, number: int) -> int:
+        """0 if the field is absent."""
+        values = [value for found, value in self.fields() if found == number and isinstance(value, int)]
+        return values[-1] if values else 0
+
+    def read(self, limit: int) -> bytes:
+        if self._end - self._start > limit:
+            raise DecodeError("a field is far too long")
+        return self._data[self._start : self._end]
+
+    def _varint(self, position: int) -> tuple[int, int]:
+        if position < self._end and (byte := self._data[position]) < 0x80:  # most numbers take one byte
+            return byte, position + 1
+        value = 0
+        for shift in range(0, 70, 7):
+            position = self._within(position + 1)
+            byte = self._data[position - 1]
+            value |= (byte & 0x7F) << shift
+            if byte < 0x80:
+                return value, position
+        raise DecodeError("a number is too long")
+
+    def _within(self, position: int) -> int:
+        if position <= self._end:
+            return position
+        if self._start == 0:  # the outermost message, which ends where the data ends
+            raise TruncatedError("it ends in the middle of a field")
+        raise DecodeError("a field is longer than the message that holds it")
+
+
+@lru_cache(maxsize=1024)  # a load asks thousands of times for the same few names
+def _without_group(name: str) -> str:
+    return re.sub(r"_\d+$", "", name)
+
+
+class Tensor(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any] | None  # None: not reported, or a type that we do not handle
+    size: int | None = None  # in bytes, where a driver tells
+
+    @property
+    def role(self) -> str:
+        """The name without the `_N` that it may carry in group N."""
+        return _without_group(self.name)
+
+    @property
+    def nbytes(self) -> int:
+        if self.dtype is None:
+            return self.size or 4 * math.prod(self.shape)
+        return self.dtype.itemsize * math.prod(self.shape)
+
+
+class Tensors(NamedTuple):
+    """One shape group of one file."""
+
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+
+
+Signature = list[Tensors]
+
 
 # Field numbers in onnx.proto.
 _MODEL_DOC_STRING, _MODEL_GRAPH, _MODEL_METADATA = 6, 7, 14

@@ -4,9 +4,10 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePath, PurePosixPath
 
-from axllm.errors import ModelError
+from axllm.base.errors import ModelError
+from axllm.model.axmodel import Header, read_axmodel
 
 _LAYER = re.compile(r"(?P<prefix>.+?)(?P<chunk>_p\d+)?_l(?P<index>\d+)(?P<tail>(_together)?\.axmodel)")
 _CHIPS = {"ax650": "ax650|ax8850|axcl", "ax630c": r"ax630|ax620|-20e\b", "ax637": "ax637"}
@@ -116,3 +117,57 @@ def find_embeddings(files: Sequence[PurePosixPath], build: Build) -> PurePosixPa
             if ours or len(found) == 1:
                 return (ours or found)[-1]
     return None
+
+
+_WHAT_RUNS = "axllm runs models compiled to .axmodel files, and simulates safetensors checkpoints."
+_GGUF = f"a GGUF file, which is for llama.cpp. {_WHAT_RUNS}"
+# By a pattern of the name in lower case. A repository often has several formats, so the likeliest cause comes first.
+_FORMATS = {
+    ("adapter_model.*",): "a LoRA adapter, not a whole model. Name its base model, and pass the adapter to --adapter.",
+    ("pytorch_model*.bin", "*.pth", "*.pt"): "a file of pickled PyTorch weights. Convert them to safetensors.",
+    ("*.gguf",): _GGUF,
+    ("*.rkllm", "*.rknn"): f"compiled for a Rockchip NPU. {_WHAT_RUNS}",
+    ("*.onnx",): f"an ONNX model. {_WHAT_RUNS}",
+    ("*.zip", "*.7z", "*.tar", "*.tar.*", "*.tgz", "*.deb"): "an archive. Unpack it, and name the folder.",
+}
+
+
+def other_format(files: Iterable[PurePath]) -> str | None:
+    """A sentence on what these files are instead, if their names tell."""
+    names = {file: PurePath(file.name.lower()) for file in sorted(files)}
+    for patterns, what in _FORMATS.items():
+        for file, name in names.items():
+            if any(map(name.match, patterns)):
+                return f"{file} is {what}"
+    return None
+
+
+def refuse_file(path: Path) -> None:
+    """For what the user named. Ollama keeps its GGUF files under their hashes, so the first bytes count too."""
+    if not path.is_file():
+        return
+    if problem := other_format([path]):
+        raise ModelError(problem)
+    with open(path, "rb") as file:
+        if file.read(4) == b"GGUF":
+            raise ModelError(f"{path} is {_GGUF}")
+
+
+def check_file(path: Path) -> None:
+    try:
+        size = path.stat().st_size
+        with open(path, "rb") as file:
+            if file.read(40).startswith(b"version https://git-lfs"):
+                raise ModelError(
+                    f"{path} is a Git LFS pointer, not the file itself. Run 'git lfs pull' there, or use 'axllm pull'."
+                )
+            if size == 0:
+                raise ModelError(f"{path} is truncated at {size} bytes. Download or copy it again.")
+    except OSError as error:
+        raise ModelError(f"Cannot read {path}: {error.strerror}. Download or copy it again.") from error
+
+
+def check_axmodel(path: Path) -> Header | None:
+    """Also refuses a file that is cut short or garbled. Returns its header, unless only a driver can read it."""
+    check_file(path)
+    return read_axmodel(path)

@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from axllm.errors import ModelError
+from axllm.base.errors import ModelError
+from axllm.base.tensors import StoredTensor, UnsupportedType, read_header
+from axllm.model.builds import check_file
 from axllm.model.config import Config
-from axllm.model.integrity import check_file
-from axllm.tensors import StoredTensor, UnsupportedType, read_header
 
 EMBEDDINGS = "model.embed_tokens.weight"
 NORM_EXCERPT = "final_norm.safetensors"  # what `pull` keeps of an embedding model's original checkpoint

@@ -2,11 +2,14 @@
 
 import math
 import re
-from pathlib import Path
-from typing import Any, TypeVar
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path, PurePath
+from typing import Any, NamedTuple, TypeVar
 
-from axllm.errors import ModelError
-from axllm.files import read_json, read_text
+from axllm.base.errors import ModelError
+from axllm.base.files import read_json, read_text
+from axllm.model.families import Family
 
 T = TypeVar("T")
 
@@ -146,3 +149,137 @@ def refuse_unsupported(config: Config, prefix: str = "") -> None:
     is_2_0 = "minicpmv" in names and not is_4_6 and str(config.values.get("version", 2.0)) in ("2", "2.0")
     if is_2_0 or "minicpmv" in prefix.lower():
         raise ModelError("MiniCPM-V 2.0 is not supported. Run this model with the vendor's C++ program.")
+
+
+# Gemma 4's published sizes, by their number of layers, for folders that come without a config.
+_GEMMA_4 = {
+    35: {"sliding_window": 512, "sliding_window_pattern": 5, "num_kv_shared_layers": 20},
+    42: {"sliding_window": 512, "sliding_window_pattern": 6, "num_kv_shared_layers": 18},
+}
+
+
+class LayerKind(NamedTuple):
+    window: int = 0  # 0 is full attention. No tensor shape reveals it.
+    recurrent: bool = False  # linear attention: it has a state of fixed size instead of cache rows
+    kv_source: int | None = None  # the earlier layer whose K and V it reads
+
+
+def layer_kinds(configs: list[Config], layers: int, family: Family | None, names: str = "") -> list[LayerKind]:
+    """Each key is taken from the first config that has it. `names` are the model's type and its files' prefix."""
+    is_gemma_4 = "gemma4" in names.lower()
+    config = _merged(configs, _published(layers, family, is_gemma_4))
+    windows = _windows(config, layers)
+    if "sliding_window" not in config and (is_gemma_4 or (family and family.sliding_windows)):
+        raise ModelError(
+            f"{family.name if family else 'Gemma 4'} needs 'sliding_window' from its config, and none was found. "
+            "Point --tokenizer at the original checkpoint's folder."
+        )
+    kinds = [LayerKind(*kind) for kind in zip(windows, _recurrent(config, layers), strict=True)]
+    return _with_sources(kinds, config)
+
+
+def _published(layers: int, family: Family | None, is_gemma_4: bool) -> dict[str, int | None]:
+    if is_gemma_4:
+        return dict(_GEMMA_4.get(layers, {}))
+    if family and family.sliding_windows:
+        return {"sliding_window": family.sliding_windows.get(layers), "_sliding_window_pattern": 6}
+    return {}
+
+
+def _merged(configs: list[Config], defaults: dict[str, int | None]) -> Config:
+    """The vendor's config may hold some keys, at its top or nested, and the tokenizer folder's the others."""
+    parts = [part for config in configs for part in (config, text_config(config))]
+    values = dict(defaults)
+    for part in reversed(parts):
+        values |= {key: value for key, value in part.values.items() if value is not None}
+    telling = (part for part in parts if "layer_types" in part or "sliding_window" in part)
+    return Config(values, next(telling, parts[0]).path)
+
+
+def _layer_types(config: Config, layers: int) -> list[str]:
+    names = config.items("layer_types", str)
+    if names and len(names) != layers:
+        raise ModelError(f"{config.path} lists {len(names)} layer_types for {layers} layers.")
+    return names
+
+
+def _windows(config: Config, layers: int) -> list[int]:
+    window = config.value("sliding_window", 0)
+    if window <= 0 or config.get("use_sliding_window", bool) is False:
+        return [0] * layers
+    if names := _layer_types(config, layers):
+        return [window if name == "sliding_attention" else 0 for name in names]
+    for key in ("sliding_window_pattern", "_sliding_window_pattern"):
+        if key in config:  # every Nth layer has full attention
+            return [window if (layer + 1) % config.size(key) else 0 for layer in range(layers)]
+    first = config.value("max_window_layers", 0)
+    return [window if layer >= first else 0 for layer in range(layers)]
+
+
+def _recurrent(config: Config, layers: int) -> list[bool]:
+    if "linear_attention" in config.items("layer_types", str):
+        return [name == "linear_attention" for name in _layer_types(config, layers)]
+    every = 1 if "layer_types" in config else max(config.value("full_attention_interval", 1), 1)
+    return [(layer + 1) % every != 0 for layer in range(layers)]
+
+
+def _with_sources(kinds: list[LayerKind], config: Config) -> list[LayerKind]:
+    """The last layers may read the K and V of the last earlier layer of their own kind."""
+    shared = config.value("num_kv_shared_layers", 0)
+    if shared <= 0:
+        return kinds
+    own, readers = kinds[:-shared], kinds[-shared:]
+    sources = {kind: layer for layer, kind in enumerate(own) if not kind.recurrent}
+    if any(kind not in sources for kind in readers):
+        raise ModelError(f"'num_kv_shared_layers' in {config.path} is {shared}, which leaves a layer without a source.")
+    return own + [kind._replace(kv_source=sources[kind]) for kind in readers]
+
+
+P = TypeVar("P", bound=PurePath)
+
+TABLE, PROJECTION, NORM = "embed_tokens_per_layer", "per_layer_model_projection", "per_layer_projection_norm"
+# Each per-layer weight, and the key that names its file in the vendor's config.
+PER_LAYER_KEYS = {
+    TABLE: "filename_tokens_embed_per_layer",
+    PROJECTION: "filename_per_layer_model_projection",
+    NORM: "filename_per_layer_projection_norm",
+}
+_GEMMA4_SOFT_CAP = 30.0  # of every published size; the vendor's config does not name it
+
+
+@dataclass(frozen=True)
+class HostSteps:
+    scales_embeddings: bool = False  # by the root of their width
+    soft_cap: float | None = None
+    per_layer_files: dict[str, Path] = field(default_factory=dict)  # a compiled build's, by weight
+    eps: float = 1e-6
+    pad_id: int = 0
+
+
+def host_steps(config: Config, vendor: Config, names: str, places: Sequence[Path] = ()) -> HostSteps:
+    """`config` is Hugging Face's and may be empty. `names` tell the family. `places` are a build's folders."""
+    soft_cap = config.get("final_logit_softcapping", float)
+    if soft_cap is not None and soft_cap <= 0:
+        raise ModelError(f"'final_logit_softcapping' in {config.path} must be positive.")
+    if "gemma4" not in names.lower():
+        return HostSteps(soft_cap=soft_cap)
+    if places and "final_logit_softcapping" not in config.values:
+        soft_cap = _GEMMA4_SOFT_CAP
+    nearby = [path for place in places for path in sorted(place.iterdir())]
+    files = {}
+    for weight, key in PER_LAYER_KEYS.items():
+        candidates = [vendor.file(key), *per_layer_candidates(nearby, weight)]
+        if found := next((path for path in candidates if path and path.is_file()), None):
+            files[weight] = found
+    return HostSteps(
+        scales_embeddings=True,
+        soft_cap=soft_cap,
+        per_layer_files=files,
+        eps=vendor.value("rms_norm_eps", config.value("rms_norm_eps", 1e-6)),
+        pad_id=vendor.value("pad_token_id", config.value("pad_token_id", 0)),
+    )
+
+
+def per_layer_candidates(files: Iterable[P], weight: str) -> list[P]:
+    """The files that by their names hold this per-layer weight."""
+    return [file for file in files if re.fullmatch(rf"(.*\.)?{weight}\.weight\.(.*\.)?(npy|bin)", file.name)]

@@ -6,10 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from axllm.model.axmodel import Header
-from axllm.model.config import Config
-from axllm.model.host_steps import HostSteps
-from axllm.model.layer_kinds import LayerKind
-from axllm.model.vision_files import VisionFiles
+from axllm.model.config import Config, HostSteps, LayerKind
+from axllm.model.encoder_files import VisionFiles
 
 Progress = Callable[[int, int], None]  # (done, total)
 

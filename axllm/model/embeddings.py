@@ -1,6 +1,9 @@
 """What the layers get for a token. Of the tables, only the rows in use are read."""
 
 import math
+import os
+import weakref
+from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -8,14 +11,78 @@ from pathlib import Path
 
 import numpy as np
 
-from axllm.errors import ModelError
+from axllm.base.errors import ModelError
+from axllm.base.tensors import BF16, Array, StoredTensor, to_float32
+from axllm.model.builds import check_file
 from axllm.model.checkpoint import EMBEDDINGS, embedding_tensors, read_tensors
+from axllm.model.config import NORM, PROJECTION, TABLE
 from axllm.model.description import Model
-from axllm.model.host_steps import NORM, PROJECTION, TABLE
-from axllm.model.integrity import check_file
-from axllm.model.per_layer import PerLayerInputs
-from axllm.model.table import Table
-from axllm.tensors import BF16, Array, StoredTensor, to_float32
+
+
+class Table:
+    """Rows are read one by one. Mapped, each would cost a page fault and keep its neighbours in memory."""
+
+    def __init__(self, stored: StoredTensor) -> None:
+        self.stored, self.shape = stored, stored.shape
+        self._row_bytes = stored.shape[1] * stored.dtype.itemsize
+        self._offsets = range(stored.offset, stored.offset + stored.nbytes, self._row_bytes)
+        self._file = os.open(stored.path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._file).atexit = False  # a reply may still be running at exit
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: int | Sequence[int]) -> Array:
+        if isinstance(rows, int):
+            return np.frombuffer(self.read(rows), self.stored.dtype)
+        return np.frombuffer(bytearray().join(map(self.read, rows)), self.stored.dtype).reshape(-1, self.shape[1])
+
+    def read(self, row: int) -> bytes:
+        data = os.pread(self._file, self._row_bytes, self._offsets[row])
+        if len(data) < self._row_bytes:
+            raise ModelError(f"{self.stored.path} has been cut short since it was opened. Download it again.")
+        return data
+
+
+_CACHE_BYTES = 16 << 20  # about 900 tokens of Gemma 4 E2B
+
+
+class PerLayerInputs:
+    """The mix of a token's row in `table` and a projection of its embedding.
+
+    `table` is (vocabulary, layers * width), `projection` (layers * width, hidden) and `norm` (width,).
+    """
+
+    def __init__(self, table: Table | Array, projection: Array, norm: Array, eps: float) -> None:
+        self._table, self._eps = table, eps
+        self._projection, self._norm = to_float32(projection), to_float32(norm)
+        self.shape = (table.shape[1] // len(norm), len(norm))  # of one token's inputs
+        self._recent: OrderedDict[int, Array] = OrderedDict()
+        self._capacity = _CACHE_BYTES // (table.shape[1] * BF16.itemsize)
+
+    def of_tokens(self, ids: Sequence[int], embeddings: Array) -> Array:
+        """Like `compute`, for the tokens' own embeddings. Recent tokens are remembered: the projection is large."""
+        recent = self._recent
+        new = {token: row for row, token in enumerate(ids) if token not in recent}
+        if new:
+            computed = self.compute(list(new), embeddings[list(new.values())])
+            recent.update(zip(new, map(np.copy, computed), strict=True))
+        inputs = np.stack([recent[token] for token in ids])
+        for token in ids:
+            recent.move_to_end(token)
+        while len(recent) > self._capacity:
+            recent.popitem(last=False)
+        return inputs
+
+    def compute(self, ids: Sequence[int], embeddings: Array) -> Array:
+        """The bf16 inputs, (tokens, layers, width), from scaled embeddings."""
+        shape = (len(ids), *self.shape)
+        projected = (to_float32(embeddings) @ self._projection.T).reshape(shape) * embeddings.shape[1] ** -0.5
+        mean_square = np.square(projected).mean(axis=2, keepdims=True)
+        normed = projected * (mean_square + self._eps) ** -0.5 * self._norm
+        looked_up = to_float32(self._table[list(ids)]).reshape(shape) * shape[2] ** 0.5
+        return ((normed + looked_up) * 0.5**0.5).astype(BF16)
+
 
 _OPENING = 4  # bf16 values, which make one uint64
 

@@ -3,13 +3,13 @@
 import os
 from pathlib import Path
 
-from axllm.errors import ModelError
-from axllm.model import hub, store
+from axllm.base.errors import ModelError
+from axllm.model import downloads as hub
+from axllm.model import store
+from axllm.model.builds import refuse_file
 from axllm.model.description import Model, Progress
-from axllm.model.folder import DetectChip, describe
-from axllm.model.other_formats import refuse_file
-from axllm.model.tokenizer_files import is_tokenizer_folder, named_tokenizer
-from axllm.model.vision_files import with_encoder
+from axllm.model.encoder_files import with_encoder
+from axllm.model.folder import DetectChip, describe, is_tokenizer_folder, named_tokenizer
 
 
 def locate(

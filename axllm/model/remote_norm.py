@@ -5,10 +5,10 @@ import urllib.request
 from collections.abc import Iterable
 from typing import Any
 
-from axllm.errors import ModelError
-from axllm.files import parse_json
+from axllm.base.errors import ModelError
+from axllm.base.files import parse_json
+from axllm.base.tensors import MAX_HEADER, encode_header
 from axllm.model.checkpoint import COMPARED_ROWS
-from axllm.tensors import MAX_HEADER, encode_header
 
 _NORM, _TABLE = "norm.weight", "embed_tokens.weight"
 _TIMEOUT = 30  # seconds

@@ -8,8 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from axllm.errors import ModelError
-from axllm.files import atomic_write, user_cache_dir, user_path
+from axllm.base.errors import ModelError
+from axllm.base.files import atomic_write, user_cache_dir, user_path
 
 ORIGIN = ".axllm-repo"  # in a folder that axllm downloaded: its repository's id
 FETCHED = ".axllm-files"  # in a repository of the hub's cache, which other programs share: the files that axllm added

@@ -2,7 +2,7 @@
 
 from collections import defaultdict, deque
 
-from axllm.backends.layout import Layout, PassShape
+from axllm.device.layout import Layout, PassShape
 
 # Published builds spend 2 to 25 decode steps on a chunk. The ceiling also keeps one slow measurement
 # from ruling a group out for good, as it would never be measured again.

@@ -4,8 +4,9 @@ from pathlib import Path
 
 import numpy as np
 
-from axllm.backends.stack import Stack
-from axllm.errors import ModelError
+from axllm.base.errors import ModelError
+from axllm.base.tensors import BF16, Array, to_float32
+from axllm.device.stack import Stack
 from axllm.model.checkpoint import (
     COMPARED_ROWS,
     EMBEDDINGS,
@@ -17,8 +18,7 @@ from axllm.model.checkpoint import (
 )
 from axllm.model.description import Model
 from axllm.model.embeddings import Embeddings
-from axllm.runtime.compare import similarity
-from axllm.tensors import BF16, Array, to_float32
+from axllm.runtime.checks import similarity
 
 _IS_A_NORM = 0.99  # the correlation of a post model's output with what its weights predict
 

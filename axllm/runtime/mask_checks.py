@@ -6,12 +6,12 @@ from functools import cached_property
 
 import numpy as np
 
-from axllm.backends.layout import PassShape
-from axllm.errors import DeviceError
-from axllm.runtime.compare import layer_outputs
+from axllm.base.errors import DeviceError
+from axllm.base.tensors import Array, to_float32
+from axllm.device.layout import PassShape
+from axllm.runtime.checks import layer_outputs
 from axllm.runtime.runner import CorruptCacheError, Runner
 from axllm.runtime.slot import Segment, Slot
-from axllm.tensors import Array, to_float32
 
 _ROWS = 8  # the checks overwrite the cache's first rows, this many at most
 

@@ -1,22 +1,21 @@
 """Run one pass: give the stack its segments, and read the logits afterwards."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from time import perf_counter
 
 import numpy as np
 
-from axllm.backends.layout import OutputHead, PassShape
-from axllm.backends.stack import Call, Stack
-from axllm.errors import DeviceError
+from axllm.base.errors import DeviceError
+from axllm.base.tensors import Array, to_float32
+from axllm.device.layout import OutputHead, PassShape
+from axllm.device.stack import Call, Stack
 from axllm.model.adapters import Adapter
 from axllm.model.embeddings import Embeddings
 from axllm.runtime.costs import Costs
 from axllm.runtime.inputs import DecodeInputs, build_call, compute_spans
-from axllm.runtime.logits import Logits
-from axllm.runtime.slot import Segment, Slot, same_adapter
-from axllm.runtime.soft_cap import SoftCap
+from axllm.runtime.logits import Logits, SoftCap
+from axllm.runtime.slot import Prompt, Segment, Slot, same_adapter
 from axllm.runtime.states import RecurrentStates
-from axllm.tensors import Array, to_float32
 
 
 class CorruptCacheError(DeviceError):
@@ -112,3 +111,110 @@ class Runner:
             self._adapter_is_whole = False  # if the upload fails, the layers hold a mix of two
             self.stack.set_adapter(adapter)
             self.adapter, self._adapter_is_whole = adapter, True
+
+
+class Decoder:
+    """Most steps only update the tensors of the one before, and repeat its call.
+
+    Any other pass overwrites those tensors or their copies on the device, so make a new decoder after one.
+    """
+
+    def __init__(self, runner: Runner, slot: Slot, prompt: Prompt) -> None:
+        self._runner, self._slot = runner, slot
+        self._prompt = prompt if prompt.spans else None
+        self._can_repeat = not (runner.states.in_use or runner.layout.per_layer_width)
+        self._call: Call | None = None
+
+    def step(self, token: int) -> None:
+        """Read one token. Its K and V go to the cache row just above the slot's, which the caller has vacated."""
+        runner, slot, call = self._runner, self._slot, self._call
+        row = slot.history
+        if call is None or row > call.shape.history or not self._can_repeat:
+            self._call = runner.run(runner.costs.decode(row), [Segment(slot, [token], self._prompt)], row)
+            return
+        began = perf_counter()
+        runner.decode_inputs.follow(slot, token)
+        runner.before_device_call()
+        runner.stack.run(Call(call.shape, call.hidden, call.indices, call.masks, row, 1, repeats=True))
+        runner.costs.record(call.shape, perf_counter() - began)
+        slot.append((token,), row)
+
+
+_CHEAP_GAP = 32  # reading this many needless rows costs a card about as much as one more copy
+
+
+def rows_in_use(slots: Iterable[Slot], limit: int) -> Array:
+    """One flag for each cache row."""
+    used = np.zeros(limit, bool)
+    for slot in slots:
+        used[slot.row_index] = True
+    return used
+
+
+def count_rows(slots: Iterable[Slot], limit: int) -> int:
+    return int(np.count_nonzero(rows_in_use(slots, limit)))
+
+
+def find_free_rows(slots: Sequence[Slot], limit: int, count: int) -> int | None:
+    """The start of the lowest run of `count` free rows.
+
+    Low rows keep passes in small groups, and one run takes the fewest copies.
+    """
+    if len(slots) == 1 and not slots[0].has_gaps:
+        start = slots[0].history
+        return start if start + count <= limit else None
+    start = rows_in_use(slots, limit).tobytes().find(bytes(count))
+    return start if start >= 0 else None
+
+
+def read_rows(stack: Stack, rows: Array) -> Iterator[Array]:
+    """For each layer with a cache, the K and V of these cache rows in their order: (2, rows, D)."""
+    ascending = np.sort(rows)
+    breaks = np.flatnonzero(np.diff(ascending) > _CHEAP_GAP) + 1
+    runs = [(int(run[0]), int(run[-1]) + 1) for run in np.split(ascending, breaks)]
+    fetched = np.concatenate([np.arange(start, stop) for start, stop in runs])
+    is_one_run = len(runs) == 1 and np.array_equal(fetched, rows)
+    places = np.searchsorted(fetched, rows)
+    for layer in stack.layout.kv_layers:
+        parts = [stack.read_rows(layer, start, stop) for start, stop in runs]
+        yield parts[0] if is_one_run else np.concatenate(parts, axis=1).take(places, axis=1)
+
+
+def write_rows(stack: Stack, start: int, layers: Iterable[Array]) -> None:
+    for layer, rows in zip(stack.layout.kv_layers, layers, strict=True):
+        stack.write_rows(layer, start, rows)
+
+
+def compact(stack: Stack, low: Sequence[Slot], high: Sequence[Slot]) -> None:
+    """Move the rows of `low` to the start of the cache and those of `high` to its end. The rest is then free."""
+    limit = stack.layout.limit
+    low_count = count_rows(low, limit)
+    sources = _distinct_rows([*low, *high])
+    targets = np.concatenate((np.arange(low_count), np.arange(limit - len(sources) + low_count, limit)))
+    try:
+        _move(stack, sources, targets)
+    except (DeviceError, MemoryError) as error:
+        raise CorruptCacheError(f"Moving cache rows failed: {str(error) or 'out of memory'}") from error
+    new_rows = np.zeros(limit, np.intp)
+    new_rows[sources] = targets
+    for slot in (*low, *high):
+        slot.renumber(new_rows)
+
+
+def _distinct_rows(slots: Sequence[Slot]) -> Array:
+    """Slot after slot, with a shared row only where it first appears."""
+    rows = np.concatenate([slot.rows for slot in slots])
+    _, first_places = np.unique(rows, return_index=True)
+    return rows[np.sort(first_places)]
+
+
+def _move(stack: Stack, sources: Array, targets: Array) -> None:
+    """Through the host, one layer at a time, since sources and targets overlap."""
+    moves = sources != targets
+    sources, targets = sources[moves], targets[moves]
+    if not len(sources):
+        return
+    runs = np.split(np.arange(len(targets)), np.flatnonzero(np.diff(targets) != 1) + 1)
+    for layer, rows in zip(stack.layout.kv_layers, read_rows(stack, sources), strict=True):
+        for run in runs:
+            stack.write_rows(layer, int(targets[run[0]]), rows[:, run[0] : run[-1] + 1])

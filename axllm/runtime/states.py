@@ -3,11 +3,10 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from axllm.backends.stack import Stack
+from axllm.base.tensors import Array
+from axllm.device.stack import Stack
 from axllm.model.adapters import Adapter
-from axllm.runtime.prompt import common_prefix
-from axllm.runtime.slot import Slot, same_adapter
-from axllm.tensors import Array
+from axllm.runtime.slot import Slot, common_prefix, same_adapter
 
 State = list[Array]
 

@@ -13,9 +13,9 @@ from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from axllm.errors import InputError
+from axllm.base.errors import InputError
 from axllm.server.answers import outcome_of
-from axllm.server.errors import ApiError, error_response
+from axllm.server.protocol import ApiError, error_response
 
 ANY = "*"
 _HOST = re.compile(r"(?P<name>[\w.-]+|\[[0-9a-f:.]+\])(:\d+)?")

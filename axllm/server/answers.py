@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Iterable
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from time import monotonic
 from typing import Any, Protocol
@@ -12,10 +13,66 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from axllm.api.stream import Stream
-from axllm.decoding.results import Chunk, Reply
-from axllm.files import encode_json
-from axllm.server.errors import ApiError, error_response, json_response, shutting_down
-from axllm.server.traffic import Traffic, is_cancelled
+from axllm.base.files import encode_json
+from axllm.base.results import Chunk, Reply
+from axllm.base.stats import Totals
+from axllm.server.protocol import ApiError, error_response, json_response, shutting_down
+
+
+class Traffic:
+    """Limits, counts and stops the requests in flight. Only the event loop uses it."""
+
+    def __init__(self, parallel: int, max_queue: int) -> None:
+        self.totals = Totals()
+        self.endings: Counter[str] = Counter()
+        self.in_flight = 0  # waiting for a model, being prepared, queued or running
+        self._parallel, self._max_queue = parallel, max_queue
+        self._stopping = False
+        self._cancels: list[Callable[[], None]] = []
+
+    @contextmanager
+    def place(self) -> Iterator[None]:
+        self.check_running()
+        if self.in_flight >= self._parallel + self._max_queue:
+            load = f"{self._parallel} running and {self._max_queue} waiting"
+            raise ApiError(429, f"The server is at its limit of requests: {load}. Try again shortly.", "queue_full")
+        self.in_flight += 1
+        try:
+            yield
+        finally:
+            self.in_flight -= 1
+
+    @contextmanager
+    def stopped_by(self, cancel: Callable[[], None]) -> Iterator[None]:
+        """`cancel` is called when the server stops, and at the block's end."""
+        self.check_running()
+        self._cancels.append(cancel)
+        try:
+            yield
+        finally:
+            self._cancels.remove(cancel)
+            cancel()
+
+    def check_running(self) -> None:
+        if self._stopping:
+            raise shutting_down()
+
+    def count(self, reply: Reply | None) -> None:
+        """None is a reply that failed."""
+        if reply:
+            self.totals.add(reply.usage, reply.stats)
+        self.endings["error" if not reply else "cancelled" if is_cancelled(reply) else reply.finish_reason] += 1
+
+    def stop(self) -> None:
+        """Refuse new requests, and end the others within one pass."""
+        self._stopping = True
+        for cancel in self._cancels:
+            cancel()
+
+
+def is_cancelled(reply: Reply) -> bool:
+    return any(choice.finish_reason == "cancelled" for choice in reply.choices)
+
 
 KEEP_ALIVE = 2.0  # seconds of silence before a stream is sent something that means nothing
 

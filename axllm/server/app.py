@@ -3,6 +3,7 @@
 import hmac
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from starlette.applications import Starlette
@@ -12,16 +13,47 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from axllm.errors import AxllmError
-from axllm.inputs.pictures import Picture
-from axllm.server import ollama, ollama_models, openai, openai_embeddings, page, responses
+from axllm.base.errors import AxllmError
+from axllm.base.pictures import Picture
+from axllm.server import ollama, ollama_models, openai, openai_embeddings, responses
 from axllm.server.answers import outcome_of
 from axllm.server.bodies import BodyBudget
 from axllm.server.connections import Connections
-from axllm.server.errors import ApiError, error_response, json_response
 from axllm.server.metrics import Metrics, show_metrics
 from axllm.server.models import Models
+from axllm.server.protocol import ApiError, error_response, json_response
 from axllm.server.service import Service
+
+# Not from `mimetypes`, whose answers vary by system: a browser runs a module only if its type is right.
+_MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_FILES = {path.name: path for path in (Path(__file__).parent / "static").iterdir() if path.suffix in _MEDIA_TYPES}
+_POLICY = (
+    "default-src 'none'",
+    "script-src 'self'",
+    "style-src 'self'",
+    "img-src 'self' data:",
+    "connect-src 'self'",
+    "base-uri 'none'",
+    "form-action 'none'",
+    "frame-ancestors 'none'",
+    "require-trusted-types-for 'script'",  # the browser then refuses to turn a string into HTML
+    "trusted-types 'none'",
+)
+_HEADERS = {
+    "Content-Security-Policy": "; ".join(_POLICY),
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",  # so that an upgrade never mixes old files with new ones
+}
+
+
+async def _file(request: Request) -> Response:
+    path = _FILES.get(request.path_params.get("name", "index.html"))
+    if path is None:
+        raise HTTPException(404)
+    return Response(path.read_bytes(), headers=_HEADERS, media_type=_MEDIA_TYPES[path.suffix])
+
+
+ROUTES = [Route("/", _file), Route("/static/{name}", _file)]
 
 
 def create_app(
@@ -40,7 +72,7 @@ def create_app(
         *ollama_models.ROUTES,
         Route("/metrics", show_metrics),
     ]
-    routes = [*(_behind_key(route, api_key) for route in guarded), Route("/health", _health), *page.ROUTES]
+    routes = [*(_behind_key(route, api_key) for route in guarded), Route("/health", _health), *ROUTES]
     handled = (ApiError, AxllmError, HTTPException, ClientDisconnect, Exception)
     budget = Middleware(BodyBudget, with_pictures=models.take_pictures)
     app = Starlette(routes=routes, middleware=[budget], exception_handlers=dict.fromkeys(handled, _error))

@@ -8,9 +8,9 @@ from typing import Any
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from axllm.files import parse_json
-from axllm.memory import return_free_memory
-from axllm.server.errors import ApiError
+from axllm.base.files import parse_json
+from axllm.base.tensors import return_free_memory
+from axllm.server.protocol import ApiError
 
 MAX_TEXT = 2 << 20  # of a body, all that is not a picture; parsed JSON can take 25 times its size
 MAX_WITH_PICTURES = 32 << 20

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from axllm.api.engine import Engine
 from axllm.api.prompts import is_continued
-from axllm.decoding.options import Options
-from axllm.text.messages import Message, pictures_of
-from axllm.text.template_probe import can_think
+from axllm.base.messages import Message, pictures_of
+from axllm.base.options import Options
+from axllm.chat.template import can_think
 
 THINKING_SWITCHES = ("enable_thinking", "thinking", "reasoning_effort")  # the template variables that are honoured
 _SAMPLER_ORDER = {"k": "top_k", "p": "top_p", "m": "min_p", "t": "temperature"}  # by llama.cpp's letters

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from enum import Flag, auto
 from typing import Any
 
-from axllm.decoding.options import OPTIONS
+from axllm.base.options import OPTIONS
 from axllm.server import field_conditions as when
 from axllm.server import field_values as to
 

@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from axllm.server.errors import ApiError
-from axllm.server.protocol import Json, unsupported
+from axllm.server.protocol import ApiError, Json, unsupported
 
 Convert = Callable[[str, Any], Json]  # takes the field's name and value
 

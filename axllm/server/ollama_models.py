@@ -11,14 +11,13 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from axllm import __version__
-from axllm.errors import AxllmError
-from axllm.server.errors import ApiError, json_response
-from axllm.server.ollama_answers import timestamp
-from axllm.server.protocol import Json, Shape
-from axllm.server.served import Served
+from axllm.base.errors import AxllmError
+from axllm.chat.loading import load_text
+from axllm.chat.template import can_think, find_reply_format
+from axllm.server.models import Served
+from axllm.server.ollama import timestamp
+from axllm.server.protocol import ApiError, Json, Shape, json_response
 from axllm.server.service import service_of
-from axllm.text.loading import load_text
-from axllm.text.template_probe import can_think, find_reply_format
 
 # Clients compare this with Ollama's releases to choose the features that they use, so it cannot be our own number.
 _API_VERSION = "0.12.11"

@@ -10,14 +10,23 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from axllm.decoding.results import Choice, Chunk, Logprob, Reply
-from axllm.decoding.stats import Usage
+from axllm.base.messages import ToolCall
+from axllm.base.results import Choice, Chunk, Logprob, Reply
+from axllm.base.stats import Usage
 from axllm.server.answers import sse, timings
-from axllm.server.errors import ApiError, json_response
 from axllm.server.field_tables import Api
-from axllm.server.protocol import EventWriter, Json, Shape, arguments_text, ending_json, logprob_json, new_id
+from axllm.server.protocol import (
+    ApiError,
+    EventWriter,
+    Json,
+    Shape,
+    arguments_text,
+    ending_json,
+    json_response,
+    logprob_json,
+    new_id,
+)
 from axllm.server.service import Ask, service_of
-from axllm.text.messages import ToolCall
 
 _STARTED = int(time.time())
 _DONE = sse(b"[DONE]")

@@ -8,11 +8,10 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
-from axllm.files import encode_json
-from axllm.server.errors import ApiError
+from axllm.base.files import encode_json
 from axllm.server.field_tables import Api
 from axllm.server.fields import read_options
-from axllm.server.protocol import Shape
+from axllm.server.protocol import ApiError, Shape
 from axllm.server.service import Embedded, service_of
 
 

@@ -11,10 +11,10 @@ from typing import Any, cast
 import uvicorn
 from starlette.applications import Starlette
 
-from axllm.errors import InputError
+from axllm.base.errors import InputError
 from axllm.server.access import Access
 from axllm.server.connections import Connection
-from axllm.server.request_log import RequestLog
+from axllm.server.metrics import RequestLog
 
 _ACCEPTED_AT_ONCE = 32  # so that a burst cannot use up the open files before the cap on connections has seen it
 _BACKLOG = 2048

@@ -13,27 +13,22 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from axllm.api.embedder import Embedder, encode_counted
+from axllm.api.engine import engine_of
 from axllm.api.llm import LLM
-from axllm.api.loaded import engine_of
-from axllm.api.stream import Stream
-from axllm.api.task_stream import count_wait
-from axllm.decoding.option_checks import with_defaults
-from axllm.decoding.options import Options
-from axllm.errors import AxllmError, ContextOverflowError, ModelError
-from axllm.inputs.pictures import Picture
-from axllm.jobs.pictures import check_pictures, with_pictures
-from axllm.server.answers import Answer, Writer, outcome_of, until_client_leaves
+from axllm.api.pictures import check_pictures, with_pictures
+from axllm.api.stream import Stream, count_wait
+from axllm.base.errors import AxllmError, ContextOverflowError, ModelError
+from axllm.base.messages import Message, check_messages, pictures_of, with_system
+from axllm.base.options import Options, with_defaults
+from axllm.base.pictures import Picture
+from axllm.base.tensors import Array
+from axllm.server.answers import Answer, Traffic, Writer, outcome_of, until_client_leaves
 from axllm.server.bodies import SMALL_BODY, BodyReader
-from axllm.server.errors import ApiError, shutting_down
 from axllm.server.field_conditions import Situation
 from axllm.server.field_tables import Api
 from axllm.server.fields import read_options, refuse_what_matters
-from axllm.server.models import Models
-from axllm.server.protocol import Json
-from axllm.server.served import Opened, Served
-from axllm.server.traffic import Traffic
-from axllm.tensors import Array
-from axllm.text.messages import Message, check_messages, pictures_of, with_system
+from axllm.server.models import Models, Opened, Served
+from axllm.server.protocol import ApiError, Json, shutting_down
 
 T = TypeVar("T")
 

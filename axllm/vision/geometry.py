@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from axllm.errors import ModelError
-from axllm.model.signature import Tensor, Tensors
-from axllm.tensors import Array
+from axllm.base.errors import ModelError
+from axllm.base.tensors import Array
+from axllm.model.axmodel import Tensor, Tensors
 from axllm.vision.families import VisionFamily
 
 _MERGE = 2  # Qwen makes one token of 2 x 2 patches

@@ -1,25 +1,90 @@
-"""Put a chat's pictures into its prompt. All but the encoder's own run happens in the caller's thread."""
+"""Put a chat's pictures into its prompt. All but the encoder's own run happens in the caller's thread.
+
+            text   a 2 x 2 picture   text
+time        0 1    2 2 2 2           4 5
+row         0 1    2 2 3 3           4 5
+column      0 1    2 3 2 3           4 5
+"""
 
 import re
-from collections.abc import Mapping, Sequence
-from functools import cached_property, partial
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from axllm.backends.choose import open_encoder
-from axllm.backends.layout import Layout
-from axllm.backends.stack import Stack
-from axllm.errors import InputError, ModelError, PictureOverflowError
+from axllm.base.errors import InputError, ModelError, PictureOverflowError
+from axllm.base.tensors import BF16, Array
+from axllm.device.choose import open_encoder
+from axllm.device.encoder import Encoder
+from axllm.device.layout import Layout
+from axllm.device.stack import Stack
 from axllm.model.description import Model
-from axllm.runtime.prompt import Prompt, Span, span_keys
-from axllm.text.tokenizer import Tokenizer
-from axllm.vision.families import FAMILIES, Pieces, Video, VisionFamily, find_vision_family
+from axllm.runtime.slot import Prompt, Span, salt_digest, span_keys
+from axllm.tokenizer.tokenizer import Tokenizer
+from axllm.vision.families import FAMILIES, Pieces, Tile, Tiler, Video, VisionFamily, find_vision_family
 from axllm.vision.geometry import Geometry, read_geometry
-from axllm.vision.outputs import EncoderOutputs
-from axllm.vision.positions import mrope_positions
-from axllm.vision.tiles import Tile, Tiler
+
+_CACHE_BYTES = 32 << 20  # 14 pictures of Qwen3-VL-2B, which is about what its context holds
+
+
+class EncoderOutputs:
+    """The cache serves a picture that comes again after other text, where no prefix can."""
+
+    def __init__(self, encoder: Encoder, geometry: Geometry) -> None:
+        self._encoder, self._geometry = encoder, geometry
+        self._recent: OrderedDict[bytes, Array] = OrderedDict()  # by salt and a tile's content, oldest first
+        self._lock = threading.Lock()
+
+    def prepare(self, tile: Tile, salt: str | None) -> Callable[[], Array]:
+        """Decode now, in the caller's thread. The function gives (outputs, tokens, H), in the scheduler's."""
+        content = salt_digest(salt) + tile.content
+        if (known := self._find(content)) is not None:
+            return lambda: known
+        frames = tile.frames()
+        return cache(lambda: self._encode(content, frames))
+
+    def forget(self) -> None:
+        with self._lock:
+            self._recent.clear()
+
+    def _encode(self, content: bytes, frames: Array) -> Array:
+        if (known := self._find(content)) is not None:  # an earlier request had it too
+            return known
+        outputs = self._encoder.run(self._geometry.encoder_input(frames))
+        rows = np.stack([output.reshape(self._geometry.tokens, -1).astype(BF16) for output in outputs])
+        with self._lock:
+            self._recent[content] = rows
+            while len(self._recent) * rows.nbytes > _CACHE_BYTES:
+                self._recent.popitem(last=False)
+        return rows
+
+    def _find(self, content: bytes) -> Array | None:
+        with self._lock:
+            if content in self._recent:
+                self._recent.move_to_end(content)
+            return self._recent.get(content)
+
+
+def mrope_positions(length: int, tiles: Mapping[int, Tile], grid: tuple[int, int]) -> Array:
+    """(3, length). `tiles` go by their first token, in order. Tiles with no text between them are one video."""
+    cells = np.indices((1, *grid)).reshape(3, -1)
+    positions = np.zeros((3, length), np.int64)
+    done = next_position = origin = 0
+    for start, tile in tiles.items():
+        if start > done:
+            positions[:, done:start] = next_position + np.arange(start - done)
+            origin = next_position + start - done
+        done = start + cells.shape[1]
+        positions[:, start:done] = origin + cells
+        positions[0, start:done] += tile.time
+        next_position = int(positions[:, start:done].max()) + 1
+    positions[:, done:] = next_position + np.arange(length - done)
+    return positions
+
 
 Part = Mapping[str, Any]  # an image or a video of a checked message
 
@@ -152,7 +217,7 @@ def why_no_pictures(model: Model, layout: Layout | None) -> str | None:
             "three. Use a build whose 'indices' input has three rows."
         )
     if model.weights and not model.vision.problem:
-        from axllm.backends.sim.encoders import why_not_simulated
+        from axllm.sim.encoders import why_not_simulated
 
         return why_not_simulated(model)
     return model.vision.problem

@@ -1,1 +1,0 @@
-"""Layer stacks: what runs one chunk through all layers and owns the KV rows."""

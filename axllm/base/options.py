@@ -1,0 +1,230 @@
+"""A request's options, and their one check. The commands' flags and the server's fields follow from these."""
+
+import difflib
+import math
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from axllm.base.errors import InputError
+from axllm.base.messages import Tool, check_tools, is_list, plain_json
+from axllm.base.parameters import Parameter, declare, parameters_of
+from axllm.grammar.limits import MAX_TOOLS, SchemaBudget, check_length, naming_tool
+
+MAX_CHOICES = 64
+_GREEDY_BELOW = 1e-5  # a temperature
+
+
+@dataclass(frozen=True)
+class Options:
+    """docs/api.md describes each option."""
+
+    max_tokens: int | None = declare(None, int, "The longest reply.", 1)
+    min_tokens: int = declare(0, int, "The shortest reply.")
+    temperature: float = declare(1.0, float, "0 is greedy. The default is the model's.", 0, 1e6)
+    top_p: float = declare(1.0, float, "Draw from the likeliest tokens that together have this probability.", 0, 1)
+    top_k: int = declare(0, int, "Draw from so many likeliest tokens.", -1)
+    min_p: float = declare(0.0, float, "Leave out tokens below this share of the best one's probability.", 0, 1)
+    seed: int | None = declare(None, int, "Make the reply repeatable.", -(2**63), 2**64 - 1)
+    frequency_penalty: float = declare(0.0, float, "For each time that the reply has a token.", -2, 2)
+    presence_penalty: float = declare(0.0, float, "For a token that the reply has.", -2, 2)
+    repetition_penalty: float = declare(1.0, float, "For a token that the prompt or the reply has.", 1e-3, 1e3)
+    penalty_window: int = declare(0, int, "Apply the repetition penalty to so many last tokens only.")
+    logit_bias: dict[int, float] = declare({}, str, 'For example {"198": -100}.', metavar="JSON")
+    stop: tuple[str, ...] = declare((), str, "End the reply at this text. Can be repeated.", repeats=True)
+    ignore_eos: bool = declare(False, bool, "Go on past the end-of-text token.")
+    runaway_guard: bool = declare(False, bool, "End a reply that loops (on in chat).")
+    logprobs: int | None = declare(None, int, "Report log-probabilities, with N alternatives.", 0, 20, metavar="N")
+    n: int = declare(1, int, "How many replies.", 1, MAX_CHOICES, other_flags=("-n",))
+    best_of: int | None = declare(None, int, "Sample this many, and keep the n likeliest.", 1, MAX_CHOICES)
+    beam_width: int | None = declare(None, int, "Search with this many beams.", 1, MAX_CHOICES)
+    length_penalty: float = declare(1.0, float, "For beams.", -10, 10)
+    tools: list[dict[str, Any]] | None = declare(
+        None, str, "A JSON list of functions, from a file or inline.", metavar="FILE"
+    )
+    # Once checked, it is 'auto', 'none', 'required', or {'name': ...}.
+    tool_choice: Any = declare("auto", str, "Whether to call a tool, or which.", metavar="auto|none|required|NAME")
+    parallel_tool_calls: bool = declare(True, bool, "Allow several calls in one reply (on).")
+    enable_thinking: bool | None = declare(
+        None, bool, "Let a reasoning model think first.", other_flags=("--think/--no-think",)
+    )
+    thinking_budget: int | None = declare(None, int, "Close a thought after so many tokens.")
+    json_schema: dict[str, Any] | None = declare(
+        None, str, "Enforce a JSON schema, from a file or inline.", metavar="FILE"
+    )
+    speculate: bool = declare(True, bool, "Draft from the context where that pays (on).")
+    # False is the base model, and None the model's default.
+    adapter: str | bool | None = declare(None, str, "A LoRA adapter's name or folder.")
+    continue_final_message: bool = declare(False, bool, None)
+    trim: bool = declare(False, bool, "Leave out old turns when the context is full (on in chat).")
+    cache_salt: str | None = declare(None, str, "Share cached prompts only with requests that give the same text.")
+
+    @property
+    def width(self) -> int:
+        """How many sequences are generated, of which the best `n` are returned."""
+        return self.beam_width or self.best_of or self.n
+
+    @property
+    def is_random(self) -> bool:
+        """Whether tokens are drawn by chance."""
+        return self.temperature >= _GREEDY_BELOW and self.top_k != 1 and not self.beam_width
+
+    @property
+    def may_call_tools(self) -> bool:
+        return bool(self.tools) and self.tool_choice != "none"
+
+    @property
+    def must_call_tool(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
+
+    @property
+    def constrained(self) -> bool:
+        """Whether a grammar shapes the whole answer."""
+        return self.json_schema is not None or self.must_call_tool
+
+    @property
+    def has_strict_tools(self) -> bool:
+        return self.may_call_tools and any(tool["function"].get("strict") for tool in self.tools or ())
+
+
+OPTIONS = parameters_of(Options)
+OPTION_NAMES = frozenset(OPTIONS)
+
+
+_BIAS = Parameter(float, None, -math.inf, 1e9)
+# The values that leave one token to choose from, or as good as one. Qwen2-VL comes with top_p 0.001.
+_IS_GREEDY: dict[str, Callable[[float], bool]] = {
+    "temperature": lambda value: value <= 0.01,
+    "top_k": lambda value: value == 1,
+    "top_p": lambda value: value <= 0.01,
+    "min_p": lambda value: value >= 0.99,
+}
+
+
+def with_defaults(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """A caller's options over those of a model, a conversation or a command's flags. None means the default.
+
+    A default that would undo what the caller asks for is left out.
+    """
+    asked = {name: value for name, value in given.items() if value is not None}
+    kept = {name: value for name, value in defaults.items() if value is not None}
+    if _asks_to_sample(asked):
+        kept.pop("beam_width", None)
+    asks_for_choices = _number(asked, "n", 1) > 1 or _number(asked, "best_of", 1) > 1
+    if _asks_to_sample(asked) or asks_for_choices:
+        for name, is_greedy in _IS_GREEDY.items():
+            if name in kept and is_greedy(kept[name]):
+                del kept[name]
+    if _number(kept, "min_tokens", 0) > _number(asked, "max_tokens", math.inf):
+        kept["min_tokens"] = asked["max_tokens"]
+    return {**given, **kept, **asked}  # a misspelt name stays even with None, so that it is refused
+
+
+def _asks_to_sample(options: Mapping[str, Any]) -> bool:
+    """Clients send top_p=1 and top_k=0, which narrow nothing, and mean nothing by it."""
+    temperature, top_k = _number(options, "temperature", None), _number(options, "top_k", 0)
+    if temperature == 0 or top_k == 1:
+        return False
+    return bool(temperature) or top_k > 1 or _number(options, "top_p", 1) < 1 or _number(options, "min_p", 0) > 0
+
+
+def _number(options: Mapping[str, Any], name: str, otherwise: float | None) -> Any:
+    return _check(name, options[name]) if name in options else otherwise
+
+
+def check_options(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Options:
+    """Raises for an unknown option, a bad value, or options that contradict each other."""
+    if unknown := [name for name in given if name not in OPTION_NAMES]:
+        name = unknown[0]
+        close = difflib.get_close_matches(str(name), OPTION_NAMES, 1)
+        raise InputError(f"Unknown option {name!r:.60}." + (f" Did you mean '{close[0]}'?" if close else ""))
+    values = with_defaults(given, defaults)
+    options = Options(**{name: _check(name, value) for name, value in values.items() if value is not None})
+    if options.constrained and given.get("enable_thinking") is None:
+        options = replace(options, enable_thinking=False)  # else the template invites a thought before the JSON
+    if options.max_tokens and options.min_tokens > options.max_tokens:
+        raise InputError(f"min_tokens ({options.min_tokens}) is more than max_tokens ({options.max_tokens}).")
+    if options.beam_width and options.best_of:
+        raise InputError("Give best_of or beam_width, not both.")
+    if options.n > options.width:
+        raise InputError(f"n ({options.n}) cannot be more than best_of or beam_width ({options.width}).")
+    if options.must_call_tool:
+        names = [tool["function"]["name"] for tool in options.tools or ()]
+        if not names or (options.tool_choice != "required" and options.tool_choice["name"] not in names):
+            raise InputError(f"tool_choice asks for a tool that is not among the tools: {names}.")
+    return options
+
+
+def _check(name: str, value: Any) -> Any:
+    if name == "logprobs" and isinstance(value, bool):
+        return 0 if value else None
+    parameter = OPTIONS[name]
+    return parameter.check(name, value) if parameter.is_simple else _SPECIAL[name](value)
+
+
+def _stop(value: Any) -> tuple[str, ...]:
+    stops = tuple(value) if is_list(value) else (value,)
+    if len(stops) > 64 or not all(isinstance(stop, str) and 0 < len(stop) <= 1024 for stop in stops):
+        raise InputError("stop must be a string or a list of at most 64, each of 1 to 1024 characters.")
+    return stops
+
+
+def _logit_bias(value: Any) -> dict[int, float]:
+    if not isinstance(value, Mapping) or not all(str(key).isdecimal() and len(str(key)) < 10 for key in value):
+        raise InputError("logit_bias must map token ids to numbers.")
+    biases = {int(key): _BIAS.check("logit_bias", bias) for key, bias in value.items()}
+    return {token: bias if bias > -1e30 else -math.inf for token, bias in biases.items()}
+
+
+def _tool_choice(value: Any) -> Any:
+    if isinstance(value, str):
+        return value if value in ("auto", "none", "required") else {"name": value}
+    function = value.get("function", value) if isinstance(value, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise InputError("tool_choice must be 'auto', 'none', 'required', or name a function.")
+    return {"name": function["name"]}
+
+
+def _json_schema(value: Any) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise InputError("json_schema must be a JSON schema object.")
+    if isinstance(value.get("schema"), Mapping) and value.keys() <= {"name", "description", "strict", "schema"}:
+        value = value["schema"]  # OpenAI's wrapper, which as a schema would allow anything
+    schema = plain_json(dict(value), "json_schema")
+    check_length(schema, "json_schema")
+    return schema
+
+
+def _tools(value: Any) -> list[Tool]:
+    if is_list(value) and len(value) > MAX_TOOLS:
+        raise InputError(f"There are {len(value):,} tools, and the limit is {MAX_TOOLS}.")
+    tools, budget = check_tools(value), SchemaBudget(enforced=False)
+    check_length(tools, "tools")
+    for tool in tools:
+        with naming_tool(tool["function"]["name"]):
+            budget.spend(tool["function"].get("parameters") or {})
+    return tools
+
+
+def _adapter(value: Any) -> str | bool:
+    if value is not False and not isinstance(value, str | os.PathLike):
+        raise InputError("adapter must be a name, a folder, or False for the base model.")
+    return (value and os.fspath(value)) or False
+
+
+def _cache_salt(value: Any) -> str:
+    if not isinstance(value, str) or not 0 < len(value) <= 1024:
+        raise InputError("cache_salt must be a string of 1 to 1024 characters.")
+    return value
+
+
+_SPECIAL = {
+    "stop": _stop,
+    "logit_bias": _logit_bias,
+    "tools": _tools,
+    "tool_choice": _tool_choice,
+    "json_schema": _json_schema,
+    "adapter": _adapter,
+    "cache_salt": _cache_salt,
+}

@@ -1,0 +1,1 @@
+"""Chat templates, and the formats in which models write thoughts and tool calls."""

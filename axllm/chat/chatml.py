@@ -1,0 +1,128 @@
+"""ChatML and Qwen's tool format, for models that come without a template or whose template has no tools.
+
+The wording is what these models were trained on, so it cannot change.
+"""
+
+import json
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from axllm.base.errors import InputError
+from axllm.base.messages import Message, Tool
+from axllm.tokenizer.tokenizer import END_THINK, END_TOOL_CALL, THINK, TOOL_CALL
+
+Source = dict[str, str] | Callable[..., str]  # Jinja templates by name, or a function with their variables
+Content = str | list[dict[str, str]]  # a list of parts only for a template that takes them
+
+_TOOLS = """# Tools
+
+You may call one or more functions to assist with the user query.
+
+You are provided with function signatures within <tools></tools> XML tags:
+<tools>
+{}
+</tools>
+
+For each function call, return a json object with function name and arguments within <tool_call></tool_call> XML tags:
+<tool_call>
+{{"name": <function-name>, "arguments": <args-json-object>}}
+</tool_call>"""
+
+OPEN_REPLY = "<|im_start|>assistant\n"
+
+to_json = partial(json.dumps, ensure_ascii=False)
+
+
+def turn(role: str, content: str) -> str:
+    return f"<|im_start|>{role}\n{content}<|im_end|>\n"
+
+
+def think_block(reasoning: str) -> str:
+    return f"{THINK}\n{reasoning}\n{END_THINK}\n\n"
+
+
+def list_tools(tools: list[Tool]) -> str:
+    return "\n".join(map(to_json, tools))
+
+
+def as_parts(content: Content) -> list[dict[str, str]]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def join(separator: str, contents: list[Content]) -> Content:
+    parts = [part for content in contents for part in (*as_parts(separator), *as_parts(content))][1:]
+    return "".join(part["text"] for part in parts) if all(isinstance(x, str) for x in contents) else parts
+
+
+def split_system(messages: list[Message]) -> tuple[str | None, list[Message]]:
+    if any(message["role"] == "system" for message in messages[1:]):
+        raise InputError("This model takes one system message, at the start of the chat.")
+    if messages[0]["role"] == "system":
+        return messages[0]["content"], messages[1:]
+    return None, messages
+
+
+def split_reasoning(message: Message) -> tuple[str, str]:
+    """An assistant's reasoning and answer, whether they came apart or in one text."""
+    content = message["content"]
+    if "reasoning_content" in message or END_THINK not in content:
+        return message.get("reasoning_content", ""), content
+    reasoning = content.partition(END_THINK)[0].rpartition(THINK)[2]
+    return reasoning.strip("\n"), content.rpartition(END_THINK)[2].lstrip("\n")
+
+
+def last_question(turns: list[Message]) -> int:
+    """Only the turns after this one keep their reasoning. Without a question, none does."""
+    questions = [index for index, x in enumerate(turns) if x["role"] == "user" and not x.get("from_tool")]
+    return questions[-1] if questions else len(turns)
+
+
+def results_as_user_turns(messages: list[Message]) -> list[Message]:
+    """Each run of tool results becomes one user turn, marked `from_tool`."""
+    turns: list[Message] = []
+    for message in messages:
+        if message["role"] != "tool":
+            turns.append(message)
+            continue
+        result = join("\n", ["<tool_response>", message["content"], "</tool_response>"])
+        if turns and turns[-1].get("from_tool"):
+            turns[-1]["content"] = join("\n", [turns[-1]["content"], result])
+        else:
+            turns.append({"role": "user", "content": result, "from_tool": True})
+    return turns
+
+
+def inline_tools(messages: list[Message], tools: list[Tool] | None) -> list[Message]:
+    """The same chat in plain system, user and assistant turns."""
+    turns: list[Message] = []
+    for message in results_as_user_turns(messages):
+        calls = [f"{TOOL_CALL}\n{to_json(x['function'])}\n{END_TOOL_CALL}" for x in message.get("tool_calls", ())]
+        plain = {key: value for key, value in message.items() if key != "tool_calls"}
+        turns.append(plain | {"content": join("\n", list(filter(None, [message["content"], *calls])))})
+    if tools:
+        system = [turns.pop(0)["content"]] if turns[0]["role"] == "system" else []
+        turns.insert(0, {"role": "system", "content": join("\n\n", [*system, _TOOLS.format(list_tools(tools))])})
+    return turns
+
+
+def render(
+    messages: list[Message],
+    add_generation_prompt: bool,
+    thinks: bool = False,
+    bos_token: str = "",
+    enable_thinking: bool = True,
+    **unused: Any,
+) -> str:
+    question = last_question(messages)
+    text = bos_token
+    for index, message in enumerate(messages):
+        content = message["content"]
+        if thinks and message["role"] == "assistant":
+            reasoning, content = split_reasoning(message)
+            if index > question and (reasoning or index == len(messages) - 1):
+                content = think_block(reasoning.strip("\n")) + content.lstrip("\n")
+        text += turn(message["role"], content)
+    if add_generation_prompt:
+        text += OPEN_REPLY + (think_block("") if thinks and not enable_thinking else "")
+    return text

@@ -1,0 +1,291 @@
+"""Enforce a JSON schema or a tool call by masking logits, with llguidance."""
+
+import copy
+import re
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from dataclasses import replace
+from time import thread_time
+from typing import Any
+
+import numpy as np
+
+from axllm.base.errors import InputError, import_extra
+from axllm.base.options import Options
+from axllm.base.tensors import Array
+from axllm.chat.reply_formats import ReplyFormat
+from axllm.grammar.alternatives import type_names
+from axllm.grammar.limits import MALFORMED, SchemaBudget, naming_tool, refusal
+from axllm.grammar.rules import ANY, Rules, json_value, quoted, without
+from axllm.grammar.schema import COMBINING, enforceable
+from axllm.tokenizer.tokenizer import Tokenizer
+
+
+def optional_thought(rules: Rules, reply_format: ReplyFormat, in_thought: bool) -> str:
+    """A thought has to end, since a call in one that does not would count, and is not enforced."""
+    end = reply_format.end_think
+    rest = rules.text_then(without(end), end)
+    return rest if in_thought else f"({rules.markup(reply_format.think)} {rest})?"
+
+
+def text_and_calls(rules: Rules, reply_format: ReplyFormat, calls: str, names: Collection[str], thinks: bool) -> str:
+    """`calls` is the grammar of a run of calls, and `names` are those of the tools.
+
+    A model that `thinks` has a token to open a thought with, and may not spell it out in the text.
+    """
+    if not reply_format.tagged:
+        return _text_or_calls(rules, calls, names)
+    # The lexer is greedy. If each "<" starts a new terminal, it cannot take the start of a spelled-out tag for text.
+    plain = rules.add("/[^<]+/", "TEXT")
+    tags = [reply_format.opening, reply_format.think] if thinks else [reply_format.opening]
+    from_bracket = rules.add(f"/<[^<]*/ & ~(({' | '.join(map(quoted, tags))}) {ANY})", "TEXT")
+    text = f"{plain}? {from_bracket}*"
+    return f"{text} ({calls} {text})*"
+
+
+def _text_or_calls(rules: Rules, calls: str, names: Collection[str]) -> str:
+    """Without tags, a call is JSON at the start of the answer that names a tool."""
+    any_name = " | ".join(quoted(quoted(name)) for name in names)
+    like_a_call = rf'/\s*\{{/ {ANY} /"name"\s*:\s*/ ({any_name}) {ANY}'
+    text = rules.add(f"/(?s:.+)/ & ~({like_a_call})", "TEXT")
+    return f"({text} | {calls})?"
+
+
+MAX_FORCED_BYTES = 32_000  # in a row, with no choice for the model
+SECONDS_PER_TOKEN, SECONDS_IN_RESERVE = 0.1, 1.0  # of processor time in a grammar, for all of a request's choices
+_PARSER_ITEMS = 50_000  # in one step; llguidance's default
+_ITEMS_TIMES_TEXT = 2_000_000
+_LEXER_STATES, _LEAST_LEXER_STATES = 250_000, 10_000  # each choice has its own
+_TOO_COMPLEX = "it is too complex. Use simpler patterns, and fewer optional properties or choices that begin alike"
+_REASONS = {  # by what llguidance says; its own advice is for those who write grammars
+    "look-around": "a 'pattern' looks ahead or behind, which is not supported",
+    "backreferences": "a 'pattern' refers back to a group, which is not supported",
+    "regex parse error": "a 'pattern' is not a valid regular expression",
+    "oneOf constraints": "the choices of a 'oneOf' may overlap. Give each its own 'const' tag, or use 'anyOf'",
+    "are not disjoint": "a key may match two of its 'patternProperties'",
+    r"Unknown format: ([\w-]{1,60})": r"the 'format' \1 is not supported",
+    "NoExtensionBias": "it allows no value",
+    "ff_tokens": "it demands a value that is endless, or far too long",
+    "fuel|[tT]oo (many|large|big|complex)|max is|Unable to determine|stack level": _TOO_COMPLEX,
+}
+
+
+class _LlguidanceError(InputError):
+    """The grammar is within our limits, but llguidance refuses it."""
+
+
+class _Allowance:
+    """The time that a request's grammar may take in the scheduler's thread, where every other reply waits for it."""
+
+    def __init__(self) -> None:
+        self._seconds, self._tokens = SECONDS_IN_RESERVE, 0
+
+    def spend(self, seconds: float, tokens: int) -> None:
+        """`tokens` is how far the choice has come."""
+        if tokens > self._tokens:
+            self._seconds, self._tokens = min(self._seconds + SECONDS_PER_TOKEN, SECONDS_IN_RESERVE), tokens
+        self._seconds -= seconds
+        if self._seconds < 0:
+            raise refusal(f"it takes more than {SECONDS_PER_TOKEN} s for each token. Simplify it, or lower n")
+
+
+class Constraint:
+    """Where one sequence stands in the grammar."""
+
+    def __init__(self, matcher: Any, stop_ids: list[int]) -> None:
+        self._matcher, self._stop_ids = matcher, stop_ids
+        self._allowance, self._tokens = _Allowance(), 0
+        self._look_ahead()
+        self._call(matcher.compute_bitmask)  # what fails at once does so in the caller's thread
+
+    def fork(self) -> "Constraint":
+        twin = copy.copy(self)
+        twin._matcher = self._call(self._matcher.deep_copy)
+        return twin
+
+    def mask(self, scores: Array) -> None:
+        bits = np.frombuffer(self._call(self._matcher.compute_bitmask), np.uint8)
+        allowed = np.unpackbits(bits, count=len(scores), bitorder="little").view(bool)
+        allowed[self._stop_ids] = self._matcher.is_accepting()
+        np.copyto(scores, -np.inf, where=~allowed)
+
+    def note(self, token: int) -> None:
+        if token not in self._stop_ids:
+            self._tokens += 1
+            self._call(self._matcher.consume_token, token)
+            self._look_ahead()
+
+    @property
+    def complete(self) -> bool:
+        return self._matcher.is_stopped()
+
+    def forced(self) -> list[int]:
+        """The tokens that must come next."""
+        return self._call(self._matcher.compute_ff_tokens)
+
+    def _look_ahead(self) -> None:
+        """llguidance tokenises all the text that is forced, again for each mask."""
+        if not self.complete and len(self._call(self._matcher.compute_ff_bytes)) > MAX_FORCED_BYTES:
+            raise refusal(f"it demands more than {MAX_FORCED_BYTES:,} bytes of fixed text in a row")
+
+    def _call(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        began = thread_time()
+        result = method(*arguments)
+        if self._matcher.is_error():  # llguidance reports errors as a state
+            raise _LlguidanceError(*refusal(_reason(self._matcher.get_error())).args)
+        self._allowance.spend(thread_time() - began, self._tokens)
+        return result
+
+
+def _reason(error: str) -> str:
+    error = re.split(r"\n(?:<state>| *\d+ \|)", error)[0]  # the rest quotes the grammar
+    known = (found.expand(reason) for words, reason in _REASONS.items() if (found := re.search(words, error)))
+    first_line = re.sub(r"^at \S+ (failed to compile JSON schema: )?", "", error.partition("\n")[0])
+    return next(known, first_line[:200].rstrip(".:"))
+
+
+class _Vocabulary:
+    """A tokenizer as llguidance wants it."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab: int, stop_ids: list[int]) -> None:
+        special = {*tokenizer.controls.values(), *stop_ids}
+        # 0xFF in front keeps a token out of text; a grammar can still name it by its id.
+        spelled = (b"" if token in special else tokenizer.spell(token) for token in range(vocab))
+        self.tokens = [data or b"\xff<[%d]>" % token for token, data in enumerate(spelled)]
+        self.eos_token_id, self.bos_token_id = stop_ids[0], None
+        self._encode = tokenizer.encode_plain
+        self._of_byte = {data[0]: token for token, data in enumerate(self.tokens) if len(data) == 1}
+
+    def __call__(self, text: bytes | str) -> list[int]:
+        data = text.encode() if isinstance(text, str) else text
+        ids = self._encode(data.decode())
+        exact = b"".join(self.tokens[token] for token in ids if token < len(self.tokens)) == data
+        # A normaliser changes some characters, but a schema's text must come out as it is.
+        return ids if exact or not self._of_byte.keys() >= set(data) else [self._of_byte[byte] for byte in data]
+
+
+class Grammars:
+    """Compiles a request's constraint. Building this walks the whole vocabulary, so it is kept."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab: int, stop_ids: list[int]) -> None:
+        self._llg = import_extra("llguidance", "schema", "Enforcing JSON or a tool call")
+        if not stop_ids:
+            raise InputError("This model has no end-of-text token, so a schema cannot be enforced.")
+        self._controls, self._stop_ids = tokenizer.controls, stop_ids
+        self._vocabulary = self._llg.LLTokenizer(self._llg.TokenizerWrapper(_Vocabulary(tokenizer, vocab, stop_ids)))
+
+    def compile(self, options: Options, reply_format: ReplyFormat, in_thought: bool) -> Constraint:
+        """`in_thought` says that the prompt has opened a think block."""
+        # Keys in any order take a larger grammar. What fails that way is tried, and judged, in its declared order.
+        with suppress(InputError, *MALFORMED):
+            rules = Rules(self._controls, reorders_json=True)
+            return self._compile(rules, SchemaBudget(), options, reply_format, in_thought)
+        try:
+            return self._compile(Rules(self._controls), SchemaBudget(), options, reply_format, in_thought)
+        except _LlguidanceError:
+            for function in _callable(options):  # llguidance does not know which tool is at fault
+                alone = replace(options, tools=[{"function": function}], tool_choice="required")
+                with naming_tool(function["name"]):
+                    self._check_grammar(alone, reply_format)
+            raise
+
+    def strict_calls(self, options: Options, reply_format: ReplyFormat, in_thought: bool) -> Constraint:
+        """Like `compile`, but a strict tool that cannot be enforced is left free, and the others still are."""
+        with suppress(InputError):
+            return self.compile(options, reply_format, in_thought)
+        budget, tools = SchemaBudget(), []
+        for function in (tool["function"] for tool in options.tools or ()):
+            alone = replace(options, tools=[{"function": function}], tool_choice="required")
+            try:
+                if function.get("strict"):
+                    self._compile(Rules(self._controls), budget, alone, reply_format, in_thought=False)
+            except InputError:
+                function = function | {"strict": False}
+            tools.append({"function": function})
+        return self.compile(replace(options, tools=tools), reply_format, in_thought)
+
+    def _check_grammar(self, options: Options, reply_format: ReplyFormat) -> None:
+        rules = Rules(self._controls)
+        grammar = rules.grammar(_calls(rules, SchemaBudget(), options, reply_format))
+        failed, messages = self._llg.LLMatcher.validate_grammar_with_warnings(grammar, self._vocabulary)
+        if failed:
+            raise refusal(_reason(messages[0]))
+
+    def _compile(
+        self, rules: Rules, budget: SchemaBudget, options: Options, reply_format: ReplyFormat, in_thought: bool
+    ) -> Constraint:
+        answers = []
+        if options.json_schema is not None and not options.must_call_tool:
+            budget.spend(options.json_schema)
+            answers.append(_json_reply(rules, options.json_schema))
+        if options.may_call_tools:
+            answers.append(_calls(rules, budget, options, reply_format))
+        if not options.constrained:  # the grammar is only there for strict tools
+            names = [function["name"] for function in _callable(options)]
+            answers = [text_and_calls(rules, reply_format, answers[0], names, reply_format.end_think in self._controls)]
+        thought = self._thought(rules, options, reply_format, in_thought)
+        grammar = rules.grammar(f"{thought} {rules.either(answers)}")
+        limits = self._llg.LLParserLimits(
+            # A value that holds itself is forced without end, and only the count of the parser's items stops that.
+            step_max_items=min(_PARSER_ITEMS, _ITEMS_TIMES_TEXT // budget.longest_text),
+            max_lexer_states=max(_LEXER_STATES // options.width, _LEAST_LEXER_STATES),
+        )
+        return Constraint(self._llg.LLMatcher(self._vocabulary, grammar, log_level=0, limits=limits), self._stop_ids)
+
+    def _thought(self, rules: Rules, options: Options, reply_format: ReplyFormat, in_thought: bool) -> str:
+        """What comes before the answer."""
+        end = reply_format.end_think
+        if not in_thought and end not in self._controls:
+            return ""
+        if not options.constrained:
+            return optional_thought(rules, reply_format, in_thought)
+        if not in_thought and not options.enable_thinking:
+            return ""
+        opening = "" if in_thought else rules.markup(reply_format.think)
+        # Spelled out, the tag would end the thought for the reader alone.
+        return f"{opening} {rules.text_then(without(end), end + reply_format.after_thought)}"
+
+
+def _json_reply(rules: Rules, schema: dict[str, Any]) -> str:
+    try:
+        schema = enforceable(schema)
+        return json_value(rules, schema, schema)
+    except MALFORMED as error:
+        raise refusal("it is malformed, or nested too deeply") from error
+
+
+def _callable(options: Options) -> list[dict[str, Any]]:
+    """The functions that the reply may call."""
+    named = options.tool_choice["name"] if isinstance(options.tool_choice, dict) else None
+    functions = [tool["function"] for tool in options.tools or ()] if options.may_call_tools else []
+    if not options.constrained:  # only the strict ones are held to their schemas
+        functions = [x if x.get("strict") else x | {"parameters": {"type": "object"}} for x in functions]
+    return [function for function in functions if named in (None, function["name"])]
+
+
+def _calls(rules: Rules, budget: SchemaBudget, options: Options, reply_format: ReplyFormat) -> str:
+    named = isinstance(options.tool_choice, dict)
+    call = rules.either(_call(rules, budget, function, reply_format) for function in _callable(options))
+    if named or not (options.parallel_tool_calls and reply_format.parallel):
+        return call
+    return f"{call} ({rules.markup(reply_format.between_calls)} {call})*"
+
+
+def _call(rules: Rules, budget: SchemaBudget, function: dict[str, Any], reply_format: ReplyFormat) -> str:
+    name, schema = function["name"], function.get("parameters") or {"properties": {}}
+    with naming_tool(name):
+        budget.spend(schema)
+        schema = enforceable(schema)
+        if "object" not in type_names(schema):
+            raise refusal("the 'type' of a tool's parameters must be 'object'")
+        schema["type"] = "object"
+        if _lists_its_arguments(schema):  # others would only break the call
+            schema = {"additionalProperties": False} | schema
+        return reply_format.grammar(rules, name, schema)
+
+
+def _lists_its_arguments(schema: dict[str, Any]) -> bool:
+    """Whether `properties` holds every key that the schema speaks of."""
+    if "properties" not in schema or schema.keys() & {*COMBINING, "minProperties"}:
+        return False
+    return set(schema.get("required", ())) <= set(schema["properties"])

@@ -1,0 +1,167 @@
+"""Reports on the cache directory."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from axllm.api.engine import Engine
+from axllm.api.settings import Settings
+from axllm.base.errors import CacheError, InputError
+from axllm.base.messages import check_tools, with_system
+from axllm.base.options import Options
+from axllm.cache.disk import tidy_system_prompt
+from axllm.cache.file import Entry, read_entry
+from axllm.cache.identity import Identifier, why_foreign
+from axllm.cache.store import Store
+from axllm.cache.vendor import check_format_holds
+from axllm.chat.loading import load_text
+from axllm.chat.template import ChatTemplate
+from axllm.device.choose import computed_by
+from axllm.model.adapters import open_adapter
+from axllm.runtime.slot import common_prefix
+from axllm.tokenizer.tokenizer import Tokenizer
+
+_EXCERPT = 40  # characters
+
+
+def list_entries(store: Store) -> list[dict[str, Any]]:
+    entries = []
+    for name, found in sorted(store.scan().items()):
+        facts: dict[str, Any] = {"id": Path(name).stem, "path": str(store.directory / name)}
+        if isinstance(found, CacheError):
+            facts["problem"] = str(found)
+        else:
+            facts |= {key: found.fields[key] for key in ("model", "created", "text")}
+            facts |= {"tokens": len(found.tokens), "bytes": found.path.stat().st_size, "pinned": found.pinned}
+            facts |= {
+                "version": int(found.fields["version"]),
+                "snapshots": list(found.states),
+                "system": found.system,
+                "identity": found.identity,
+                "metadata": found.metadata,
+            }
+        entries.append(facts)
+    return entries
+
+
+def excerpt(entry: dict[str, Any], entries: list[dict[str, Any]]) -> str:
+    """A listed prompt's first words. If another prompt begins with the same, also the place where the two part."""
+    start, text = _first_words(entry), entry["text"]
+    alike = [other["text"] for other in entries if "text" in other and _first_words(other) == start]
+    partings = [_common_length(text, other) for other in alike if other != text]
+    return f"{start} ... {_around(text, max(partings))}" if partings else start
+
+
+def _first_words(entry: dict[str, Any]) -> str:
+    return " ".join((entry["system"] or entry["text"])[: 10 * _EXCERPT].split())[:_EXCERPT]
+
+
+def _common_length(one: str, other: str) -> int:
+    return common_prefix([*map(ord, one)], [*map(ord, other)])
+
+
+def _around(text: str, at: int) -> str:
+    return text[max(0, at - _EXCERPT // 4) :][:_EXCERPT].replace("\n", "\\n")
+
+
+def verify_entries(
+    store: Store, name: str | None, settings: Settings, adapter: str | None, system: str | None = None
+) -> list[dict[str, Any]]:
+    """Needs only the model's files, so it also works where there is no device. `system` is the prompt to serve."""
+    identity = text = None
+    if name:
+        model = settings.locate(name)
+        adapter = adapter or model.default_adapter
+        opened = open_adapter(adapter, model.adapters, len(model.windows)) if adapter else None
+        identity = Identifier(model, computed_by(model, settings.weights)).identity(opened)
+        text = (*load_text(model, settings.today(), settings.trust_remote_code)[:2], model.thinking)
+    elif adapter:
+        raise InputError("--adapter can be checked only with a MODEL.")
+
+    def judge(found: Entry | CacheError) -> tuple[str, str | None]:
+        if isinstance(found, CacheError):
+            return "damaged", str(found)
+        try:
+            found.verify()
+        except CacheError as error:
+            return "damaged", str(error)
+        reason = (identity and why_foreign(found.identity, identity)) or (text and _why_stale(found, *text))
+        if not reason and system is not None:
+            reason = _why_other_prompt(found, system, text[0] if text else None)
+        return ("miss", reason) if reason else ("ok", None)
+
+    results = ((Path(file).stem, *judge(found)) for file, found in sorted(store.scan().items()))
+    return [dict(zip(("id", "status", "reason"), result, strict=True)) for result in results]
+
+
+def _why_other_prompt(entry: Entry, system: str, tokenizer: Tokenizer | None) -> str | None:
+    """Where `system` parts from the entry's system prompt, and what that costs."""
+    text, stored = entry.fields["text"], entry.system
+    if not stored:  # a template that trims the prompt hides its place
+        return None if system.strip() and system.strip() in text else "it does not hold this system prompt"
+    if stored == system or (entry.pinned and tidy_system_prompt(stored) == tidy_system_prompt(system)):
+        return None
+    at = _common_length(stored, system)
+    line, column = stored.count("\n", 0, at) + 1, at - stored.rfind("\n", 0, at)
+    reason = (
+        f"the system prompts part at line {line}, column {column}: "
+        f'it has "{_around(stored, at)}", and yours has "{_around(system, at)}"'
+    )
+    if tokenizer:
+        before, _, after = text.partition(stored)
+        shared = common_prefix(tokenizer.encode(before + tokenizer.escape(system) + after), entry.tokens)
+        reason += f". {entry.usable(shared)} of its {len(entry.tokens)} tokens are reused"
+        if entry.usable(shared) < shared:
+            reason += (
+                f": {shared} match, but this model has recurrent layers and can go on only from a snapshot, "
+                f"which this cache has after {' and '.join(map(str, entry.states))} tokens"
+            )
+    return reason
+
+
+def _why_stale(entry: Entry, tokenizer: Tokenizer, template: ChatTemplate, thinking: bool | None) -> str | None:
+    """Whether chats with its system prompt still begin with its tokens. It may have been built with any tools."""
+
+    def render(system: str, tool: str) -> list[int]:
+        messages = with_system([{"role": "user", "content": "Ask"}], system)
+        tools = check_tools([{"name": tool, "description": tool, "parameters": {}}]) if tool else None
+        return tokenizer.encode(template.render(messages, tools, thinking))
+
+    if not entry.system:
+        return None
+    matched, tokens = 0, entry.tokens.copy()
+    for tools in (("", ""), ("a", "b")):
+        with suppress(InputError):  # a template may refuse these tools
+            ids = render(entry.system, tools[0])
+            if entry.salt_hash:  # which has replaced its first token
+                tokens[0] = ids[0]
+            certain = min(common_prefix(ids, render(f"{entry.system}7", tools[1])), len(entry.tokens))
+            if (shared := common_prefix(ids, tokens)) >= certain:
+                return None
+            matched = max(matched, shared)
+    return (
+        f"chats now begin with only {matched} of its {len(entry.tokens)} tokens: "
+        "the template, the tokenizer or the date (see --date) differs"
+    )
+
+
+def stored_system_prompt(engine: Engine, name: str | None) -> str:
+    """That of the named cache, or of the only one that this model has, for export."""
+    check_format_holds(engine.layout)
+    store = engine.store
+    entries = [read_entry(store.find(name))] if name else store.entries()
+    if name and (reason := engine.why_miss(entries[0])):
+        raise InputError(f"The cache {name} does not suit this model: {reason}.")
+    entries = [entry for entry in entries if entry.system and not engine.why_miss(entry)]
+    prompts = {entry.system for entry in entries}
+    if len(prompts) != 1:
+        way = "Choose with --id or --system-file" if prompts else "Give one with --system-file"
+        raise InputError(f"{len(prompts)} stored system prompts suit this model. {way}.")
+    system = prompts.pop()
+    alone = engine.requests.prompts.opening(with_system([], system), Options()).ids
+    if min(len(entry.tokens) for entry in entries) > len(alone):
+        raise InputError(
+            "This cache has tools or example turns, and the vendor's folders hold only a system prompt. "
+            "To export that alone, give it with --system-file."
+        )
+    return system

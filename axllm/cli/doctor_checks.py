@@ -1,0 +1,214 @@
+"""The self-test's checks of the driver and of each layer, and what they report."""
+
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from axllm.api.engine import Engine
+from axllm.base.errors import AxllmError, ModelError
+from axllm.base.tensors import BF16, Array, to_float32
+from axllm.device import drivers
+from axllm.device.drivers.base import Device
+from axllm.device.layout import Group, Layout, OutputHead
+from axllm.device.memory import MIB
+from axllm.model.description import Model
+from axllm.model.embeddings import open_embeddings
+from axllm.runtime.checks import layer_outputs, similarity
+from axllm.runtime.inputs import build_mask, recurrent_mask
+from axllm.runtime.logits import SoftCap
+from axllm.runtime.runner import Runner
+from axllm.runtime.slot import Segment
+from axllm.sim.families import open_layer, open_network
+from axllm.sim.network import Head, Network
+
+
+@dataclass
+class Finding:
+    check: str
+    status: str  # ok, FAILED, note or skipped
+    detail: str
+
+
+def judged(check: str, good: bool, detail: str) -> Finding:
+    return Finding(check, "ok" if good else "FAILED", detail)
+
+
+def agreement(check: str, other: str, score: float, least: float) -> Finding:
+    good = score >= least
+    how = "agrees with" if good else "differs from"
+    return judged(check, good, f"{how} {other} (correlation {score:.4f}; {least} passes)")
+
+
+def guarded(check: str, run: Callable[[], Iterator[Finding]]) -> Iterator[Finding]:
+    """One failure must not hide the other checks."""
+    try:
+        yield from run()
+    except AxllmError as error:
+        yield Finding(check, "FAILED", str(error))
+    except Exception as error:  # an unknown driver can fail in ways that we did not foresee
+        yield Finding(check, "FAILED", f"unexpected {type(error).__name__}: {error}")
+
+
+_TRIAL_START = """
+import contextlib, sys
+from axllm.backends import drivers
+with contextlib.suppress(Exception):  # the doctor meets the same error, and reports it
+    for device in drivers.open_devices([0] if sys.argv[1] == "card" else []):
+        device.close()
+print("axllm survived")
+"""
+_START_SECONDS = 120
+
+
+def check_drivers() -> Generator[Finding, None, bool]:
+    """Returns whether this process can start them and survive."""
+    found = drivers.find_drivers()
+    if not found:
+        yield Finding("driver", "note", f"{drivers.missing_driver()} The simulator needs none.")
+    all_start = True
+    for kind, directory in found.items():
+        yield Finding("driver", "note", f"{kind} libraries in {directory}")
+        if problem := _fatal_start(kind):
+            all_start = False
+            yield Finding(kind, "FAILED", problem)
+        else:
+            yield from guarded(kind, lambda: _devices(kind, directory))  # noqa: B023 (it is run at once)
+    return all_start
+
+
+def _fatal_start(kind: str) -> str | None:
+    """Start the driver in a process of its own first: one that crashes or hangs would take the report with it."""
+    command = [sys.executable, "-c", _TRIAL_START, kind]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_START_SECONDS)
+    except subprocess.TimeoutExpired:
+        return f"The driver did not start within {_START_SECONDS} seconds. Cycle the power."
+    if "axllm survived" in done.stdout:
+        return None
+    how = signal.strsignal(-done.returncode) if done.returncode < 0 else f"status {done.returncode}"
+    printed = (done.stdout + done.stderr).strip().splitlines()
+    last_words = f" It last printed: {printed[-1]}" if printed else ""
+    return f"The driver ended the program as it started ({how}).{last_words}"
+
+
+def _devices(kind: str, directory: Path) -> Iterator[Finding]:
+    from axllm.device.drivers.card import count_cards
+
+    choices = [[index] for index in range(count_cards(directory))] if kind == "card" else [[]]
+    if not choices:
+        yield Finding("card", "FAILED", "The driver lists no card. Check that it is seated and powered.")
+    for choice in choices:
+        (device,) = drivers.open_devices(choice)
+        try:
+            with device.borrowed():
+                free, copies = device.free_memory(), _memory(device)
+            memory = "free memory unknown" if free is None else f"{free // MIB} MiB free"
+            yield Finding(device.name, "note", f"driver {device.version}, {memory}")
+            yield copies
+        finally:
+            device.close()
+
+
+def _memory(device: Device) -> Finding:
+    source, target = device.allocate(4096, output=True), device.allocate(4096, output=False)
+    data = np.random.default_rng().integers(0, 256, 4096, np.uint8)
+    device.write(source, 0, data)
+    if not np.array_equal(device.read(source, 0, 4096), data):
+        return judged("memory", False, "Data that was written did not come back: the driver drops flushes or copies.")
+    device.zero(target)
+    device.copy(target, 512, source, 1024, 512)
+    if not np.array_equal(device.read(target, 0, 1536), np.pad(data[1024:1536], 512)):
+        return judged("memory", False, "A copy within the device was lost or misplaced: the driver drops row copies.")
+    return judged("memory", True, "data reaches the device's memory and comes back unchanged")
+
+
+_MATCHES = 0.95  # int4 weights stay above this; other weights fall far below
+_OUTLIER = 10  # times the other layers' usual error
+_CHUNK = 1  # the reference layers' prefill group
+
+
+def first_divergence(engine: Engine, checkpoint: Model) -> tuple[str | None, float]:
+    """What diverges first, if anything, and the lowest correlation.
+
+    Each reference layer gets the device's own input, so errors do not add up from layer to layer.
+    Only one is in memory at a time.
+    """
+    runner, layout = engine.runner, engine.layout
+    if not checkpoint.weights:
+        raise ModelError("--reference must be a Hugging Face checkpoint, not a compiled model.")
+    network = open_network(checkpoint)
+    sizes = (network.shape.hidden, network.vocab)
+    if sizes != (layout.hidden, len(runner.embeddings)) or not _same_kinds(checkpoint, layout):
+        return f"{checkpoint.name} has other sizes than the compiled model.", 0.0
+    ids = engine.sample_ids(min(12, layout.limit))
+    outputs = layer_outputs(runner.stack, lambda: runner.fill(runner.new_slot(), ids))
+
+    embeddings = open_embeddings(checkpoint, layout.hidden, None, layout.per_layer_width)
+    x = runner.embeddings[ids].astype(BF16)
+    scores = {"the embedding file": similarity(x, embeddings[ids])}
+    per_layer, expected = runner.embeddings.per_layer(ids, x), embeddings.per_layer(ids, x)
+    if per_layer is not None and expected is not None:
+        scores["the per-layer input"] = similarity(per_layer, expected)
+    for index, found in enumerate(outputs):
+        feed = _feed(runner, network, index, ids, x)
+        if per_layer is not None:
+            feed["per_layer_input"] = per_layer[index][None]
+        scores[f"layer {index}"], x = _score_layer(runner, network, index, feed, found), found
+    if layout.head is OutputHead.LOGITS and np.isfinite(to_float32(x)).all():
+        logits = to_float32(Head(network)(x[-1:])[0, : runner.vocab])
+        if limit := checkpoint.host_steps.soft_cap:
+            logits = SoftCap(limit).apply(logits)
+        scores["the post model"] = similarity(logits, runner.logits())
+
+    usual = float(np.median([1 - score for score in scores.values()]))
+    for name, score in scores.items():
+        if score < _MATCHES or 1 - score > max(_OUTLIER * usual, 0.005):
+            return (
+                f"The first to diverge from the checkpoint is {name} (correlation {score:.3f}). "
+                "If the other checks pass, its conversion is at fault, not the runtime."
+            ), score
+    return None, min(scores.values())
+
+
+def _same_kinds(checkpoint: Model, layout: Layout) -> bool:
+    theirs = [(kind.recurrent, kind.kv_source) for kind in checkpoint.layer_kinds]
+    return theirs == [(spec.state_bytes is not None, spec.kv_source) for spec in layout.specs]
+
+
+def _feed(runner: Runner, network: Network, index: int, ids: list[int], x: Array) -> dict[str, Array]:
+    """A reference layer's inputs for the tokens as one chunk. Caches and states that are left out are blank."""
+    kind, count = network.model.layer_kinds[index], len(ids)
+    feed = {"input": x[None], "indices": np.arange(count, dtype=np.uint32)[None]}
+    if kind.recurrent:
+        feed["mask"] = recurrent_mask(count, count)
+    else:
+        feed["mask"] = build_mask(Group(_CHUNK, count, 0), kind.window, [Segment(runner.new_slot(), ids)])
+    if kind.kv_source is not None:
+        feed["K_cache"], feed["V_cache"] = runner.stack.read_rows(kind.kv_source, 0, count)[:, None]
+    return feed
+
+
+def _score_layer(runner: Runner, network: Network, index: int, feed: dict[str, Array], found: Array) -> float:
+    """The lowest correlation of the device's output, K and V with the reference's. 0 if their sizes differ."""
+    count, width = len(found), runner.layout.specs[index].kv_width
+    session = open_layer(network, index, [(1, count), (count, 0)])
+    inputs = {}
+    for name, shape, dtype, _ in session.get_inputs(_CHUNK):
+        inputs[name] = np.ascontiguousarray(feed.get(name, np.zeros(shape)), dtype)
+        if inputs[name].shape != shape:
+            return 0.0
+    with np.errstate(all="ignore"):
+        keys, values, expected = (output[0] for output in session.run(None, inputs, shape_group=_CHUNK))
+    if width and keys.shape[-1] != width:
+        return 0.0
+    # What the layer adds, row by row: the residual stream, or one huge row, would drown a fault.
+    added = (to_float32(rows) - to_float32(feed["input"][0]) for rows in (expected, found))
+    scores = [float(np.median(list(map(similarity, *added))))]
+    if width:
+        scores += map(similarity, (keys, values), runner.stack.read_rows(index, 0, count))
+    return min(scores)

@@ -1,0 +1,100 @@
+"""Embed a file of texts, a block at a time. The output appears only once it is whole."""
+
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from axllm.api.embedder import Embedder, text_ids
+from axllm.base.errors import InputError
+from axllm.base.files import atomic_write, json_line
+from axllm.base.tensors import Array
+from axllm.cli.rows import JSON_SUFFIXES, TABLE_SUFFIXES, Columns, Row, RowFile, is_absent, plain_key
+from axllm.model.description import Progress
+
+COLUMNS = Columns(main=("text",), known=("id", "text"))
+_BLOCK = 512  # texts in memory at once: enough that a block's last, partly filled pass hardly counts
+_DECIMALS = 8  # all that a float32 component of a unit vector has to say
+
+
+class EmbedJob:
+    def __init__(self, source: Path, target: Path, encoding: str | None = None) -> None:
+        """Checks both names and every row before any model is loaded."""
+        self._source, self._target = RowFile(source, encoding), target
+        self._source.check_output(target)
+        self._is_plain = self._source.suffix not in JSON_SUFFIXES + TABLE_SUFFIXES
+        self._as_array = target.suffix.lower() == ".npy"
+        if not self._as_array and target.suffix.lower() not in JSON_SUFFIXES:
+            raise InputError(f"The output must be a .jsonl or .npy file, not {target}.")
+        self.total = 0
+        for row in self._rows():
+            self.total += 1
+            if self._is_plain and self._as_array and row.line != self.total:
+                raise InputError(
+                    f"{self._source.name}, line {self.total} is blank, so the later rows of {target} would not match "
+                    "their lines. Delete the blank lines, or write a .jsonl file, whose rows have ids."
+                )
+
+    def run(
+        self, embedder: Embedder, instruction: str | None, dimensions: int | None, truncate: bool, progress: Progress
+    ) -> int:
+        """Writes the output, and returns the length of its vectors."""
+
+        def encode(rows: list[Row]) -> Array:
+            texts = [row.fields["text"] for row in rows]
+            return embedder.encode(
+                texts,
+                instruction=instruction,
+                dimensions=dimensions,
+                truncate=truncate,
+                progress=lambda ready, _: progress(done + ready, self.total),
+            )
+
+        done = 0
+        width = int(encode([]).shape[1])  # a bad flag is the command's error, not the first row's
+        with atomic_write(self._target) as file:
+            self._check_lengths(embedder, instruction, truncate)
+            if self._as_array:
+                header = {"descr": "<f4", "fortran_order": False, "shape": (self.total, width)}
+                np.lib.format.write_array_header_1_0(file, header)
+            rows = self._rows()
+            while block := list(islice(rows, _BLOCK)):
+                self._write(file, block, encode(block), done)
+                done += len(block)
+            if done != self.total:
+                raise InputError(f"{self._source.name} changed while it was read. Run the command again.")
+        return width
+
+    def _rows(self) -> Iterator[Row]:
+        """Rows that have a text. A bad one raises, since leaving it out would shift every later vector."""
+        for row in self._source.lines() if self._is_plain else self._source.rows(COLUMNS):
+            for key in list(row.fields):
+                if plain_key(key) in COLUMNS.known and plain_key(key) not in row.fields:
+                    row.fields[plain_key(key)] = row.fields.pop(key)
+            if row.problem or not isinstance(row.fields.get("text"), str):
+                raise self._bad_row(row, row.problem or "A row needs a 'text' that is a string.")
+            yield row
+
+    def _check_lengths(self, embedder: Embedder, instruction: str | None, truncate: bool) -> None:
+        """Tokenizing is quick, so a text that the model refuses is found before hours of passes, not after them."""
+        for row in self._rows():
+            try:
+                text_ids(embedder, row.fields["text"], instruction, truncate)
+            except InputError as error:
+                raise self._bad_row(row, str(error)) from error
+
+    def _bad_row(self, row: Row, problem: str) -> InputError:
+        return InputError(f"{self._source.name}, line {row.line}: {problem}")
+
+    def _write(self, file: BinaryIO, rows: list[Row], vectors: Array, first_place: int) -> None:
+        if self._as_array:
+            file.write(vectors.astype("<f4").tobytes())
+            return
+        for place, (row, vector) in enumerate(zip(rows, vectors, strict=True), first_place):
+            numbers = vector.astype(float).round(_DECIMALS).tolist()
+            fields = {"id": None} | row.fields | {"embedding": numbers}
+            if is_absent(fields["id"]):
+                fields["id"] = row.line - 1 if self._is_plain else place
+            file.write(json_line(fields))

@@ -1,0 +1,1 @@
+"""JSON schemas, and the grammars that enforce them."""

@@ -1,0 +1,129 @@
+"""Check a call's arguments against the tool's whole schema, also the keywords that no grammar can enforce."""
+
+import json
+from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
+from time import thread_time
+from typing import Any
+
+import jsonschema
+import referencing
+import regex
+
+from axllm.base.errors import InputError
+from axllm.grammar import limits as patterns
+from axllm.grammar.alternatives import within_bounds
+from axllm.grammar.limits import Schema
+from axllm.grammar.schema import all_parts, normalised
+
+MAX_SECONDS = 1.0  # for one call; it is checked in the scheduler's thread, where every other reply waits
+_LARGEST_PATTERN = 500_000  # its length times that of the text it demands, since compiling writes out each repeat
+_STANDARD = jsonschema.Draft202012Validator
+# The library needs further packages for any other format.
+_LIBRARY_FORMATS = jsonschema.FormatChecker(["date", "email", "ipv4", "ipv6", "uuid"])
+
+_Errors = Iterator[jsonschema.ValidationError]
+
+
+@lru_cache(maxsize=128)  # it is slow, and clients send the same tools with every request
+def require_checkable(schema_json: str) -> None:
+    """Raise InputError if `fits` could not judge by this schema."""
+    whole = normalised(json.loads(schema_json))
+    if None in whole.get("$defs", {}).values():
+        raise _refusal("a '$ref' leads to no part of it")
+    parts = all_parts(whole)
+    keywords = {keyword for part in parts for keyword in part}
+    if dynamic := keywords & {"$dynamicRef", "$recursiveRef"}:
+        raise _refusal(f"the keyword '{min(dynamic)}' is not supported")
+    if keywords >= {"patternProperties", "unevaluatedProperties"}:  # the library would match with no time limit
+        raise _refusal("it has both 'patternProperties' and 'unevaluatedProperties'")
+    if error := next(_STANDARD(_STANDARD.META_SCHEMA).iter_errors(whole), None):
+        raise _refusal(f"{error.message:.100}, at {error.json_path:.100}")
+    for part in parts:
+        for pattern in (part.get("pattern", ""), *part.get("patternProperties", ())):
+            _compiled(pattern)
+
+
+def fits(schema: Schema, arguments: dict[str, Any]) -> bool:
+    """Keywords mean what they do in a grammar. Raises InputError if the check takes too long."""
+    validator = jsonschema.validators.extend(_STANDARD, _Keywords().all())
+    try:
+        # With a registry of its own, the library fetches no reference.
+        return validator(normalised(schema), registry=referencing.Registry()).is_valid(arguments)
+    except BaseException as error:
+        # The library's Rust parts turn a RecursionError into a PanicException, a class that cannot be imported.
+        if not isinstance(error, TimeoutError | RecursionError) and type(error).__name__ != "PanicException":
+            raise
+        raise _refusal(f"a call takes more than {MAX_SECONDS:g} s, or its '$ref's never end") from error
+
+
+def _refusal(reason: str) -> InputError:
+    return InputError(f"The schema cannot be checked: {reason}.")
+
+
+def _compiled(pattern: str) -> regex.Pattern[str]:
+    if len(pattern) * patterns.longest_run(pattern) > _LARGEST_PATTERN:
+        raise _refusal(f"the 'pattern' {pattern!r:.60} is too large")
+    try:
+        return regex.compile(pattern, cache_pattern=False)
+    except regex.error as error:
+        raise _refusal(f"the 'pattern' {pattern!r:.60} is not a valid regular expression") from error
+
+
+class _Keywords:
+    """The library's keywords with a time limit. Those with patterns are ours, since Python's `re` cannot be stopped."""
+
+    def __init__(self) -> None:
+        self._deadline = thread_time() + MAX_SECONDS
+
+    def all(self) -> dict[str, Callable[..., _Errors]]:
+        keywords = dict(_STANDARD.VALIDATORS) | {
+            "dependencies": jsonschema.Draft7Validator.VALIDATORS["dependencies"],
+            "multipleOf": _multiple_of,
+            "format": self._format,
+            "pattern": self._pattern,
+            "patternProperties": self._pattern_properties,
+            "additionalProperties": self._additional_properties,
+        }
+        return {name: partial(self._in_time, keyword) for name, keyword in keywords.items()}
+
+    def _in_time(self, keyword: Callable[..., _Errors], *arguments: Any) -> _Errors:
+        self._seconds_left()
+        return keyword(*arguments)
+
+    def _seconds_left(self) -> float:
+        if (seconds := self._deadline - thread_time()) <= 0:
+            raise TimeoutError
+        return seconds
+
+    def _matches(self, pattern: str, text: str) -> bool:
+        return bool(_compiled(pattern).search(text, timeout=self._seconds_left()))
+
+    def _format(self, validator: Any, name: str, value: Any, schema: Schema) -> _Errors:
+        if name in _LIBRARY_FORMATS.checkers:
+            if not _LIBRARY_FORMATS.conforms(value, name):
+                yield jsonschema.ValidationError(f"not of the format {name}")
+        elif name in patterns.FORMATS:
+            yield from self._pattern(validator, rf"(?i)^({patterns.FORMATS[name]})\Z", value, schema)
+
+    def _pattern(self, validator: Any, pattern: str, value: Any, schema: Schema) -> _Errors:
+        if isinstance(value, str) and not self._matches(pattern, value):
+            yield jsonschema.ValidationError(f"does not match {pattern}")
+
+    def _pattern_properties(self, validator: Any, by_pattern: Schema, value: Any, schema: Schema) -> _Errors:
+        for key in value if isinstance(value, dict) else ():
+            for pattern, part in by_pattern.items():
+                if self._matches(pattern, key):
+                    yield from validator.descend(value[key], part)
+
+    def _additional_properties(self, validator: Any, part: Any, value: Any, schema: Schema) -> _Errors:
+        declared, by_pattern = schema.get("properties", ()), schema.get("patternProperties", ())
+        for key in value if isinstance(value, dict) else ():
+            if key not in declared and not any(self._matches(pattern, key) for pattern in by_pattern):
+                yield from validator.descend(value[key], part)
+
+
+def _multiple_of(validator: Any, step: float, value: Any, schema: Schema) -> _Errors:
+    """In decimal. The library divides floats, by which 0.3 is no multiple of 0.1."""
+    if validator.is_type(value, "number") and not within_bounds(value, {"multipleOf": step}):
+        yield jsonschema.ValidationError(f"not a multiple of {step}")

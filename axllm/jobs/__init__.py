@@ -1,1 +1,0 @@
-"""Whole jobs on top of a model, without a terminal: batch, embed, bench, inspect and doctor."""

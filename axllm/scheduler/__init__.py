@@ -1,0 +1,1 @@
+"""Who runs, in which pass; sampling, drafts and beams."""

@@ -1,0 +1,240 @@
+"""The tasks that write a reply: by sampling, or by beam search."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from axllm.base.errors import InputError
+from axllm.base.results import Chunk, Reply
+from axllm.base.tensors import Array
+from axllm.runtime.logits import Logits
+from axllm.runtime.slot import PromptLogits
+from axllm.scheduler.choice import ChoiceWriter
+from axllm.scheduler.planner import Drafter
+from axllm.scheduler.request import Request
+from axllm.scheduler.sampling import NO_TOKEN_LEFT, log_softmax, top
+from axllm.scheduler.task import DraftCost, Output, Sequence, Task
+
+
+class Beams:
+    def __init__(self, request: Request) -> None:
+        self._width, self._penalty = request.options.width, request.options.length_penalty
+        self._candidates = self._width * max(2, 1 + len(request.stop_ids))  # enough even if every end is among them
+        self.live = [ChoiceWriter(request, 0)]
+        self._totals = [0.0]  # of the live beams, with penalties
+        self._finished: list[tuple[float, ChoiceWriter]] = []
+
+    def step(self, logits: list[Array]) -> list[int]:
+        """Extend the live beams, each with its logits. Returns the place that each new beam's parent had.
+
+        No beam is left when the search is over.
+        """
+        candidates = sorted(self._extensions(logits), key=lambda candidate: -candidate[0])
+        before, parents = self.live, []
+        self.live, self._totals = [], []
+        for rank, (total, parent, token, logprobs) in enumerate(candidates[: self._candidates]):
+            child = parent.fork()
+            child.accept(token, logprobs)
+            if not child.finish_reason:
+                self.live.append(child)
+                self._totals.append(total)
+                parents.append(before.index(parent))
+                if len(self.live) == self._width:
+                    break
+            elif rank < self._width:
+                self._finished.append((self._score(total, child), child))
+        self._finished = sorted(self._finished, key=lambda item: -item[0])[: self._width]
+        full = len(self._finished) == self._width
+        if full and self.live and self._score(self._totals[0], self.live[0]) <= self._finished[-1][0]:
+            self.live, self._totals, parents = [], [], []
+        return parents
+
+    def _extensions(self, logits: list[Array]) -> Iterator[tuple[float, ChoiceWriter, int, Array]]:
+        for beam, total, row in zip(self.live, self._totals, logits, strict=True):
+            logprobs = log_softmax(row)
+            np.copyto(row, logprobs)
+            beam.restrict(row)
+            yield from (
+                (total + float(row[token]), beam, token, logprobs) for token in top(row, self._candidates).tolist()
+            )
+
+    def _score(self, total: float, beam: ChoiceWriter) -> float:
+        return total / max(len(beam.tokens), 1) ** self._penalty
+
+    def best(self) -> list[ChoiceWriter]:
+        return [beam for _, beam in self._finished] + self.live
+
+
+class Written(NamedTuple):
+    chunk: Chunk
+    tokens: int  # that its choice has with it
+
+
+def start_generation(request: Request) -> "Generation":
+    return BeamSearch(request) if request.options.beam_width else Sampling(request)
+
+
+class Generation(Task, ABC):
+    """It begins as one sequence, the prompt, which forks into the choices."""
+
+    def __init__(self, request: Request) -> None:
+        super().__init__(request.adapter, request.setup_time)
+        self.request = request
+        self.sequences = [Sequence(self, request.prompt, [])]
+        # Running the last token again rounds differently, which would break the promise of a seed.
+        self.keeps_prompt_logits = request.options.seed is not None
+        self._wants_shortlist = request.options.is_random and request.options.top_k > 0
+
+    def advance(self, sequence: Sequence, output: Output) -> None:
+        logits = output.logits(for_shortlist=self._wants_shortlist)
+        if self.keeps_prompt_logits and not self.meter.tokens:
+            sequence.live_slot.prompt_logits = PromptLogits(len(sequence), logits.copy())
+        self._extend(sequence, logits)
+
+    def remaining(self, sequence: Sequence) -> int:
+        return self.request.max_tokens - len(sequence.tokens)
+
+    @abstractmethod
+    def _extend(self, sequence: Sequence, logits: Logits) -> None: ...
+
+    @abstractmethod
+    def finish(self, tokens_read: dict[int, int] | None) -> tuple[list[Chunk], Reply]:
+        """The last chunks and the reply, once the scheduler has let go. What is unfinished ends as cancelled.
+
+        `tokens_read` says, by choice, how far a reader that cancelled had come. The reply then ends there.
+        """
+
+    def _reply(self, writers: list[ChoiceWriter], ranked: bool) -> Reply:
+        """`ranked` numbers the choices by their place, since none of them was streamed."""
+        request = self.request
+        best = writers[: request.options.n]
+        choices = [writer.choice(rank if ranked else writer.index) for rank, writer in enumerate(best)]
+        return Reply(
+            **vars(choices[0]),
+            choices=choices,
+            usage=self.meter.usage(len(request.prompt)),
+            stats=self.meter.stats(len(request.prompt), choices[0].finish_reason),
+            dropped_messages=request.dropped_messages,
+        )
+
+
+class Sampling(Generation):
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        options = request.options
+        self._writers = [ChoiceWriter(request, index) for index in range(options.width)]
+        self._writer_of: dict[Sequence, ChoiceWriter] = {}
+        self._drafters: dict[Sequence, Drafter] = {}
+        self._streams = options.width == options.n  # best_of knows its winners only at the end
+        self._last_chunks: list[Chunk] = []
+
+    def begin(self) -> None:
+        """What is forced at the reply's start rides along in the prompt's last pass."""
+        if not self._writers[0].may_be_forced or self.cancelled:
+            return
+        trial = ChoiceWriter(self.request, 0)
+        for _ in trial.accept_forced():
+            pass
+        (opening,) = self.sequences
+        opening.tokens = trial.tokens
+        if trial.finish_reason:  # the model has no say at all
+            self._fork(opening)
+
+    def _extend(self, sequence: Sequence, logits: Logits) -> None:
+        if sequence in self._writer_of:
+            self._sample(sequence, logits)
+        else:
+            for fork in self._fork(sequence):
+                self._sample(fork, logits)
+
+    def _fork(self, opening: Sequence) -> list[Sequence]:
+        self._writer_of = {opening.fork(writer.tokens): writer for writer in self._writers}
+        self.sequences = list(self._writer_of)
+        for sequence, writer in self._writer_of.items():
+            for token in opening.tokens:
+                self._publish(sequence, writer, writer.accept(token, None))
+        return self.sequences
+
+    def _sample(self, sequence: Sequence, logits: Logits) -> None:
+        writer = self._writer_of[sequence]
+        self._publish(sequence, writer, writer.sample(logits))
+        if writer.may_be_forced:
+            for chunk in writer.accept_forced():
+                self._publish(sequence, writer, chunk)
+
+    def _publish(self, sequence: Sequence, writer: ChoiceWriter, chunk: Chunk) -> None:
+        self.meter.tokens += 1
+        sequence.finished = writer.finish_reason is not None
+        if sequence.finished and all(other.finish_reason for other in self._writers):
+            self._last_chunks = [chunk]  # it waits for the usage and statistics
+        elif self._streams and self.chunks_allowed < math.inf and _says_something(chunk):
+            self.chunks_sent += 1
+            self.outbox.append(Written(chunk, len(writer.tokens)))
+
+    def draft(self, sequence: Sequence, most: int, cost: DraftCost) -> list[int]:
+        most = min(most, self.remaining(sequence) - 1)
+        if most < 1 or sequence not in self._writer_of or not self.request.options.speculate:
+            return []
+        writer = self._writer_of[sequence]
+        forced = writer.forced()[:most] if writer.may_be_forced else []  # some are left only if they need their scores
+        if forced and len(forced) + 1 > cost(len(forced) + 1):
+            return forced
+        if sequence not in self._drafters:
+            self._drafters[sequence] = Drafter(self.request.prompt.ids)
+        return self._drafters[sequence].propose(sequence.tokens, most, cost)
+
+    def finish(self, tokens_read: dict[int, int] | None) -> tuple[list[Chunk], Reply]:
+        # Sequences refer to their task, so their slots would otherwise stay until the cycle collector runs.
+        self._writer_of.clear()
+        self._drafters.clear()
+        chunks = self._last_chunks
+        if tokens_read is not None and self._streams:
+            chunks = []
+            for writer in self._writers:
+                writer.rewind(tokens_read.get(writer.index, 0))
+            self.meter.tokens = sum(len(writer.tokens) for writer in self._writers)
+        writers = sorted(self._writers, key=lambda writer: -writer.cumulative)
+        chunks += [writer.cancel() for writer in writers if not writer.finish_reason]
+        reply = self._reply(writers, ranked=not self._streams)
+        return chunks if self._streams else _whole_chunks(reply), reply
+
+
+class BeamSearch(Generation):
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        self._beams = Beams(request)
+        self._logits: dict[Sequence, Array] = {}
+
+    def _extend(self, sequence: Sequence, logits: Logits) -> None:
+        self._logits[sequence] = logits.dense()
+        sequence.wants_pass = False
+        if len(self._logits) < len(self.sequences):
+            return
+        parents = self._beams.step([self._logits.pop(beam) for beam in self.sequences])
+        if not self._beams.best():
+            raise InputError(NO_TOKEN_LEFT)
+        self.meter.tokens = sum(len(beam.tokens) for beam in self._beams.best()[: self.request.options.n])
+        forks = [
+            self.sequences[parent].fork(beam.tokens) for parent, beam in zip(parents, self._beams.live, strict=True)
+        ]
+        self.sequences[0].finished = not forks
+        self.sequences = forks or self.sequences[:1]
+
+    def finish(self, tokens_read: dict[int, int] | None) -> tuple[list[Chunk], Reply]:
+        writers = self._beams.best()
+        for writer in writers:
+            if not writer.finish_reason:
+                writer.cancel()
+        reply = self._reply(writers, ranked=True)
+        return _whole_chunks(reply), reply
+
+
+def _whole_chunks(reply: Reply) -> list[Chunk]:
+    return [Chunk(x.index, x.text, x.reasoning, x.tool_calls, x.finish_reason, x.logprobs) for x in reply.choices]
+
+
+def _says_something(chunk: Chunk) -> bool:
+    return bool(chunk.text or chunk.reasoning or chunk.tool_calls or chunk.finish_reason or chunk.logprobs)

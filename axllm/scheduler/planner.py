@@ -1,0 +1,282 @@
+"""Plan the next pass: whose turn it is, who can join them, whether to add a draft, and in which shape."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from axllm.device.layout import PassShape
+from axllm.runtime.mask_checks import MaskSupport
+from axllm.runtime.runner import Runner
+from axllm.runtime.slot import same_adapter
+from axllm.scheduler.task import DraftCost, Sequence
+
+_LEAST_SAVING = 0.05  # of a shared pass's cost; measurements are no more exact than that
+_LONG_TURN = 16  # passes in a row, where a switch uploads an adapter or a recurrent state
+_NEWCOMER = 8  # tokens; until a reply has so many, the others' drafts must not hold it up
+_SPARE_ROW_COST = 0.05  # a wrong guess in a shared pass costs only the gap that it leaves in the cache
+
+
+@dataclass(slots=True)
+class Member:
+    sequence: Sequence
+    count: int  # of its pending tokens
+    draft: list[int] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class Plan:
+    shape: PassShape
+    members: list[Member]
+
+    @property
+    def rows(self) -> int:
+        return sum(member.count + len(member.draft) for member in self.members)
+
+
+class Planner:
+    def __init__(self, runner: Runner, masks: MaskSupport) -> None:
+        self._runner, self._costs, self._masks = runner, runner.costs, masks
+        self._passes = self._turn_ends = 0
+
+    def plan(self, ready: list[Sequence], spare_rows: int) -> Plan:
+        """The sequence that has waited longest leads the pass, and others join it where that pays.
+
+        `ready` is oldest first. `spare_rows` are cache rows that no pending token needs.
+        """
+        lead = self._choose_lead(ready) if len(ready) > 1 else ready[0]
+        if lead.task.reads_once:  # its oldest text leads, so that no other is left half read
+            lead = next(x for x in ready if x.task is lead.task)
+        others = [x for x in ready if x is not lead and same_adapter(x.task.adapter, lead.task.adapter)]
+        others = [x for x in others if not x.picture_tokens]  # where their passes end matters, so they only lead
+        if lead.task.reads_once:
+            return self._whole_texts(lead, others) or self._alone(lead, ready, spare_rows)
+        plan = self._shared(lead, others) if others and not self._runner.states.in_use else None
+        if plan:
+            self._add_drafts(plan, ready, spare_rows)
+        else:
+            plan = self._alone(lead, ready, spare_rows)
+        return plan
+
+    def is_quicker_afresh(self, sequence: Sequence) -> bool:
+        """Whether to read a short prompt whole in the first group, since its cached prefix needs a dearer one."""
+        first, slot = self._costs.chunk(0), sequence.live_slot
+        if first is None or len(sequence) > first.rows or not len(slot) or sequence.pending < 2:
+            return False
+        if sequence.prompt.spans or self._runner.states.in_use:  # the encoder would run again, or a pass more
+            return False
+        shape, count = self._costs.next_pass(slot.history, sequence.pending)
+        if shape.rows > 1 and not self._costs.measured(shape):
+            return False  # it is tried once
+        on_the_prefix = self._costs.steps(shape, count) * sequence.pending / count
+        return self._costs.steps(first, len(sequence), optional=True) < (1 - 2 * _LEAST_SAVING) * on_the_prefix
+
+    def note_turn(self, plan: Plan) -> None:
+        """The plan is about to run, so its members go to the back of the line."""
+        if self._passes >= self._turn_ends and self._needs_switch(plan.members[0].sequence):
+            self._turn_ends = self._passes + _LONG_TURN
+        self._passes += 1
+        for member in plan.members:
+            member.sequence.waiting_since, member.sequence.has_run = self._passes, True
+
+    def _choose_lead(self, ready: list[Sequence]) -> Sequence:
+        """Whoever has waited longest. A dear switch waits for the turn to end, unless it is to a newcomer."""
+        for sequence in ready:
+            if sequence.waiting_since is None:  # just ahead of those that ran last, so newcomers starve nobody
+                sequence.waiting_since = self._passes - 1
+        if self._passes < self._turn_ends:
+            ready = [x for x in ready if not x.has_run or not self._needs_switch(x)] or ready
+        return min(ready, key=_waiting_since)
+
+    def _needs_switch(self, sequence: Sequence) -> bool:
+        slot, runner = sequence.live_slot, self._runner
+        return not (same_adapter(slot.adapter, runner.adapter) and runner.states.is_loaded(slot))
+
+    def one_long_prompt(self, ready: list[Sequence]) -> list[Sequence]:
+        """Long prompts go one after the other. Interleaved, each would need larger groups and all would end late."""
+        if len(ready) == 1:
+            return ready
+
+        def is_long(sequence: Sequence) -> bool:
+            chunk = self._costs.chunk(len(sequence.live_slot))
+            return chunk is not None and (sequence.pending > chunk.rows or sequence.picture_tokens > 0)
+
+        later = [sequence for sequence in ready if is_long(sequence)][1:]
+        return [sequence for sequence in ready if sequence not in later]
+
+    def _next_pass(self, sequence: Sequence) -> tuple[PassShape, int]:
+        slot = sequence.live_slot
+        if sequence.picture_tokens:
+            prefill = self._costs.next_prefill(slot.history, len(slot), sequence.next_piece, sequence.picture_tokens)
+            assert prefill, "its rows have been moved down"
+            return prefill
+        shape, count = self._costs.next_pass(slot.history, sequence.next_piece)
+        if shape.rows > 1 and slot.has_gaps and not self._masks.branches:
+            return self._costs.decode(slot.history), 1
+        return shape, count
+
+    def _alone(self, lead: Sequence, ready: list[Sequence], spare_rows: int) -> Plan:
+        if lead.pending == 1 and (plan := self.with_draft(lead, ready, spare_rows)):
+            return plan
+        shape, count = self._next_pass(lead)
+        return Plan(shape, [Member(lead, count)])
+
+    def with_draft(self, lead: Sequence, ready: list[Sequence], spare_rows: int) -> Plan | None:
+        """A pass for a sequence's one pending token and the guesses after it, if that beats a decode step."""
+        slot = lead.live_slot
+        chunk = self._costs.chunk(slot.history)
+        if chunk is None:
+            return None
+        most = min(chunk.rows - 1, spare_rows)
+        # A recurrent state cannot go back to the first wrong guess, so the right ones are read a second time.
+        passes = 2 if self._runner.states.in_use else 1
+        draft = _draft(lead, ready, most, lambda rows: passes * self._costs.steps(chunk, rows, optional=True))
+        return Plan(chunk, [Member(lead, 1, draft)]) if draft and (not slot.has_gaps or self._masks.branches) else None
+
+    def _shared(self, lead: Sequence, others: list[Sequence]) -> Plan | None:
+        """The pass that saves the most over running its members alone, if any does."""
+        alone = {sequence: self._cost_alone(sequence) for sequence in (lead, *others)}
+        best, best_saving = None, 0.0
+        for shape in self._costs.chunks(lead.live_slot.history):
+            plan = self._pack(shape, lead, others)
+            cost = self._costs.steps(shape, plan.rows, optional=True)
+            saving = sum(member.count * alone[member.sequence] for member in plan.members) - cost
+            if len(plan.members) > 1 and saving > max(best_saving, _LEAST_SAVING * cost):
+                best, best_saving = plan, saving
+        return best if best and self._masks.branches else None
+
+    def _whole_texts(self, lead: Sequence, others: list[Sequence]) -> Plan | None:
+        """The fullest pass that finishes the lead, if one can.
+
+        Measured costs have no say: decode rounds differently, and a text's vector must not depend on timing.
+        """
+        slot = lead.live_slot
+        if not self._masks.branches and slot.has_gaps:
+            return None
+        if not self._masks.branches or self._runner.states.in_use:
+            others = []
+        shapes = [shape for shape in self._costs.chunks(slot.history) if shape.rows >= lead.pending]
+        plans = (self._pack(shape, lead, others) for shape in shapes)
+        return max(plans, key=lambda plan: plan.rows, default=None)
+
+    def _cost_alone(self, sequence: Sequence) -> float:
+        """For each of its next tokens."""
+        shape, count = self._next_pass(sequence)
+        return min(1.0, self._costs.steps(shape, count, optional=True) / count)
+
+    def _pack(self, shape: PassShape, lead: Sequence, others: list[Sequence]) -> Plan:
+        """The lead, then sequences with one token pending, by how long they have waited, then prompts by age."""
+        others = [x for x in others if x.live_slot.history <= shape.history]
+        decoding = sorted((x for x in others if x.pending == 1), key=_waiting_since)
+        prompts = [x for x in others if x.pending > 1]
+        if lead.picture_tokens:
+            _, count = self._next_pass(lead)
+        elif lead.task.reads_once:
+            count = lead.pending
+        else:
+            count = min(lead.pending, max(shape.rows - len(decoding), shape.rows // 2))
+        members, free = [Member(lead, count)], shape.rows - count
+        for sequence in decoding + prompts:
+            # The rest of a split text would need a dearer group, one with history.
+            least = sequence.pending if sequence.task.reads_once else 1
+            if free >= least:
+                members.append(Member(sequence, min(sequence.pending, free)))
+                free -= members[-1].count
+        return Plan(shape, members)
+
+    def _add_drafts(self, plan: Plan, ready: list[Sequence], spare_rows: int) -> None:
+        """Share out the rows that the pass has left."""
+        decoding = [member for member in plan.members if member.sequence.pending == 1]
+        free = min(plan.shape.rows - plan.rows, spare_rows)
+        row_cost = self._costs.steps(plan.shape, 2) - self._costs.steps(plan.shape, 1) + _SPARE_ROW_COST
+        for member in decoding:
+            member.draft = _draft(member.sequence, ready, free // len(decoding), lambda rows: 1 + row_cost * (rows - 1))
+
+
+def _waiting_since(sequence: Sequence) -> int:
+    return sequence.waiting_since or 0
+
+
+def _draft(sequence: Sequence, ready: list[Sequence], most: int, cost: DraftCost) -> list[int]:
+    """Each right guess costs a post call while the others wait, so a draft is no longer than their replies so far."""
+    for other in ready:
+        if other.task is not sequence.task:
+            most = min(most, len(other.tokens) if len(other.tokens) >= _NEWCOMER else 0)
+    return sequence.task.draft(sequence, most, cost) if most > 0 else []
+
+
+# The chance that a guess is right, by where its match lies and by the match's length. These are
+# rounded from recorded replies; the reply's own record soon outweighs them.
+_PROMPT, _REPLY, _RESUMED = range(3)  # the last is a copy that goes on just after an edit
+_LENGTHS = (0, 1, 2, 3, 4, 4, 5, 5, 6, 6, 6, 6, 7, 7, 7, 7, 7, 7, 7, 7, 8)  # length -> column
+_PRIORS = (
+    (0.0, 0.2, 0.45, 0.6, 0.75, 0.85, 0.9, 0.94, 0.97),
+    (0.0, 0.15, 0.35, 0.45, 0.5, 0.6, 0.7, 0.85, 0.94),
+    (0.4, 0.55, 0.75, 0.85, 0.9, 0.92, 0.93, 0.95, 0.97),
+)
+_MARGIN = 1.1  # a draft must promise this much more than it costs
+_PRIOR_WEIGHT = 6
+_COPY = 6  # a match this long is a copy, which may resume after an edit
+_EDIT = 12  # the longest edit, in tokens
+_LONGEST = len(_LENGTHS) - 1
+
+
+class Drafter:
+    """Tokens are kept as characters, so that str.rfind does the searching."""
+
+    def __init__(self, ids: list[int]) -> None:
+        self._text = "".join(chr(token) for token in ids if token >= 0)
+        self._source = 0  # where the guess for the next token stands; 0 is no guess
+        self._length = 0
+        self._kind = _PROMPT
+        self._pushed = 0  # tokens of the reply
+        self._reply_start = len(self._text)
+        self._break = (0, -_EDIT - 1)  # where the last copy broke off: in its source, and in the text
+        self._hits = [[prior * _PRIOR_WEIGHT for prior in row] for row in _PRIORS]
+        self._tries = [[float(_PRIOR_WEIGHT)] * len(row) for row in _PRIORS]
+
+    def _push(self, token: int) -> None:
+        self._text += chr(token)
+        if self._source:
+            hit, column = self._text[self._source] == self._text[-1], _LENGTHS[min(self._length, _LONGEST)]
+            self._hits[self._kind][column] += hit
+            self._tries[self._kind][column] += 1
+            if hit:
+                self._source, self._length = self._source + 1, self._length + 1
+                return
+            if self._length >= (_COPY // 2 if self._kind == _RESUMED else _COPY):
+                self._break = (self._source, len(self._text))
+        self._search()
+
+    def _search(self) -> None:
+        text, end = self._text, len(self._text) - 1
+        self._source = self._length = 0
+        while self._length < _LONGEST and (at := text.rfind(text[-self._length - 1 :], 0, end)) >= 0:
+            self._length += 1
+            self._source = at + self._length
+        self._kind = _REPLY if self._source >= self._reply_start else _PROMPT
+        source, edited = self._break[0], len(text) - self._break[1]
+        if edited <= _EDIT and self._length < _COPY:
+            at = text.find(text[-1], source, min(source + edited + _EDIT // 2, end))
+            if at >= 0 or not edited:  # else guess that one token replaced another
+                self._source, self._length, self._kind = max(at, source) + 1, int(at >= 0), _RESUMED
+
+    def _chance(self, length: int) -> float:
+        column = _LENGTHS[min(length, _LONGEST)]
+        return self._hits[self._kind][column] / self._tries[self._kind][column]
+
+    def propose(self, reply: list[int], most: int, cost: Callable[[int], float]) -> list[int]:
+        """Up to `most` tokens after `reply`, or none. `cost` gives a chunk's cost in decode steps, by its real rows."""
+        for token in reply[self._pushed :]:
+            self._push(token)
+        self._pushed = len(reply)
+        first = self._chance(self._length) if self._source else 0
+        # Waiting one token loses one step if the guess is right, and saves a chunk if it is wrong.
+        if first < 0.3 or first < 1 - 1 / cost(2):
+            return []
+        guess = self._text[self._source : self._source + most]
+        if len(guess) < most and self._length >= len(guess):  # a loop: the source runs into the guess itself
+            guess = (guess * most)[:most]
+        base, per_row = cost(1), cost(2) - cost(1)
+        expected, alive, count = 1.0, 1.0, 0
+        while count < len(guess) and (alive := alive * self._chance(self._length + count)) > per_row:
+            expected, count = expected + alive, count + 1
+        return list(map(ord, guess[:count])) if expected > _MARGIN * (base + per_row * count) else []

@@ -1,0 +1,336 @@
+"""The scheduler. Prompts, decode steps, drafts and beams of all requests go through its one `step`."""
+
+from collections.abc import Callable
+from time import perf_counter
+
+from axllm.base.errors import AxllmError, DeviceError
+from axllm.cache.kv import WORTH_KEEPING, KVCache
+from axllm.runtime.mask_checks import MaskSupport
+from axllm.runtime.runner import CorruptCacheError, Decoder, Runner
+from axllm.runtime.slot import common_prefix
+from axllm.scheduler.admission import Admission, Admitted, Placement, slots_of
+from axllm.scheduler.planner import Member, Plan, Planner
+from axllm.scheduler.task import Ended, Output, Sequence, Task
+
+
+class Suspects:
+    """A shared pass that fails may be any member's fault, and a NaN that of anybody who has written a row.
+
+    So the suspects run again, each alone, until they get a result or fail with nobody else to blame.
+    """
+
+    def __init__(self) -> None:
+        self._waiting: list[Task] = []
+        self._writers: set[int] = set()  # the numbers of the first two tasks to write rows since they were zeroed
+
+    def may_run(self, tasks: list[Task]) -> list[Task]:
+        """The one suspect that runs now, or else all of these tasks."""
+        return [task for task in self._waiting if task in tasks and not task.paused][:1] or tasks
+
+    def note_pass(self, tasks: list[Task]) -> None:
+        if len(self._writers) < 2:
+            self._writers.update(task.number for task in tasks[:2])
+
+    def blame(self, involved: list[Task], in_corrupt_cache: list[Task] | None) -> Task | None:
+        """The task that caused a failure, if that is clear. A corrupt cache is about to be zeroed."""
+        is_clear = len(involved) == 1
+        if in_corrupt_cache is not None:
+            is_clear = is_clear and self._writers <= {involved[0].number}
+            self._writers = set()
+        if is_clear:
+            return involved[0]
+        self._waiting = list(dict.fromkeys(involved + (in_corrupt_cache or []) + self._waiting))
+        return None
+
+    def release(self, task: Task) -> None:
+        if task in self._waiting:
+            self._waiting.remove(task)
+
+
+class Scheduler:
+    """Used by one thread only: the worker's."""
+
+    def __init__(self, runner: Runner, cache: KVCache, parallel: int) -> None:
+        self.masks = MaskSupport(runner)
+        self._runner, self._cache = runner, cache
+        self._admission = Admission(runner, cache, self.masks, parallel)
+        self._placement = Placement(runner, cache, self.masks)
+        self._planner = Planner(runner, self.masks)
+        self._suspects = Suspects()
+        runner.states.live_slots = lambda: slots_of(self._sequences())
+        runner.before_device_call = self._deliver
+        self._tasks: list[Task] = []  # oldest first
+        self._involved: list[Task] = []  # those that the work in hand is for: they share its time and its blame
+
+    def add(self, task: Task) -> None:
+        self._deliver()
+        self._tasks.append(task)
+        try:
+            task.begin()
+        except BaseException as error:
+            task.error = error
+            self._recover(error, [task])
+
+    def step(self, inbox_is_empty: Callable[[], bool]) -> bool:
+        """Plan a pass, run it and hand out the results. Returns False if every task waits for its caller.
+
+        A reply that decodes alone makes many passes in one step. It stops as soon as the worker's inbox has anything.
+        """
+        self._retire()
+        if not self._tasks:
+            return False
+        began, device_began = perf_counter(), self._runner.stack.device_time
+        try:
+            if sequence := self._decoding_alone():
+                self._decode_alone(sequence, inbox_is_empty)
+            elif not self._step_together():
+                self._involved = []
+                return False
+        except BaseException as error:
+            self._recover(error, self._involved or self._tasks[:1])
+        self._account(began, device_began)
+        return True
+
+    def _decoding_alone(self) -> Sequence | None:
+        """The only sequence, if its last token is all that it lacks, and its rows are the cache's first."""
+        if len(self._tasks) > 1 or len(self._tasks[0].sequences) > 1:
+            return None
+        task = self._tasks[0]
+        sequence = task.sequences[0]
+        slot = sequence.slot
+        if slot is None or slot.has_gaps or not task.meter.tokens or sequence.pending != 1:
+            return None
+        return None if task.paused or task.in_callback or not self._runner.states.is_loaded(slot) else sequence
+
+    def _decode_alone(self, sequence: Sequence, inbox_is_empty: Callable[[], bool]) -> None:
+        """The commonest work by far. There is nobody to admit, no row to move, and nothing to plan but drafts."""
+        runner, task, slot = self._runner, sequence.task, sequence.live_slot
+        alone, output = [sequence], Output(runner, 0)
+        decoder = Decoder(runner, slot, sequence.prompt)
+        self._involved = [task]
+        self._suspects.note_pass(self._involved)
+        runner.states.trim()
+        while True:
+            if plan := self._planner.with_draft(sequence, alone, runner.layout.limit - slot.history - 1):
+                self._run(plan, self._cache.allocate(plan.rows, [slot], []))
+                return
+            length = len(sequence.tokens)
+            self._cache.vacate_rows(slot.history, 1, [slot])
+            decoder.step(sequence.tokens[-1])
+            task.meter.count_pass(1)
+            self._advance(sequence, output)
+            # Forced tokens need a longer pass, and a beam is replaced by its forks.
+            got_one_token = task.sequences == alone and len(sequence.tokens) == length + 1
+            if not got_one_token or sequence.finished or task.must_stop or not inbox_is_empty():
+                return
+
+    def _step_together(self) -> bool:
+        """Returns whether there was anything to do."""
+        self._deliver()  # restoring or moving rows may take long
+        admitted = self._admit()
+        ready = [x for x in admitted.sequences if x.wants_pass and not x.finished and not x.task.in_callback]
+        if any(sequence.task.cancelled for sequence in ready):
+            return True  # a progress callback may have cancelled it, and returned, since this step began
+        if ready:
+            self._run(*self._plan(ready, admitted))
+        return bool(ready or admitted.new_slots)
+
+    def _deliver(self) -> None:
+        for task in self._tasks:
+            if task.outbox:
+                task.deliver()
+
+    def _admit(self) -> Admitted:
+        """Choose who runs, and give the newcomers as much of their prompts as is cached anywhere."""
+        tasks = self._suspects.may_run(self._foremost())
+        self._involved = [task for task in tasks if not task.paused]  # zeroing the cache or checking masks may fail
+        self._cache.repair()
+        self._runner.states.trim()
+        admitted = self._admission.choose(tasks, slots_of(self._sequences()))
+        for sequence, slot in admitted.new_slots.items():
+            sequence.slot = slot
+        for sequence in admitted.new_slots:
+            self._involved = [sequence.task]
+            if not sequence.task.reads_once:
+                self._restore(sequence, admitted)
+        for sequence in admitted.sequences:
+            self._settle(sequence)
+        self._involved = _tasks_of(admitted.sequences)
+        return admitted
+
+    def _foremost(self) -> list[Task]:
+        """The tasks that may run. Work ahead gives up the device, and its rows, to any other."""
+        requests = [task for task in self._tasks if not task.works_ahead]
+        if len(requests) == len(self._tasks) or all(task.paused for task in requests):
+            return self._tasks
+        self._placement.release(sequence for sequence in self._sequences() if sequence.task.works_ahead)
+        return requests
+
+    def _settle(self, sequence: Sequence) -> None:
+        """Rewind a sequence to where it can go on from."""
+        slot, states = sequence.live_slot, self._runner.states
+        states.settle(slot)
+        if sequence.picture_tokens:  # which that rewind may have made pending again
+            slot.truncate(self._runner.costs.last_prefill_start)
+            states.settle(slot)
+
+    def _restore(self, sequence: Sequence, admitted: Admitted) -> None:
+        def allocate(count: int) -> int:
+            return self._placement.allocate(count, admitted.sequences, self._waiting(admitted))
+
+        slot, task = sequence.live_slot, sequence.task
+        cached = self._cache.restore(slot, sequence.reusable_keys, allocate)
+        if len(admitted.sequences) == 1 and self._planner.is_quicker_afresh(sequence):
+            slot.truncate(0)
+            cached.clear()
+        task.meter.admit(cached)
+        if self._runner.states.in_use:
+            _add_parting_point(sequence, self._runner.states.parting_point(sequence.reusable_keys, task.adapter))
+        task.report_progress(sequence)
+        if not sequence.pending:
+            sequence.wants_pass = False
+            self._advance(
+                sequence,
+                Output(self._runner, 0, known_logits=slot.prompt_logits.logits if slot.prompt_logits else None),
+            )
+
+    def _plan(self, ready: list[Sequence], admitted: Admitted) -> tuple[Plan, int]:
+        """The next pass, and the first of the cache rows that it will write."""
+        running, waiting = admitted.sequences, self._waiting(admitted)
+        self._placement.compact_if_it_pays(running, waiting)
+        ready = self._planner.one_long_prompt(ready)
+        while True:
+            self._placement.lower_pictures(ready, running, waiting)
+            compactions = self._cache.compactions
+            plan = self._planner.plan(ready, spare_rows=self._runner.layout.limit - admitted.rows)
+            first_row = self._placement.allocate(plan.rows, running, waiting)
+            if self._cache.compactions == compactions:  # else rows have moved, perhaps out of the group's sight
+                return plan, first_row
+
+    def _run(self, plan: Plan, first_row: int) -> None:
+        self._planner.note_turn(plan)
+        self._involved = _tasks_of([member.sequence for member in plan.members])
+        self._suspects.note_pass(self._involved)
+        segments = [member.sequence.segment(member.count, member.draft) for member in plan.members]
+        self._runner.run(plan.shape, segments, first_row)
+        for member, segment in zip(plan.members, segments, strict=True):
+            member.sequence.task.meter.encoder_time += segment.encoder_time
+        for task in self._involved:
+            task.meter.count_pass(plan.shape.rows)
+        self._hand_out(plan)
+
+    def _hand_out(self, plan: Plan) -> None:
+        first_row = 0
+        for member in plan.members:
+            sequence, last_row = member.sequence, first_row + member.count - 1
+            sequence.task.report_progress(sequence)
+            if len(sequence.live_slot) in sequence.checkpoints:
+                self._runner.states.keep(sequence.live_slot)
+            is_read_to_the_end = len(sequence.live_slot) >= len(sequence)  # with a draft, even further
+            if is_read_to_the_end and not sequence.task.error:
+                self._advance(sequence, Output(self._runner, last_row))
+                if member.draft:
+                    self._verify_draft(member, last_row)
+            first_row += member.count + len(member.draft)
+
+    def _verify_draft(self, member: Member, row: int) -> None:
+        """A draft only saves passes: every token is still drawn in the ordinary way, until one differs."""
+        sequence, task, draft = member.sequence, member.sequence.task, member.draft
+        slot, states = sequence.live_slot, self._runner.states
+        draft_start = len(slot) - len(draft)
+        while True:
+            written = sequence.tokens[draft_start - len(sequence.prompt) :]
+            accepted = common_prefix(written, draft)
+            if accepted < len(written) or sequence.finished or task.error or task.cancelled:
+                break
+            self._advance(sequence, Output(self._runner, row + accepted))
+        task.meter.drafted += len(draft)
+        task.meter.accepted += min(accepted, len(written) - 1) if written else 0
+        slot.truncate(draft_start + accepted)
+        _drop_last_row(sequence)
+        if not states.is_loaded(slot):
+            states.undo_pass(slot, draft_start - member.count)
+
+    def _advance(self, sequence: Sequence, output: Output) -> None:
+        try:
+            sequence.task.advance(sequence, output)
+        except DeviceError:
+            raise
+        except Exception as error:  # its own grammar or options, which concern nobody else
+            sequence.task.error = error
+        self._suspects.release(sequence.task)
+
+    def _recover(self, error: BaseException, involved: list[Task]) -> None:
+        """Fail the task that is to blame. If that is not clear, the suspects run again one by one."""
+        corrupt = isinstance(error, CorruptCacheError)
+        in_cache = _tasks_of([sequence for sequence in self._sequences() if sequence.slot is not None])
+        if culprit := self._suspects.blame(involved, in_cache if corrupt else None):
+            culprit.error = error
+        for sequence in self._sequences():
+            if corrupt:
+                sequence.slot = None
+            elif sequence.slot is not None:
+                sequence.slot.truncate(common_prefix(sequence.slot.keys, sequence.keys))  # a draft may be unchecked
+                _drop_last_row(sequence)
+        if corrupt:
+            self._cache.mark_corrupt()
+
+    def _account(self, began: float, device_began: float) -> None:
+        """Every reply in progress has waited for this step. Those that it was for share its work."""
+        seconds, device_seconds = perf_counter() - began, self._runner.stack.device_time - device_began
+        for task in self._tasks:
+            if task in self._involved:
+                task.meter.work(began, seconds, device_seconds, shared_by=len(self._involved))
+            elif not task.paused:
+                task.meter.wait(seconds)
+
+    def _retire(self) -> None:
+        """Let go of what has ended. Its rows stay in the cache for later prompts."""
+        self._involved = []
+        for task in self._tasks.copy():
+            is_over = task.error is not None or task.cancelled
+            for sequence in [x for x in task.sequences if is_over or x.finished]:
+                task.sequences.remove(sequence)
+                if sequence.slot is not None and not task.reads_once:
+                    self._cache.retain(sequence.slot, len(sequence.prompt))
+            if not task.sequences:
+                self._tasks.remove(task)
+                self._suspects.release(task)
+                task.send(Ended(task.error))
+
+    def vacate(self) -> None:
+        """Empty the device's cache, for a caller that needs it all. Sequences in progress find their rows again."""
+        self._placement.release(self._sequences())
+        self._cache.park_all([])
+        self._cache.repair()
+
+    def end_all(self, message: str, unstarted: list[Task]) -> None:
+        self._retire()
+        self._tasks += unstarted
+        for task in self._tasks:
+            task.error = AxllmError(message)
+        self._retire()
+
+    def _sequences(self) -> list[Sequence]:
+        return [sequence for task in self._tasks for sequence in task.sequences]
+
+    def _waiting(self, admitted: Admitted) -> list[Sequence]:
+        running = set(admitted.sequences)
+        return [x for x in self._sequences() if x.slot is not None and x not in running]
+
+
+def _tasks_of(sequences: list[Sequence]) -> list[Task]:
+    return list(dict.fromkeys(sequence.task for sequence in sequences))
+
+
+def _add_parting_point(sequence: Sequence, length: int) -> None:
+    """A checkpoint costs a pass and a snapshot, so it must save more than a few tokens."""
+    below = [known for known in sequence.checkpoints if known <= length]
+    if length - max([len(sequence.live_slot), *below]) >= WORTH_KEEPING:
+        sequence.checkpoints.add(length)
+
+
+def _drop_last_row(sequence: Sequence) -> None:
+    """A sequence that goes on must have its last token pending: that row gives the next logits."""
+    if sequence.slot is not None and sequence.wants_pass and not sequence.finished:
+        sequence.slot.truncate(len(sequence) - 1)

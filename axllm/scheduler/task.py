@@ -1,0 +1,232 @@
+"""What the scheduler runs: a task, and the sequences of tokens that it wants the model to read."""
+
+import itertools
+import math
+import threading
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from axllm.base.stats import Meter
+from axllm.base.tensors import Array
+from axllm.model.adapters import Adapter
+from axllm.runtime.logits import Logits
+from axllm.runtime.runner import Runner
+from axllm.runtime.slot import Prompt, Segment, Slot
+
+DraftCost = Callable[[int], float]  # what a pass costs in decode steps, by its real rows
+
+_numbers = itertools.count()
+
+
+class Progressed(NamedTuple):
+    done: int
+    total: int
+
+
+class Ended(NamedTuple):
+    error: BaseException | None
+
+
+class Sequence:
+    """A prompt and the tokens after it. Its slot holds a prefix of them, and the rest is pending."""
+
+    def __init__(self, task: "Task", prompt: Prompt, tokens: list[int], slot: Slot | None = None) -> None:
+        self.task, self.prompt, self.tokens = task, prompt, tokens
+        self.slot = slot  # None until it is admitted, and again when its rows are taken from it
+        self.wants_pass = True  # False for a beam that waits for the others
+        self.finished = False
+        self.checkpoints = set(prompt.checkpoints)  # lengths at which its recurrent state is kept
+        self.awaited_prefix = 0  # the tokens that it has been waiting for another sequence to compute
+        self.waiting_since: int | None = None  # a pass's number: its place in the line for the next
+        self.has_run = False
+
+    def __len__(self) -> int:
+        return len(self.prompt) + len(self.tokens)
+
+    @property
+    def live_slot(self) -> Slot:
+        assert self.slot is not None, "only an admitted sequence is run"
+        return self.slot
+
+    @property
+    def pending(self) -> int:
+        return len(self) - len(self.live_slot)
+
+    @property
+    def next_piece(self) -> int:
+        """The pending tokens up to the next checkpoint, where a pass must end."""
+        held = len(self.live_slot)
+        return min([length for length in self.checkpoints if length > held], default=len(self)) - held
+
+    @property
+    def picture_tokens(self) -> int:
+        """The pending tokens up to the end of the last picture that only prefill passes can read."""
+        return max(0, self.prompt.prefill_until - len(self.live_slot))
+
+    @property
+    def keys(self) -> Array:
+        return np.concatenate((self.prompt.keys, np.array(self.tokens, np.int64)))
+
+    @property
+    def reusable_keys(self) -> Array:
+        """Those whose rows may come from a cache. The last token is run again, if its output is wanted."""
+        return self.keys if self.task.works_ahead else self.keys[:-1]
+
+    def segment(self, count: int, draft: list[int]) -> Segment:
+        """The next `count` pending tokens, and then the guesses."""
+        start, prompt = len(self.live_slot), self.prompt
+        ids = prompt.ids[start : start + count]
+        first_token = max(0, start - len(prompt))
+        ids += self.tokens[first_token : first_token + count - len(ids)]
+        has_own_keys = prompt.spans or start == 0  # the first key may be salted
+        return Segment(self.live_slot, ids + draft, prompt if has_own_keys else None)
+
+    def fork(self, tokens: list[int]) -> "Sequence":
+        """A sequence that goes on from this one, and shares its cache rows."""
+        twin = Sequence(self.task, self.prompt, tokens, None if self.slot is None else self.slot.fork())
+        twin.waiting_since, twin.has_run = self.waiting_since, self.has_run
+        return twin
+
+
+class Output(NamedTuple):
+    """One row of the last pass. The post model runs only if its logits are asked for."""
+
+    runner: Runner
+    row: int
+    known_logits: Logits | None = None
+
+    def logits(self, for_shortlist: bool = False) -> Logits:
+        return self.runner.post(self.row, for_shortlist) if self.known_logits is None else self.known_logits
+
+    def hidden(self) -> Array:
+        return self.runner.hidden(self.row)
+
+
+class Task:
+    """One request. The scheduler's thread runs it, and tells its caller about it through `events`.
+
+    The two threads share no lock, so an interrupt in the caller's can leave nothing half done.
+    Each attribute is written by one of them only.
+    """
+
+    keeps_prompt_logits = False  # a repeat of its prompt takes the logits again, without a pass
+    works_ahead = False  # it only fills the cache, so it needs no output and yields to all other tasks
+    reads_once = False  # its sequences are separate texts that get no reply, so no cache is searched or filled
+
+    def __init__(self, adapter: Adapter | None = None, setup_time: float = 0.0) -> None:
+        self.number = next(_numbers)
+        self.adapter = adapter
+        self.events: SimpleQueue[Any] = SimpleQueue()
+
+        # The caller's side
+        self.cancel_requested = False
+        self.cancel_event: threading.Event | None = None
+        self.wants_progress = False
+        self.progress_seen = 0
+        self.chunks_allowed = math.inf
+        self.on_event: Callable[[], None] | None = None
+
+        # The scheduler's side
+        self.sequences: list[Sequence] = []
+        self.meter = Meter(setup_time)
+        self.result: Any = None  # of a task that is no reply
+        self.error: BaseException | None = None
+        self.progress_sent = 0
+        self.chunks_sent = 0
+        self.outbox: list[object] = []  # events that wait until the device is busy again
+
+    @property
+    def cancelled(self) -> bool:
+        return self.cancel_requested or (self.cancel_event is not None and self.cancel_event.is_set())
+
+    @property
+    def paused(self) -> bool:
+        """Its reader has fallen behind."""
+        return self.chunks_sent >= self.chunks_allowed
+
+    @property
+    def must_stop(self) -> bool:
+        """For good, or until its reader has caught up."""
+        return self.error is not None or self.cancelled or self.paused
+
+    @property
+    def in_callback(self) -> bool:
+        """Its caller's progress function has not returned yet, and may still cancel it."""
+        return self.progress_sent > self.progress_seen
+
+    def begin(self) -> None:
+        """Called once, between two passes."""
+
+    def advance(self, sequence: Sequence, output: Output) -> None:
+        """All of the sequence has been read. Give it more tokens, fork it, or finish it.
+
+        Read the output before changing anything: that may fail for another's fault, and then this is called again.
+        """
+        raise NotImplementedError
+
+    def draft(self, sequence: Sequence, most: int, cost: DraftCost) -> list[int]:
+        """Guesses at the sequence's next tokens, if checking them pays."""
+        return []
+
+    def remaining(self, sequence: Sequence) -> int:
+        """The most tokens that the sequence may still get."""
+        return 0
+
+    def send(self, event: object) -> None:
+        self.outbox.append(event)
+        self.deliver()
+
+    def deliver(self) -> None:
+        for event in self.outbox:
+            self.events.put(event)
+        self.outbox.clear()
+        if self.on_event:
+            self.on_event()
+
+    def report_progress(self, sequence: Sequence) -> None:
+        if self.wants_progress and not self.meter.tokens:
+            total = len(sequence.prompt)
+            self.progress_sent += 1
+            self.send(Progressed(min(len(sequence.live_slot), total), total))
+
+
+class Prefill(Task):
+    """Read a prompt, and then call a function with its slot and its last output."""
+
+    def __init__(self, prompt: Prompt, adapter: Adapter | None, then: Callable[[Slot, Output], Any]) -> None:
+        super().__init__(adapter)
+        self.sequences = [Sequence(self, prompt, [])]
+        self._then = then
+
+    def advance(self, sequence: Sequence, output: Output) -> None:
+        self.result = self._then(sequence.live_slot, output)
+        sequence.finished = True
+
+
+class WorkAhead(Task):
+    """Read the start of a prompt that is still to come, while the device has nothing else to do."""
+
+    works_ahead = True
+
+    def __init__(self, prompt: Prompt, adapter: Adapter | None) -> None:
+        super().__init__(adapter)
+        self.sequences = [Sequence(self, prompt, [])]
+        self.result = 0
+
+    def advance(self, sequence: Sequence, output: Output) -> None:
+        self.result = len(sequence)
+        sequence.finished = True
+
+
+class FunctionCall(Task):
+    """A function that needs the device or the caches to itself, between two passes."""
+
+    def __init__(self, function: Callable[[], Any]) -> None:
+        super().__init__()
+        self._function = function
+
+    def begin(self) -> None:
+        self.result = self._function()

@@ -1,0 +1,86 @@
+"""The heavy arithmetic in float32, with numpy alone. This is the reference."""
+
+import numpy as np
+
+from axllm.base.tensors import Array, to_float32
+
+CHUNK_COST = (3.0, 0.1)  # in decode steps: per chunk, and per real row
+_HALF = np.float32(0.5)
+_STRIP = 32  # rows that are worked on at a time, so that they stay in the CPU's cache
+
+
+class Matrix:
+    def __init__(self, weights: Array) -> None:
+        """Stored as (in, out): BLAS then multiplies a chunk about 1.5 times as fast."""
+        if len(weights) > 16 * weights.shape[1]:  # the output head only gets one row, which is faster as (out, in)
+            self._weights = to_float32(weights).T
+            return
+        self._weights = np.empty(weights.shape[::-1], np.float32)
+        for start in range(0, len(weights), _STRIP):
+            self._weights[:, start : start + _STRIP] = to_float32(weights[start : start + _STRIP]).T
+
+    def __call__(self, x: Array) -> Array:
+        return x @ self._weights
+
+
+def rms_norm(x: Array, weight: Array, eps: float) -> Array:
+    squares = float(np.vdot(x, x)) if x.size == x.shape[-1] else np.einsum("...i,...i->...", x, x)[..., None]
+    y = x * weight
+    y *= (squares / x.shape[-1] + eps) ** -0.5
+    return y
+
+
+def rotation_table(angles: Array) -> Array:
+    """The `turns` that `rotate` takes, from angles (rows, size / 2)."""
+    cos, sin = np.cos(angles), np.sin(angles)
+    return np.stack((np.hstack((cos, cos)), np.hstack((-sin, sin))), axis=1)
+
+
+def rotate(x: Array, turns: Array) -> Array:
+    """RoPE. x is (rows, heads, size); `turns` is (rows, 2, size): cos, and sin with its first half negated."""
+    half = x.shape[2] // 2
+    y = np.concatenate((x[:, :, half:], x[:, :, :half]), axis=2)
+    y *= turns[:, 1:]
+    y += x * turns[:, :1]
+    return y
+
+
+def gated(x: Array, gelu: bool) -> Array:
+    """activation(gate) * up, for x = [gate | up]. Both activations are gate/2 * (1 + tanh(something))."""
+    if len(x) > _STRIP:
+        return np.concatenate([gated(x[start : start + _STRIP], gelu) for start in range(0, len(x), _STRIP)])
+    width = x.shape[1] // 2
+    half = x[:, :width] * _HALF
+    y = np.tanh(half * (1.5957691216 + 0.2854192651 * half * half) if gelu else half)
+    y *= half
+    y += half
+    y *= x[:, width:]
+    return y
+
+
+def attend(queries: Array, cache: tuple[Array, Array], new: tuple[Array, Array], mask: Array) -> Array:
+    """`queries` (rows, heads, size) over the bf16 K and V rows of `cache`, then `new`. The float32 `mask` is added."""
+    rows, heads, size = queries.shape
+    history, columns, kv_heads = len(cache[0]), mask.shape[1], new[0].shape[1] // size
+    both = np.empty((2, columns, kv_heads * size), np.float32)
+    (both[0, :history], both[1, :history]), (both[0, history:], both[1, history:]) = cache, new
+    keys, values = both.reshape(2, columns, kv_heads, size).transpose(0, 2, 1, 3)
+    if rows == 1:
+        scores = queries.reshape(kv_heads, -1, size) @ keys.transpose(0, 2, 1)
+        scores += mask
+        scores -= np.maximum.reduce(scores, 2, keepdims=True)
+        np.exp(scores, out=scores)
+        return (scores @ values / np.add.reduce(scores, 2, keepdims=True)).reshape(1, -1)
+    # A head at a time stays in the CPU's cache, and with the columns first, sums run along whole vectors.
+    y, mask, ones = np.empty(queries.shape, np.float32), mask.T.copy(), np.ones(columns, np.float32)
+    for head in range(heads):
+        scores = keys[head * kv_heads // heads] @ queries[:, head].T
+        scores += mask
+        scores -= scores.max(axis=0)
+        np.exp(scores, out=scores)
+        np.divide(scores.T @ values[head * kv_heads // heads], (ones @ scores)[:, None], out=y[:, head])
+    return y.reshape(rows, -1)
+
+
+def sigmoid(x: Array) -> Array:
+    return _HALF + _HALF * np.tanh(x * _HALF)  # unlike exp, tanh cannot overflow

@@ -1,0 +1,132 @@
+"""The project's own rules: imports point one way, and the docs' examples run."""
+
+import ast
+import os
+import re
+import subprocess
+import sys
+from dataclasses import fields
+from pathlib import Path
+
+import click
+import pytest
+from PIL import Image
+
+import axllm
+from axllm.api.settings import Settings
+from axllm.base.options import OPTION_NAMES
+from axllm.cli import cli
+from tests.support import ROOT, tiny
+from tests.support.emulator.models import compile_model
+from tests.support.scenes import scene
+from tests.support.vision_builds import vision_build
+
+ORDER = [
+    "cli",
+    "server",
+    "api",
+    "vision",
+    "scheduler",
+    "cache",
+    "chat",
+    "grammar",
+    "tokenizer",
+    "runtime",
+    "sim",
+    "device",
+    "model",
+    "base",
+]
+ENGINE_INTERFACE = {
+    *("model", "tokenizer", "stop_ids", "vocab", "defaults", "adapters", "parallel", "load_time"),
+    *("backend", "device", "device_memory", "layout", "input_modalities"),
+    *("requests", "call", "store", "using_store", "why_miss", "tracing", "close"),
+}
+PAGES = [ROOT / "README.md", ROOT / "README.zh.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def test_imports_point_down():
+    for path in (ROOT / "axllm").rglob("*.py"):
+        own = path.relative_to(ROOT / "axllm").parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))) if not own.startswith("__") else ():
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("axllm."):
+                assert ORDER.index(node.module.split(".")[1]) >= ORDER.index(own), (path, node.module)
+
+
+def reaches_inside(source):
+    """The expressions that take another object's private attribute, or more of the Engine than its interface."""
+
+    def is_engine(node):
+        return re.fullmatch(r"(self\._)?engine|engine_of\(.*\)", ast.unparse(node))
+
+    found = []
+    for node in ast.walk(ast.parse(source)):
+        if not isinstance(node, ast.Attribute):
+            continue
+        private = node.attr.startswith("_") and not node.attr.endswith("__")
+        foreign = ast.unparse(node.value) not in ("self", "cls")
+        beyond_interface = is_engine(node.value) and node.attr not in ENGINE_INTERFACE
+        if (private and foreign) or beyond_interface:
+            found.append(ast.unparse(node))
+    return found
+
+
+def test_front_doors_keep_to_the_inner_interface():
+    sample = "llm._engine.model; engine.runner.stack; engine_of(llm).cache; self._engine.disk; self._engine.layout"
+    assert len(reaches_inside(sample)) == 4
+    examine_the_inside = {"doctor.py", "doctor_checks.py"}
+    for package in ("cli", "server"):
+        for path in (ROOT / "axllm" / package).rglob("*.py"):
+            if path.name not in examine_the_inside:
+                assert not reaches_inside(path.read_text("utf-8")), path
+
+
+def test_everything_public_is_documented():
+    api, commands = ((ROOT / "docs" / name).read_text("utf-8") for name in ("api.md", "cli.md"))
+    names = {*axllm.__all__, *OPTION_NAMES, *(field.name for field in fields(Settings) + fields(axllm.Stats))}
+    for kind in (axllm.LLM, axllm.Stream, axllm.Conversation):
+        names |= {name for name in dir(kind) if not name.startswith("_")}
+    assert not [name for name in names if not re.search(rf"[`.]{name}\b", api)]
+    for command in [*cli.commands.values(), *cli.commands["cache"].commands.values()]:
+        own = [x.opts[-1] for x in command.params if isinstance(x, click.Option) and x.name not in names]
+        assert not [word for word in (command.name, *own) if word not in commands]
+
+
+def test_the_package_offers_only_its_public_names():
+    assert [name for name in dir(axllm) if not name.startswith("_")] == sorted(axllm.__all__)
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+    return [re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_links_lead_to_a_file_and_a_heading():
+    for page in PAGES:
+        for name, anchor in re.findall(r"]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+            target = page.parent / name if name else page
+            assert target.exists(), (page.name, name)
+            assert not anchor or anchor in anchors_of(target), (page.name, name, anchor)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples(page, card, checkpoint):
+    """Blocks marked `python` or `sh` run in order, with a small model standing in. `console` blocks are not run."""
+    text = page.read_text("utf-8")
+    compile_model(checkpoint, "models/Qwen3-0.6B", "128:2559:0,512,1024", rank=4)
+    tiny.write_checkpoint("models/SmolLM2")
+    if "Qwen3-Embedding-0.6B" in text:
+        compile_model(checkpoint, "models/Qwen3-Embedding-0.6B", "128:2559:0,512,1024", norm_output="output_norm")
+    tiny.write_adapter("adapters/polite", 1)
+    Path("kiosk.txt").write_text("You sell ferry tickets.")
+    text = re.sub(r"HuggingFaceTB/SmolLM2-\d+M-Instruct", "models/SmolLM2", text)
+    vision_build(checkpoint, Path("models/SmolVLM"), "SmolVLM")
+    Image.fromarray(scene()).save("door.jpg")
+    text = text.replace("HuggingFaceTB/SmolVLM-256M-Instruct", "models/SmolVLM")
+    env = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    for language, command in (("python", [sys.executable, "-c"]), ("sh", ["sh", "-ec"])):
+        if blocks := re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL):
+            done = subprocess.run(
+                [*command, "".join(blocks)], env=env, input="", capture_output=True, text=True, errors="replace"
+            )
+            assert done.returncode == 0, done.stderr

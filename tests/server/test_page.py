@@ -1,0 +1,262 @@
+"""The chat page in headless Chromium, against `axllm serve` with a scripted model."""
+
+import base64
+import io
+import random
+import re
+import time
+
+import pytest
+from PIL import ExifTags, Image
+from selenium.webdriver import Keys
+
+from tests.server.test_server import serving
+from tests.support.browser import Page, start_chromium
+from tests.support.embedding_models import embedding_build
+from tests.support.emulator.models import scripted_model
+from tests.support.vision_builds import vision_build
+
+MARKUP = """<script>document.title = "ran"</script> <img src=x onerror="document.title = 'ran'">
+[link](javascript:document.title='ran') ![picture](http://127.0.0.1/x.png) &lt;"""
+MARKDOWN = """## Ferries
+Take the **early** one, *not* `boat_2`. 2*3*4 is __init__.
+
+1. Buy a [ticket](http://127.0.0.1/a_(b))
+   - one way
+2. Board
+
+| Pier | Time |
+|---|---|
+| North | 7:15 |
+
+```python
+if late and not ferry.has_left(pier="North", minutes_of_grace=5) and a < b:
+    run("**fast**")
+```"""
+WORDS = random.Random(0).choices(["red", "green", "blue", "old", "ferry", "river", "good", "morning"], k=700)
+REPLIES = {
+    "Greet": "Hello there.",
+    "Markup": f"<think>{MARKUP}</think>{MARKUP}",
+    "Format": MARKDOWN,
+    "Ponder": "<think>Two and two.</think>Four.",
+    "Ramble": " ".join(WORDS),
+    "nihao": "你好，世界",
+}
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with start_chromium() as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def talker(checkpoint, tmp_path_factory):
+    return scripted_model(checkpoint, tmp_path_factory.mktemp("page") / "talker", REPLIES, "64:2047:0,512,1984")
+
+
+@pytest.fixture(scope="module")
+def server(talker, checkpoint, drivers):
+    looker = vision_build(checkpoint, talker.parent / "looker", "InternVL3")
+    finder = embedding_build(checkpoint, talker.parent / "finder")  # which the page must not offer
+    with serving(talker, talker.parent, looker, finder, "--no-speculate", env=drivers["card"].environment()) as started:
+        started.chat(model="talker")  # starts the driver, whose report is checked whichever tests run
+        yield started
+
+
+def first_visit(browser, server):
+    browser.get(f"http://127.0.0.1:{server.port}/health")
+    browser.execute_script("localStorage.clear(); sessionStorage.clear()")
+    browser.get_log("browser")
+    browser.get(f"http://127.0.0.1:{server.port}/")
+    return Page(browser)
+
+
+@pytest.fixture
+def page(browser, server):
+    opened = first_visit(browser, server)
+    opened.enter_key("key")
+    opened.choose("talker")
+    opened.record_requests()
+    yield opened
+    # Refused requests are logged too. Anything else is a script's error, or a breach of the page's policy.
+    assert not [entry for entry in browser.get_log("browser") if entry["source"] != "network"]
+
+
+def test_files_need_no_key_and_carry_the_policy(server):
+    response, html = server.fetch(path="/", key="")
+    assert (response.status, response.getheader("Content-Type")) == (200, "text/html; charset=utf-8")
+    assert "default-src 'none'; script-src 'self';" in response.getheader("Content-Security-Policy")
+    assert {server.fetch(path=f"/{path}", key="")[0].status for path in re.findall(r'(?:src|href)="(.*?)"', html)} == {
+        200
+    }
+    for path in ("/static/missing.js", "/static/../page.py", "/static/..%2Fpage.py"):
+        assert server.fetch(path=path)[0].status == 404
+
+
+def test_the_key_is_asked_for_and_remembered(browser, server):
+    page = first_visit(browser, server)
+    page.enter_key("错")
+    assert "did not accept" in page.wait(lambda: page.one("#key-problem").text)
+    page.enter_key("key")
+    page.choose("looker")
+    browser.refresh()
+    assert page.wait(lambda: page.texts("#model option")) == ["talker", "looker"]
+    assert (page.one("#model").get_property("value"), page.one("#key").is_displayed()) == ("looker", False)
+
+
+def test_typing_goes_to_the_message_after_the_key_even_in_a_tab_that_loaded_unseen(browser, server):
+    page, first_tab = first_visit(browser, server), browser.current_window_handle
+    tab = browser.execute_cdp_cmd("Target.createTarget", {"url": browser.current_url, "background": True})
+    time.sleep(2)  # for it to ask for the key before it is first drawn
+    browser.switch_to.window(tab["targetId"])
+    try:
+        page.enter_key("key")
+        browser.execute_cdp_cmd("Input.insertText", {"text": "Greet"})
+        assert page.draft() == "Greet"
+    finally:
+        browser.close()
+        browser.switch_to.window(first_tab)
+
+
+def test_a_chat_has_speeds_and_folded_reasoning_and_survives_a_reload(page):
+    assert page.ask("Ponder") == "Four."
+    assert page.texts(".reasoning") == [""]
+    page.one("summary").click()
+    assert page.texts(".reasoning") == ["Two and two."]
+    assert page.ask("Greet") == "Hello there."
+    assert [message["content"] for message in page.last_request()["messages"]] == ["Ponder", "Four.", "Greet"]
+    facts = page.texts(".facts span")[-1]
+    assert re.fullmatch(r"talker · [\d.]+ tokens/s · \d+ tokens · first after [\d.]+ s", facts)
+
+    page.browser.refresh()
+    page.record_requests()
+    assert page.texts(".answer") == ["Four.", "Hello there."]
+    page.one("#new-chat").click()
+    page.ask("Greet")
+    assert (page.texts(".question"), len(page.last_request()["messages"])) == (["Greet"], 1)
+
+
+def test_markup_stays_text(page):
+    question = "Markup <b>please</b>"
+    assert page.ask(question) == MARKUP
+    page.one("summary").click()
+    assert (page.texts(".reasoning"), page.texts(".question")) == ([MARKUP], [question])
+    assert (page.all("#turns :is(script, img, a, b)"), page.browser.title) == ([], "axllm")
+
+
+def test_markdown_fits_a_phone_and_code_can_be_copied(page):
+    page.ask("Format")
+    expected = {"h3": ["Ferries"], "strong": ["early"], "em": ["not"], "p code": ["boat_2"], "ol ul li": ["one way"]}
+    expected |= {"th": ["Pier", "Time"], "td": ["North", "7:15"], "a[href$='/a_(b)']": ["ticket"]}
+    assert {selector: page.texts(f".answer {selector}") for selector in expected} == expected
+    assert page.one(".answer p").text.endswith("2*3*4 is __init__.")
+    page.one(".code .copy").click()
+    page.one("#message").send_keys(Keys.CONTROL, "v")
+    assert page.draft() == MARKDOWN.partition("```python\n")[2].removesuffix("\n```")
+
+    page.resize(320, 568)
+    for part in ("html", "header", "main", "footer"):
+        assert page.one(part).get_property("scrollWidth") <= 320, part
+    page.resize(1280, 800)
+
+
+def test_any_text_renders_and_loses_no_letter(page):
+    """A reply is drawn at every length while it grows, so half-written Markdown is the usual case."""
+    pieces = [
+        "\n",
+        "\n",
+        " ",
+        "  ",
+        "*",
+        "**",
+        "`",
+        "```",
+        "- ",
+        "> ",
+        "# ",
+        "|",
+        "|-|",
+        "\\",
+        "[",
+        "](",
+        ")",
+        "x",
+        "x",
+    ]
+    rng = random.Random(0)
+    texts = ["".join(rng.choices(pieces, k=rng.randrange(40))) for _ in range(2000)] + ["> " * 5000 + "x"]
+    script = """
+        const [texts, done] = arguments;
+        import("./static/markdown.js")
+            .then(({ markdown }) => texts.map((text) => markdown(text).map((block) => block.textContent).join("")))
+            .then(done, (error) => done([String(error)]));
+    """
+    for text, shown in zip(texts, page.browser.execute_async_script(script, texts), strict=True):
+        assert shown.count("x") == text.count("x"), (text, shown)
+
+
+def test_stop_keeps_what_has_come_and_frees_the_server(page, server):
+    cancelled = 'requests_total{finish_reason="cancelled"}'
+    before = server.metric(cancelled)
+    page.send("Ramble")
+    page.wait(lambda: any(page.texts(".answer")))
+    page.one("#stop").click()
+    page.wait_for_turns(1)
+    page.wait(lambda: server.metric(cancelled) == before + 1)
+    assert page.one(".facts").text.startswith("Stopped")
+    assert REPLIES["Ramble"].startswith(page.one(".answer").text)
+    assert page.ask("Greet") == "Hello there."
+
+
+def test_enter_sends_neither_with_shift_nor_for_an_input_method(page):
+    page.one("#message").send_keys("nihao", Keys.SHIFT, Keys.ENTER)
+    command = page.browser.execute_cdp_cmd
+    command("Input.imeSetComposition", {"text": "ni", "selectionStart": 2, "selectionEnd": 2})
+    command("Input.dispatchKeyEvent", {"type": "rawKeyDown", "key": "Enter", "windowsVirtualKeyCode": 13})
+    command("Input.insertText", {"text": "你"})
+    assert (page.draft(), page.all(".turn")) == ("nihao\n你", [])
+    assert page.ask("") == "你好，世界"
+
+
+def test_a_photo_is_sent_upright_and_reduced(page, tmp_path):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6  # a phone held upright
+    Image.new("RGB", (4000, 3000), "teal").save(tmp_path / "photo.jpg", exif=exif)
+    (tmp_path / "notes.png").write_text("not a picture")
+    assert not page.one("#attach").is_displayed()
+    page.choose("looker")
+    assert page.one("#attach").is_displayed()
+    page.one("#files").send_keys(str(tmp_path / "notes.png"))
+    assert page.problem().startswith("notes.png is not a picture")
+    page.one("#files").send_keys(str(tmp_path / "photo.jpg"))
+    page.ask("What is this?")
+    picture, text = page.last_request()["messages"][0]["content"]
+    sent = Image.open(io.BytesIO(base64.b64decode(picture["image_url"]["url"].partition(",")[2])))
+    assert (sent.size, dict(sent.getexif()), text["text"]) == ((960, 1280), {}, "What is this?")
+
+    page.choose("talker")
+    page.send("Greet")
+    assert re.search("picture|image", page.problem())
+
+
+def test_a_refused_message_is_given_back(page):
+    page.browser.execute_cdp_cmd("Input.insertText", {"text": "z" * 3000})
+    page.send("")
+    assert "start a new chat" in page.problem()
+    assert (page.draft(), page.all(".turn")) == ("z" * 3000, [])
+
+
+def test_a_server_that_goes_away_loses_no_text(browser, talker, drivers, tmp_path):
+    environment = drivers["card"].environment()
+    with serving(talker, tmp_path, "--no-speculate", env=environment) as server:
+        page = first_visit(browser, server)
+        page.enter_key("key")
+        page.choose("talker")
+        page.send("Ramble")
+        page.wait(lambda: any(page.texts(".answer")))
+    page.wait(page.one("#send").is_displayed)
+    assert REPLIES["Ramble"].startswith(page.one(".answer").text)
+    page.send("Greet")
+    page.wait(lambda: "cannot be reached" in page.problem())
+    assert page.draft() == "Greet"

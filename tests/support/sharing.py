@@ -1,0 +1,26 @@
+"""Helpers for tests in which several requests use one model at once."""
+
+from axllm.api.engine import engine_of
+from tests.support import assert_close, log_softmax
+
+CHECKABLE = {"logprobs": True, "ignore_eos": True}
+
+
+def with_chunk_cost(llm, steps):
+    """Every chunk then costs so many decode steps, even in a group that was never run."""
+    engine_of(llm).runner.costs.fixed = (steps, 0)
+    return llm
+
+
+def with_cheap_chunks(llm):
+    """Chunks and sharing then always pay."""
+    return with_chunk_cost(llm, 1.5)
+
+
+def assert_as_alone(cold, ids, reply, every=1, **options):
+    """The tokens of every choice have the probabilities that they have in a cache of their own."""
+    for choice in reply.choices:
+        assert [item.token_id for item in choice.logprobs] == choice.token_ids
+        for place, item in list(enumerate(choice.logprobs))[::every]:
+            logits = cold(ids + choice.token_ids[:place], **options)
+            assert_close(item.logprob, log_softmax(logits)[item.token_id])
