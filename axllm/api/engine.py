@@ -21,13 +21,13 @@ from axllm.cache.file import Entry
 from axllm.cache.identity import Identifier
 from axllm.cache.kv import KVCache
 from axllm.cache.store import Store, cache_directory, named_directory
-from axllm.device.choose import computed_by
 from axllm.device.drivers.signals import release_postponed
 from axllm.device.layout import OutputHead
 from axllm.device.memory import MIB
 from axllm.device.stack import Shortcut, Stack
 from axllm.model.description import Progress
 from axllm.model.embeddings import open_embeddings
+from axllm.runtime.backends import computed_by
 from axllm.runtime.checks import check_at_load, kind_checks, take_sound_shortcuts
 from axllm.runtime.logits import settle_soft_cap
 from axllm.runtime.runner import Runner

@@ -11,11 +11,11 @@ from axllm.base.errors import InputError, ModelError
 from axllm.base.options import check_options
 from axllm.chat.reply_formats import ReplyFormat
 from axllm.chat.template import ChatTemplate
-from axllm.device.choose import open_stack
 from axllm.device.contract import may_hold_norm
 from axllm.device.stack import Stack
 from axllm.model.description import Model, Progress
 from axllm.model.folder import check_last_token_pooling
+from axllm.runtime.backends import open_stack
 from axllm.tokenizer.tokenizer import Tokenizer
 from axllm.vision.reader import family_of
 

@@ -16,8 +16,8 @@ from axllm.cache.store import Store
 from axllm.cache.vendor import check_format_holds
 from axllm.chat.loading import load_text
 from axllm.chat.template import ChatTemplate
-from axllm.device.choose import computed_by
 from axllm.model.adapters import open_adapter
+from axllm.runtime.backends import computed_by
 from axllm.runtime.slot import common_prefix
 from axllm.tokenizer.tokenizer import Tokenizer
 

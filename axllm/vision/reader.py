@@ -18,11 +18,11 @@ import xxhash
 
 from axllm.base.errors import InputError, ModelError, PictureOverflowError
 from axllm.base.tensors import BF16, Array
-from axllm.device.choose import open_encoder
 from axllm.device.encoder import Encoder
 from axllm.device.layout import Layout
 from axllm.device.stack import Stack
 from axllm.model.description import Model
+from axllm.runtime.backends import open_encoder
 from axllm.runtime.slot import Prompt, Span, salt_digest, span_keys
 from axllm.tokenizer.tokenizer import Tokenizer
 from axllm.vision.families import FAMILIES, Pieces, Tile, Tiler, Video, VisionFamily, find_vision_family

@@ -11,8 +11,8 @@ import pytest
 from axllm import DeviceError, InputError, ModelError
 from axllm.api.engine import engine_of
 from axllm.base.tensors import BF16
-from axllm.device.choose import open_encoder
 from axllm.device.stack import model_name
+from axllm.runtime.backends import open_encoder
 from tests.support import assert_close, axllm, tiny
 from tests.support.emulator.encoders import internvl_encoder, qwen_encoder, write_encoder
 from tests.support.emulator.models import hollow_model

@@ -7,7 +7,7 @@ import pytest
 
 from axllm import AxllmError
 from axllm.api.engine import engine_of
-from axllm.device.choose import open_encoder
+from axllm.runtime.backends import open_encoder
 from tests.support import ROOT
 from tests.support import tiny_qwen_vl as tiny
 from tests.support.emulator.models import SMALL, compile_model
