@@ -8,7 +8,6 @@ import pytest
 
 from axllm import ContextOverflowError, InputError, Stream
 from axllm.base.messages import with_preface
-from tests.cache.test_snapshots import TEMPLATE
 from tests.support import tiny
 
 BUILD = "128:2559:0,512,1024,2048"
@@ -164,7 +163,7 @@ def test_cutting_back_across_rounds(talking):
 
 @pytest.mark.parametrize("write", [tiny.write_checkpoint, tiny.write_hybrid])
 def test_changing_facts_and_a_cut_keep_the_prefix(load, tmp_path, write):
-    llm, minutes = load(tiny.write_tokenizer(write(tmp_path / "tiny"), TEMPLATE)), iter(range(10, 60))
+    llm, minutes = (load(tiny.write_tokenizer(write(tmp_path / "tiny"), tiny.NO_THINK_TEMPLATE)), iter(range(10, 60)))
     letters = {"max_tokens": 6, "logit_bias": dict.fromkeys(range(97, 123), 20)}
     talk = llm.conversation("the system", tools=[add], facts=lambda: {"time": f"8:{next(minutes)}"}, **letters)
     reply = talk.send("Hello")

@@ -7,13 +7,11 @@ import pytest
 from axllm import LLM
 from axllm.api.engine import engine_of
 from axllm.api.stream import start_together
-from tests.runtime.test_context_property import walk
 from tests.support import assert_close, slow, tiny, user
 from tests.support.sharing import CHECKABLE, assert_as_alone, with_cheap_chunks, with_chunk_cost
+from tests.support.walks import walk
 
 SYSTEM = "You run the old ferry. Tickets cost 5, and the river is red."
-# As Qwen3.5's does, this template opens a thought in the prompt and drops it from past turns.
-TEMPLATE = tiny.TEMPLATE.replace("assistant\n{% endif", "assistant\n<think>\n\n</think>\n\n{% endif")
 TURN_MARKUP = 17  # its tokens from the start of one reply's turn to the start of the next reply
 LONG_BUILD = "32:1023:0,256,512,768"
 SHORT_REPLY = {"max_tokens": 6, "logit_bias": dict.fromkeys(range(97, 123), 20), **CHECKABLE}
@@ -21,7 +19,7 @@ SHORT_REPLY = {"max_tokens": 6, "logit_bias": dict.fromkeys(range(97, 123), 20),
 
 @pytest.fixture(scope="module")
 def hybrid(tmp_path_factory):
-    return tiny.write_tokenizer(tiny.write_hybrid(tmp_path_factory.mktemp("hybrid") / "tiny"), TEMPLATE)
+    return tiny.write_tokenizer(tiny.write_hybrid(tmp_path_factory.mktemp("hybrid") / "tiny"), tiny.NO_THINK_TEMPLATE)
 
 
 @pytest.fixture(scope="module")

@@ -1,7 +1,5 @@
 """Qwen3.5, MiniCPM5 and Gemma 4 from the vendor's text file alone, against their real tokenizers and templates."""
 
-import json
-
 import pytest
 from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast
@@ -12,12 +10,11 @@ from axllm.chat.loading import load_text
 from axllm.chat.template import ChatTemplate
 from axllm.model.config import Config, LayerKind
 from axllm.model.description import Model
-from tests.support import ROOT, samples, tiny, user
+from tests.support import samples, tiny, user
 from tests.support.chats import CHATS, TEMPLATES, assistant, call, result, through_transformers
+from tests.support.texts import RECORDED, corpus
 from tests.support.vocabularies import CONTROLS, TELLING, small_tokenizer, write_vendor_file
-from tests.tokenizer.test_vendor_tokenizer import corpus
 
-RECORDED = json.loads((ROOT / "tests/data/chats.json").read_text(encoding="utf-8"))
 STOPS = {
     "Qwen3_5": ["<|im_end|>", "<|endoftext|>"],
     "MiniCPM5": ["<|im_end|>", "</s>"],

@@ -8,9 +8,9 @@ import pytest
 from PIL import Image
 
 from axllm.cli.batch import Batch
-from tests.cli.test_repl import Terminal
 from tests.support import axllm, user
 from tests.support.scenes import scene
+from tests.support.terminal import Terminal
 from tests.support.vision_builds import vision_build
 
 ONE_TOKEN = ("--max-tokens", 1, "--logprobs", 0)

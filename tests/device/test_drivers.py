@@ -1,10 +1,7 @@
 """The bindings against the real libraries' habits: missing types, split NPUs, prints, and one start per process."""
 
 import json
-import os
 import signal
-import subprocess
-import sys
 from contextlib import closing
 
 import numpy as np
@@ -15,22 +12,12 @@ from axllm import DeviceError
 from axllm.device.drivers import open_devices
 from axllm.device.drivers.base import SplitNpuError
 from tests.support import assert_close, axllm, tiny
-from tests.support.emulator import LIVE, read_report
 from tests.support.emulator.axmodel import HOLLOW_LAYER, write_model
 from tests.support.emulator.models import compile_model
 from tests.support.emulator.tables import BF16, Group, Tensor
+from tests.support.processes import run_python
 
 IDS = tiny.prompt(20)
-
-
-def run_python(driver, code, *arguments, **settings):
-    """Returns what the process printed. It must find the driver by AXLLM_DRIVER_DIR alone, and release it all."""
-    env = os.environ | driver.environment(**settings) | {"LD_LIBRARY_PATH": "", "AXEMU_REPORT": "report"}
-    done = subprocess.run([sys.executable, "-c", code, *arguments], env=env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    report = read_report("report")
-    assert not any(report[name] for name in (*LIVE, "violations"))
-    return done
 
 
 def test_an_emulated_file_is_sparse_onnx_with_numbered_names(tmp_path):

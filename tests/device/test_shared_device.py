@@ -10,8 +10,8 @@ import pytest
 from axllm.device.drivers import open_devices
 from axllm.device.drivers.library import inside_driver
 from axllm.model import axmodel
-from tests.device.test_drivers import run_python
 from tests.support import assert_close, tiny
+from tests.support.processes import run_python
 
 
 def test_closing_a_model_releases_only_its_own(driver, load, compiled, cold):

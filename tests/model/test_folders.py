@@ -17,25 +17,7 @@ from axllm.device.drivers import chip as chip_driver
 from axllm.model.axmodel import Tensor, Tensors
 from tests.support import ENCODINGS, assert_close, tiny, user
 from tests.support.emulator.models import EMBEDDINGS, compile_model
-
-IDS = tiny.prompt(20)
-VENDOR = {
-    "system_prompt": "the system",
-    "url_tokenizer_model": "qwen3_tokenizer.txt",
-    "tokenizer_type": "Qwen3",
-    "post_config_path": "post_config.json",
-    "template_filename_axmodel": "qwen3_p16_l%d_together.axmodel",
-    "axmodel_num": 3,
-    "filename_post_axmodel": "qwen3_post.axmodel",
-    "filename_tokens_embed": EMBEDDINGS,
-    "devices": [0],
-}
-SAMPLER = {"temperature": 0.9, "repetition_penalty": 1.44, "penalty_window": 20, "top_p": 0.8, "top_k": 10}
-
-
-def write_json(path, value):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps(value, indent=1, ensure_ascii=False), encoding="utf-8")
+from tests.support.folders import IDS, SAMPLER, VENDOR, current_repository, write_json
 
 
 def compiler_output(source, root):
@@ -73,15 +55,6 @@ def older_repository(source, root):
     (root / "run_other.sh").write_text('./main --template_filename_axmodel "other_l%d.axmodel" --axmodel_num 2')
     (root / "tp4").mkdir()
     (root / "tp4/qwen2_p16_l0_together.tar").touch()
-    write_json(root / "post_config.json", SAMPLER)
-    return root, {}
-
-
-def current_repository(source, root):
-    compile_model(source, root, prefix="qwen3", tokenizer=False)
-    compile_model(source, root / "short-context", "16:100:0", prefix="qwen3", tokenizer=False)
-    tiny.write_vendor_tokenizer(root / "qwen3_tokenizer.txt", 1)
-    write_json(root / "config.json", VENDOR)
     write_json(root / "post_config.json", SAMPLER)
     return root, {}
 

@@ -15,10 +15,10 @@ from safetensors.numpy import save_file
 from axllm import ModelError
 from axllm.model.folder import describe
 from axllm.tokenizer.tokenizer import BYTE_CHARS
-from tests.model.test_folders import IDS, VENDOR, current_repository, write_json
 from tests.support import assert_close, tiny, user
 from tests.support.emulator.models import EMBEDDINGS, compile_model
-from tests.tokenizer.test_vendor_tokenizer import corpus, load_file
+from tests.support.folders import IDS, VENDOR, current_repository, write_json
+from tests.support.texts import corpus, load_file
 
 CHAT = [{"role": "system", "content": "S"}, *user("a"), {"role": "assistant", "content": "b"}, *user("c")]
 GEMMA = {"add_dummy_prefix": False, "user_defined_symbols": ["<start_of_turn>", "<end_of_turn>", "▁▁", "\n"]}

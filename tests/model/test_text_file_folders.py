@@ -5,12 +5,12 @@ import json
 import numpy as np
 import pytest
 
-from tests.chat.test_chat_formats import RECORDED
 from tests.support import assert_close, tiny, tiny_gemma4
 from tests.support.chats import CHATS
 from tests.support.emulator.gemma4 import write_vendor_config
 from tests.support.emulator.models import compile_model
 from tests.support.sharing import CHECKABLE
+from tests.support.texts import RECORDED
 from tests.support.vocabularies import small_tokenizer, write_vendor_file
 
 GROUPS = "64:511:0,128,256,384"

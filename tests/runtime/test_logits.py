@@ -9,7 +9,7 @@ from axllm.base.options import Options
 from axllm.base.tensors import BF16
 from axllm.runtime.logits import Logits, SoftCap
 from axllm.scheduler.sampling import Sampler
-from tests.scheduler.test_sampling import plain_distribution
+from tests.support.distributions import plain_distribution
 
 FILTERS = [
     {"temperature": 0},

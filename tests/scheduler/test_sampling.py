@@ -7,17 +7,7 @@ from axllm import InputError
 from axllm.base.options import Options
 from axllm.scheduler.sampling import Sampler, draw, top
 from tests.support import log_softmax, user
-
-
-def plain_distribution(scores, options):
-    """The textbook way: sort everything."""
-    order = np.argsort(-scores, kind="stable")[: options.top_k or None]
-    p = np.exp(log_softmax(scores[order].astype(float) / options.temperature))
-    p[np.cumsum(p) - p >= options.top_p] = 0
-    p[p < options.min_p * p[0]] = 0
-    full = np.zeros(len(scores))
-    full[order] = p / p.sum()
-    return full
+from tests.support.distributions import plain_distribution
 
 
 @pytest.mark.parametrize("size", [50, 20_000])

@@ -1,7 +1,6 @@
 """Pictures over HTTP, in the shapes that camera programs send, through the real openai client."""
 
 import base64
-import io
 import json
 import select
 import socket
@@ -10,21 +9,13 @@ from contextlib import ExitStack, suppress
 import numpy as np
 import openai
 import pytest
-from PIL import Image
 
-from tests.server.test_server import ON_OFF, serving
 from tests.support import user
+from tests.support.frames import FRAMES, jpeg
 from tests.support.scenes import scene
+from tests.support.servers import ON_OFF, serving
 from tests.support.vision_builds import vision_build
 
-
-def jpeg(pixels, quality=90):
-    file = io.BytesIO()
-    Image.fromarray(pixels).save(file, "JPEG", quality=quality)
-    return file.getvalue()
-
-
-FRAMES = [jpeg(scene(seed, 320, 180)) for seed in range(4)]
 FIRST_TOKEN = {"max_tokens": 1, "logprobs": True, "top_logprobs": 5}
 
 

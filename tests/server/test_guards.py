@@ -1,64 +1,23 @@
 """Who gets in, and what becomes of connections that stall."""
 
-import http.client
 import json
-import os
-import re
 import select
-import socket
-import subprocess
 import time
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from types import SimpleNamespace
 
 import pytest
 
 from axllm.cli.logs import BURST
 from axllm.server.connections import Connections
-from tests.support import axllm, command_after
+from tests.support import axllm
+from tests.support.raw_servers import POST, serving
 
-POST = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\n"
 IMPATIENT = """
 from axllm.server import bodies, connections
 bodies.MAX_SILENCE = connections.HEADERS_TIMEOUT = connections.READER_TIMEOUT = 0.5
 """
 FEW_FILES = "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (400, 400))"
-
-
-class Server:
-    def __init__(self, line):
-        self.port = int(re.search(r"Serving .* at http://[\d.]+:(\d+)", line)[1])
-
-    def fetch(self, path="/v1/models", body=None, method=None, **headers):
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
-        headers = {name.replace("_", "-"): value for name, value in headers.items()}
-        connection.request(method or ("POST" if body else "GET"), path, body and json.dumps(body), headers)
-        response = connection.getresponse()
-        response.text = response.read().decode()
-        connection.close()
-        return response
-
-    def connect(self, data=b""):
-        connection = socket.create_connection(("127.0.0.1", self.port), timeout=30)
-        connection.sendall(data)
-        return connection
-
-
-@contextmanager
-def serving(model, *flags, before=""):
-    """Without a key. `before` runs in the server's process. Its stderr is read only at the end, into `log`."""
-    command = command_after(before)
-    env = {name: value for name, value in os.environ.items() if name != "AXLLM_API_KEY"}
-    command = [*command, "serve", model, "--port", "0", *flags]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, encoding="utf-8", env=env) as process:
-        try:
-            server = Server(process.stderr.readline())
-            yield server
-        finally:
-            process.terminate()
-            print(log := process.communicate(timeout=30)[1])
-    server.log = log
-    assert (process.returncode, "Traceback" in log) == (0, False)
 
 
 @pytest.mark.parametrize("key", ["", " \r"])

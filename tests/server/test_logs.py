@@ -10,8 +10,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from axllm.cli import logs
-from tests.server.test_guards import POST, serving
 from tests.support import axllm, user
+from tests.support.raw_servers import POST, serving
 
 CHAT = "/v1/chat/completions"
 BODY = {"messages": user("Hello SECRET"), "max_tokens": 3, "logit_bias": {120: 100}}

@@ -10,11 +10,11 @@ import pytest
 
 from axllm import Embedder
 from axllm.server.ollama import OllamaWriter
-from tests.server.test_camera_clients import FRAMES
-from tests.server.test_server import ON_OFF, serving
 from tests.support import tiny, user
 from tests.support.embedding_models import embedding_build, write_embedding_checkpoint
 from tests.support.emulator.models import scripted_model
+from tests.support.frames import FRAMES
+from tests.support.servers import ON_OFF, serving
 from tests.support.vision_builds import vision_build
 
 GREEDY = {"temperature": 0, "num_predict": 6}

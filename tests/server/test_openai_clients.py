@@ -8,10 +8,10 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import BaseModel, TypeAdapter
 
-from tests.server.test_server import ON_OFF, serving
 from tests.support import tiny, user
 from tests.support.call_templates import TEMPLATES
 from tests.support.emulator.models import scripted_model, write_script
+from tests.support.servers import ON_OFF, serving
 
 GROUPS = "128:2047:0,1024"
 CALL = '<tool_call>\n{"name": "light", "arguments": {"state": "%s"}}\n</tool_call>'

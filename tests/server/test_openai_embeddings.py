@@ -7,9 +7,9 @@ import openai
 import pytest
 
 from axllm import Embedder
-from tests.server.test_server import serving
 from tests.support import ROOT
 from tests.support.embedding_models import INSTRUCTION, TEXTS, write_embedding_checkpoint
+from tests.support.servers import serving
 
 RECORDED = json.loads((ROOT / "tests/data/vectors.json").read_text())
 

@@ -10,10 +10,10 @@ import pytest
 from PIL import ExifTags, Image
 from selenium.webdriver import Keys
 
-from tests.server.test_server import serving
 from tests.support.browser import Page, start_chromium
 from tests.support.embedding_models import embedding_build
 from tests.support.emulator.models import scripted_model
+from tests.support.servers import serving
 from tests.support.vision_builds import vision_build
 
 MARKUP = """<script>document.title = "ran"</script> <img src=x onerror="document.title = 'ran'">

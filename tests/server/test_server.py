@@ -1,88 +1,25 @@
 """`axllm serve` as a process of its own, with the real openai client on a real socket."""
 
-import http.client
 import json
-import os
 import random
-import re
 import shutil
 import signal
 import socket
-import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 import ollama
 import openai
 import pytest
 
 from axllm.base.pictures import open_picture
-from tests.support import COMMAND, assert_close, log_softmax, tiny, user
+from tests.support import assert_close, log_softmax, tiny, user
 from tests.support.call_templates import TEMPLATES
-from tests.support.emulator import LIVE, read_report
 from tests.support.emulator.models import hollow_model
 from tests.support.scenes import scene
+from tests.support.servers import ON_OFF, serving
 from tests.support.vision_builds import vision_build
-
-ON_OFF = {
-    "type": "object",
-    "properties": {"state": {"enum": ["on", "off"]}},
-    "required": ["state"],
-    "additionalProperties": False,
-}
-
-
-class Server:
-    def __init__(self, process):
-        self.process, line = process, process.stderr.readline()
-        self.port = int(re.search(r"http://127\.0\.0\.1:(\d+)/v1", line)[1])
-        self.client = openai.OpenAI(base_url=f"http://127.0.0.1:{self.port}/v1", api_key="key", max_retries=0)
-
-    def chat(self, text="Hello", **given):
-        return self.client.chat.completions.create(**{"model": "", "messages": user(text), "max_tokens": 4} | given)
-
-    def send(self, body=None, path="/v1/chat/completions", key="key"):
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
-        body = json.dumps(body).encode() if isinstance(body, dict) else body
-        connection.request("POST" if body else "GET", path, body, {"Authorization": f"Bearer {key}"})
-        return connection
-
-    def fetch(self, *arguments, **keywords):
-        connection = self.send(*arguments, **keywords)
-        response = connection.getresponse()
-        text = response.read().decode()
-        connection.close()
-        return response, text
-
-    def metric(self, name):
-        return float(re.search(rf"^axllm_{re.escape(name)} (.*)", self.fetch(path="/metrics")[1], re.M)[1])
-
-    def wait_for(self, in_flight):
-        for _ in range(600):
-            if self.metric("requests_in_flight") == in_flight:
-                return
-            time.sleep(0.05)
-        raise AssertionError(f"never {in_flight} requests in flight")
-
-
-@contextmanager
-def serving(model, folder, *flags, env=None):
-    env = (
-        os.environ
-        | {"AXLLM_API_KEY": "key", "AXLLM_CACHE_DIR": str(folder), "AXEMU_REPORT": str(folder / "report")}
-        | (env or {})
-    )
-    command = [*COMMAND, "serve", model, "--port", "0", *flags]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=env) as process:
-        try:
-            yield Server(process)
-        finally:
-            process.send_signal(signal.SIGTERM)
-            print(errors := process.communicate(timeout=60)[1])
-    assert (process.returncode, "Traceback" in errors) == (0, False), errors
-    if "AXEMU" in env:
-        assert not any(read_report(folder / "report")[name] for name in (*LIVE, "violations"))
 
 
 @pytest.fixture(scope="module", params=["sim", "card"])

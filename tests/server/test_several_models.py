@@ -11,10 +11,10 @@ import pytest
 
 from axllm.base.options import Options
 from axllm.server.service import _limit_logprobs
-from tests.server.test_server import serving
 from tests.support import axllm, user
 from tests.support.emulator import LIVE, read_report
 from tests.support.emulator.models import compile_model, hollow_model
+from tests.support.servers import serving
 
 MIB = 1 << 20
 
