@@ -18,7 +18,6 @@ import xxhash
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from axllm import LLM
-from axllm.api.engine import engine_of
 from axllm.api.precompute import store_tokens
 from axllm.base.tensors import BF16
 from axllm.cache.file import write_entry
@@ -131,8 +130,8 @@ def timed(function, rounds=ROUNDS):
 
 def caches(driver, model, folder):
     with LLM(model, cache_dir=folder) as llm:
-        ids, engine = tiny.prompt(1500), engine_of(llm)
-        path = store_tokens(engine, ids, engine.requests.options({}))
+        ids, engine = tiny.prompt(1500), llm.engine
+        path = store_tokens(engine, ids, engine.options({}))
         data, copy = (np.ones(path.stat().st_size, np.uint8) for _ in range(2))
 
         def floor():

@@ -18,7 +18,6 @@ from time import perf_counter
 import numpy as np
 
 from axllm import LLM
-from axllm.api.engine import engine_of
 from axllm.base.tensors import to_float32
 from axllm.model.checkpoint import read_tensors
 from axllm.model.locate import locate
@@ -45,7 +44,7 @@ def peak_mb():
 
 def ours(folder, weights):
     with LLM(folder, weights=weights) as llm:
-        ids = engine_of(llm).tokenizer.encode(PROSE)[:PROMPT]
+        ids = llm.engine.tokenizer.encode(PROSE)[:PROMPT]
         for count in (4, REPLY):  # the first is the warm-up
             llm.reset()
             stats = llm.generate(ids, max_tokens=count, ignore_eos=True, speculate=False).stats
@@ -104,7 +103,7 @@ def with_llama_cpp(path):
 
 def top_tokens(folder, weights):
     with LLM(folder, weights=weights) as llm:
-        engine = engine_of(llm)
+        engine = llm.engine
         runner, ids, best = engine.runner, engine.tokenizer.encode(PROSE)[:1000], []
         assert len(ids) == 1000
         slot = runner.new_slot()

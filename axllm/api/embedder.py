@@ -94,7 +94,7 @@ class Embedder(LoadedModel):
 
     def __init__(self, model: PathLike, **settings: Any) -> None:
         checked = replace(read_settings(settings, EMBEDDER_SETTINGS), cache_memory=0)
-        self._engine = engine = Engine(model, checked, embeds=True)
+        self.engine = engine = Engine(model, checked, embeds=True)
         try:
             self._reader = TextReader(engine)
             self._norm = np.ones(self.dimensions, np.float32)
@@ -110,7 +110,7 @@ class Embedder(LoadedModel):
     @property
     def dimensions(self) -> int:
         """The length of a whole vector."""
-        return self._engine.layout.hidden
+        return self.engine.layout.hidden
 
     def encode(
         self,
@@ -127,8 +127,7 @@ class Embedder(LoadedModel):
         `instruction` says what a query is for; documents take none. `dimensions` keeps each vector's first values.
         A text that is too long raises before any work, unless `truncate` cuts it. `progress` counts texts.
         """
-        vectors, _ = encode_counted(
-            self,
+        vectors, _ = self.encode_with_counts(
             [texts] if isinstance(texts, str) else texts,
             instruction=instruction,
             dimensions=dimensions,
@@ -142,45 +141,42 @@ class Embedder(LoadedModel):
         """A text's own token ids, without the start and end tokens that `encode` adds."""
         return self._reader.tokenize(checked_text(text))
 
+    def render(self, text: Text, *, instruction: str | None = None, truncate: bool = False) -> list[int]:
+        """The token ids that `encode` would run for one text."""
+        _check_options(instruction, None, truncate, self.dimensions)
+        return self._reader.ids(text, instruction, truncate, "The text")
 
-def text_ids(
-    embedder: Embedder, text: Text, instruction: str | None = None, truncate: bool = False, name: str = "The text"
-) -> list[int]:
-    """The tokens that `encode` would run, or its error, which calls the text `name`. It is not public."""
-    return embedder._reader.ids(text, instruction, truncate, name)
+    def encode_with_counts(
+        self,
+        texts: Iterable[Text],
+        *,
+        instruction: str | None = None,
+        dimensions: int | None = None,
+        truncate: bool = False,
+        progress: Progress | None = None,
+        cancel: threading.Event | None = None,
+    ) -> Encoded:
+        """The vectors of a list of texts, as `encode` gives them, and how many tokens the model read of each."""
+        engine = self.engine
+        engine.worker.check_usable()
+        check_callbacks(progress, cancel)
+        _check_options(instruction, dimensions, truncate, self.dimensions)
+        listed = _as_sequence(texts)
 
+        def tokenized() -> Iterator[list[int]]:
+            for index, text in enumerate(listed):
+                yield self._reader.ids(text, instruction, truncate, f"The text at index {index}")
 
-def encode_counted(
-    embedder: Embedder,
-    texts: Iterable[Text],
-    *,
-    instruction: str | None = None,
-    dimensions: int | None = None,
-    truncate: bool = False,
-    progress: Progress | None = None,
-    cancel: threading.Event | None = None,
-) -> Encoded:
-    """`encode` with each text's token count, for axllm's own commands and server. It is not public."""
-    engine = embedder._engine
-    engine.worker.check_usable()
-    check_callbacks(progress, cancel)
-    _check_options(instruction, dimensions, truncate, embedder.dimensions)
-    listed = _as_sequence(texts)
-
-    def tokenized() -> Iterator[list[int]]:
-        for index, text in enumerate(listed):
-            yield text_ids(embedder, text, instruction, truncate, f"The text at index {index}")
-
-    # Each text is tokenised twice: now, so that a bad one costs no work, and in its turn, so that no ids pile up.
-    token_counts = np.fromiter(map(len, tokenized()), np.int32, len(listed))
-    norm = embedder._norm[:dimensions]
-    vectors = np.empty((len(listed), len(norm)), np.float32)
-    task = Pooling(tokenized(), vectors, norm, max(engine.layout.chunks, default=1), engine.requests.adapter(None))
-    task.cancel_event = cancel
-    engine.run(task, progress)
-    if task.done < len(listed):
-        raise AxllmError(f"Encoding was cancelled after {task.done} of {len(listed)} texts.")
-    return Encoded(vectors, token_counts)
+        # Each text is tokenised twice: now, so that a bad one costs no work, and in its turn, so that no ids pile up.
+        token_counts = np.fromiter(map(len, tokenized()), np.int32, len(listed))
+        norm = self._norm[:dimensions]
+        vectors = np.empty((len(listed), len(norm)), np.float32)
+        task = Pooling(tokenized(), vectors, norm, max(engine.layout.chunks, default=1), engine.requests.adapter(None))
+        task.cancel_event = cancel
+        engine.run(task, progress)
+        if task.done < len(listed):
+            raise AxllmError(f"Encoding was cancelled after {task.done} of {len(listed)} texts.")
+        return Encoded(vectors, token_counts)
 
 
 def _as_sequence(texts: Any) -> Sequence[Any]:

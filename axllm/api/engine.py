@@ -14,8 +14,11 @@ from axllm.api.loading import Background, default_options, for_use, load_stack, 
 from axllm.api.prompts import PromptBuilder
 from axllm.api.requests import RequestBuilder
 from axllm.api.settings import PathLike, Settings
+from axllm.api.stream import Stream, TaskStream, start_together
 from axllm.base.errors import AxllmError, DeviceError, InputError, ModelError
 from axllm.base.files import user_path
+from axllm.base.messages import Message
+from axllm.base.options import Options
 from axllm.cache.disk import DiskCache
 from axllm.cache.file import Entry
 from axllm.cache.identity import Identifier
@@ -31,6 +34,8 @@ from axllm.runtime.backends import computed_by
 from axllm.runtime.checks import check_at_load, kind_checks, take_sound_shortcuts
 from axllm.runtime.logits import settle_soft_cap
 from axllm.runtime.runner import Runner
+from axllm.scheduler.generation import start_generation
+from axllm.scheduler.request import Request
 from axllm.scheduler.scheduler import Scheduler
 from axllm.scheduler.task import FunctionCall, Progressed, Task
 from axllm.scheduler.worker import Worker
@@ -174,7 +179,47 @@ class Engine:
             log.warning("%s", warning)
         return refused
 
-    def submit(self, tasks: Sequence[Task]) -> None:
+    def options(self, given: Mapping[str, Any]) -> Options:
+        """A caller's options over the model's defaults. Nothing checks them again."""
+        return self.requests.options(given)
+
+    def check(self, given: Mapping[str, Any]) -> None:
+        """For options that many requests will share: a bad adapter or schema fails now, and not in each."""
+        self.requests.check(given)
+
+    def prepare_chat(self, messages: list[Message], options: Options) -> Request:
+        """Render a chat, in the caller's thread. Whatever is wrong with a request raises here."""
+        return self._prepare(lambda: self.requests.chat(messages, options))
+
+    def prepare_text(self, prompt: object, options: Options) -> Request:
+        """As `prepare_chat`, for text, token ids or embedding rows that go to the model as they are."""
+        return self._prepare(lambda: self.requests.raw(prompt, options))
+
+    def _prepare(self, build: Callable[[], Request]) -> Request:
+        began = perf_counter()
+        self.worker.check_usable()
+        request = build()
+        self.disk.prepare(request.prompt.keys, request.adapter, explain=True)
+        request.setup_time = perf_counter() - began
+        return request
+
+    def submit(
+        self,
+        request: Request,
+        progress: Progress | None = None,
+        cancel: threading.Event | None = None,
+        waited: float = 0.0,
+    ) -> Stream:
+        """The reply, which begins when it is first read. `waited` is the seconds it has spent in a caller's queue."""
+        task = start_generation(request)
+        task.meter.waited_before = waited
+        return TaskStream(self, task, progress, cancel)
+
+    def start(self, streams: Sequence[Stream]) -> None:
+        """Have new streams begin in the same pass, and run to their end unread. Collect each with `result`."""
+        start_together(streams)
+
+    def enqueue(self, tasks: Sequence[Task]) -> None:
         if getattr(self._callbacks, "running", False):
             raise AxllmError("This model is busy with the request that made this callback. Call it afterwards.")
         self.worker.submit(tasks)
@@ -201,7 +246,7 @@ class Engine:
         for sequence in () if task.reads_once else task.sequences:
             self.disk.prepare(sequence.prompt.keys, task.adapter)
         try:
-            self.submit([task])
+            self.enqueue([task])
             while isinstance(event := self.next_event(task), Progressed):
                 self.show_progress(task, event, progress)
         except BaseException:
@@ -229,27 +274,29 @@ _Self = TypeVar("_Self", bound="LoadedModel")
 
 
 class LoadedModel:
-    _engine: Engine
+    """What `LLM` and `Embedder` have in common."""
+
+    engine: Engine  # for axllm's own commands and server
 
     @property
     def name(self) -> str:
-        return self._engine.model.name
+        return self.engine.model.name
 
     @property
     def backend(self) -> str:
-        return self._engine.backend
+        return self.engine.backend
 
     @property
     def max_context(self) -> int:
         """The most tokens that a prompt and its reply, or a text to embed, can have."""
-        return self._engine.layout.limit
+        return self.engine.layout.limit
 
     def detokenize(self, ids: Sequence[int]) -> str:
-        return tokens.detokenize(self._engine.tokenizer, ids)
+        return tokens.detokenize(self.engine.tokenizer, ids)
 
     def close(self) -> None:
         """Release the device. Harmless when repeated."""
-        self._engine.close()
+        self.engine.close()
 
     def __enter__(self: _Self) -> _Self:
         return self
@@ -263,8 +310,3 @@ def read_settings(given: Mapping[str, Any], known: Collection[str]) -> Settings:
     for name in given.keys() - set(known):
         raise InputError(f"Unknown setting '{name}'. There are: {', '.join(known)}.")
     return Settings(**{name: value for name, value in given.items() if value is not None})
-
-
-def engine_of(model: LoadedModel) -> Engine:
-    """The inner interface, for axllm's own commands and server. It is not public."""
-    return model._engine

@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from time import perf_counter
 from typing import Any, Literal, overload
 
 from axllm.api import prompts as tokens
@@ -11,7 +10,7 @@ from axllm.api.conversation import Conversation, request_options, split_options
 from axllm.api.engine import Engine, LoadedModel, check_callbacks, read_settings
 from axllm.api.precompute import store_opening
 from axllm.api.settings import SETTINGS, PathLike
-from axllm.api.stream import Stream, TaskStream, start_together
+from axllm.api.stream import Stream
 from axllm.base.errors import ContextOverflowError, InputError
 from axllm.base.messages import check_messages, count_instructions, is_list, with_system
 from axllm.base.options import Options
@@ -20,7 +19,6 @@ from axllm.base.results import Reply
 from axllm.base.tensors import Array, to_float32
 from axllm.device.layout import OutputHead
 from axllm.model.description import Progress
-from axllm.scheduler.generation import start_generation
 from axllm.scheduler.request import Request
 from axllm.scheduler.scoring import Classification
 from axllm.scheduler.task import Prefill, WorkAhead
@@ -36,7 +34,7 @@ def classification(engine: Engine, messages: Any, labels: Any, options: Mapping[
         raise InputError("classify reads the label at the start of the reply, so the model cannot think first.")
     if engine.layout.head is not OutputHead.LOGITS:
         raise InputError("This build was compiled with --post_topk and gives no logits, so it cannot classify.")
-    request = engine.requests.chat(messages, engine.requests.options(given | {"enable_thinking": False}))
+    request = engine.requests.chat(check_messages(messages), engine.options(given | {"enable_thinking": False}))
     tokens = _label_tokens(engine, request, labels)
     longest = len(request.prompt) + max(map(len, tokens.values()))
     if longest > engine.layout.limit:
@@ -79,8 +77,8 @@ class LLM(LoadedModel):
     """
 
     def __init__(self, model: PathLike, **settings: Any) -> None:
-        self._engine = Engine(model, read_settings(settings, SETTINGS))
-        self._requests = self._engine.requests
+        self.engine = Engine(model, read_settings(settings, SETTINGS))
+        self._requests = self.engine.requests
 
     @overload
     def chat(self, messages: Messages, *, stream: Literal[False] = False, **options: Any) -> Reply: ...
@@ -89,7 +87,7 @@ class LLM(LoadedModel):
     def chat(self, messages: Messages, *, stream: bool = False, **options: Any) -> Reply | Stream:
         """Answer a conversation. Bad input raises here, before any work, also with `stream`."""
         stream = read_switch("stream", stream)
-        started = self._start(self._requests.chat, messages, **options)
+        started = self._start(self.engine.prepare_chat, check_messages(messages), **options)
         return started if stream else started.result()
 
     def chat_many(self, chats: Sequence[Messages], *, progress: Progress | None = None, **options: Any) -> list[Reply]:
@@ -97,10 +95,10 @@ class LLM(LoadedModel):
         check_callbacks(progress, None)
         if not is_list(chats) or not all(map(is_list, chats)):
             raise InputError("chat_many takes a list of conversations, each a list of messages.")
-        streams = [self._start(self._requests.chat, messages, **options) for messages in chats]
+        streams = [self._start(self.engine.prepare_chat, check_messages(messages), **options) for messages in chats]
         replies = []
         try:
-            start_together(streams)
+            self.engine.start(streams)
             for stream in streams:
                 replies.append(stream.result())
                 if progress:
@@ -117,7 +115,7 @@ class LLM(LoadedModel):
     def generate(self, prompt: Prompt, *, stream: bool = False, **options: Any) -> Reply | Stream:
         """Continue text, token ids or embedding rows, without the chat template."""
         stream = read_switch("stream", stream)
-        started = self._start(self._requests.raw, prompt, **options)
+        started = self._start(self.engine.prepare_text, prompt, **options)
         return started if stream else started.result()
 
     def _start(
@@ -129,13 +127,8 @@ class LLM(LoadedModel):
         cancel: threading.Event | None = None,
         **options: Any,
     ) -> Stream:
-        began = perf_counter()
-        self._engine.worker.check_usable()
         check_callbacks(progress, cancel)
-        request = prepare(given, self._requests.options(options))
-        self._engine.disk.prepare(request.prompt.keys, request.adapter, explain=True)
-        request.setup_time = perf_counter() - began
-        return TaskStream(self._engine, start_generation(request), progress, cancel)
+        return self.engine.submit(prepare(given, self.engine.options(options)), progress, cancel)
 
     def prefill(
         self,
@@ -150,40 +143,40 @@ class LLM(LoadedModel):
         It waits while other requests run. Returns how many tokens are ready, or 0 if it was cancelled.
         """
         check_callbacks(progress, cancel)
-        request = self._requests.ahead(messages, self._requests.options(options))
+        request = self._requests.ahead(messages, self.engine.options(options))
         if request is None:
             return 0
         task = WorkAhead(request.prompt, request.adapter)
         task.cancel_event = cancel
-        return self._engine.run(task, progress)
+        return self.engine.run(task, progress)
 
     def classify(self, messages: Messages, labels: Sequence[str], **options: Any) -> dict[str, float]:
         """The probability of each label as the whole reply, if only these were allowed. The likeliest comes first."""
-        return self._engine.run(classification(self._engine, messages, labels, options))
+        return self.engine.run(classification(self.engine, messages, labels, options))
 
     def tokenize(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         """The token ids of a text. `add_special_tokens` adds what `generate` does, such as a BOS token."""
-        return tokens.tokenize(self._engine.tokenizer, text, add_special_tokens)
+        return tokens.tokenize(self.engine.tokenizer, text, add_special_tokens)
 
     def render(self, messages: Messages, **options: Any) -> list[int]:
         """The token ids of the prompt that `chat` would run with these options."""
-        return self._requests.render(messages, self._requests.options(options)).ids
+        return self._requests.render(messages, self.engine.options(options)).ids
 
     def embed(self, prompt: str | Sequence[int]) -> Array:
         """The float32 embedding rows of text or ids, to join with an encoder's rows for `generate`.
 
         Text begins with the model's BOS token, if it has one. `embed(tokenize(text))` leaves that out.
         """
-        return to_float32(self._engine.runner.embeddings[self._requests.prompts.ids(prompt)])
+        return to_float32(self.engine.runner.embeddings[self._requests.prompts.ids(prompt)])
 
     def logits(
         self, prompt: Prompt, *, adapter: PathLike | Literal[False] | None = None, cache_salt: str | None = None
     ) -> Array:
         """The model's float32 logits for the token after `prompt`."""
-        options = self._requests.options({"adapter": adapter, "cache_salt": cache_salt, "logprobs": 0})
+        options = self.engine.options({"adapter": adapter, "cache_salt": cache_salt, "logprobs": 0})
         request = self._requests.raw(prompt, options)
         task = Prefill(request.prompt, request.adapter, lambda slot, output: output.logits().dense(padded=True))
-        return self._engine.run(task)
+        return self.engine.run(task)
 
     def precompute(
         self,
@@ -200,20 +193,20 @@ class LLM(LoadedModel):
         The examples may hold pictures.
         """
         check_callbacks(progress, None)
-        checked = self._requests.options({"tools": tools, **options})
+        checked = self.engine.options({"tools": tools, **options})
         examples = check_messages(messages) if messages else []
         if system is not None and count_instructions(examples):
             raise InputError("The example messages begin with a system prompt of their own. Give only one.")
-        path = store_opening(self._engine, with_system(examples, system), checked, metadata, progress=progress)
+        path = store_opening(self.engine, with_system(examples, system), checked, metadata, progress=progress)
         assert path, "a pinned entry is always written"
         return path
 
     def conversation(self, system: str | None = None, **options: Any) -> Conversation:
         """A chat that keeps its history. `options` apply to every turn."""
         _, _, shared = split_options(options)
-        self._requests.options(request_options(shared))
+        self.engine.options(request_options(shared))
         return Conversation(self, system, options)
 
     def reset(self) -> None:
         """Forget the prefixes that are held in memory. Stored caches stay."""
-        self._engine.call(self._engine.cache.forget)
+        self.engine.call(self.engine.cache.forget)

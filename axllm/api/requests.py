@@ -187,8 +187,8 @@ class RequestBuilder:
             return trim(self.prompts, checked, options)[0]
         return self.prompts.render(checked, options, any_length=True)
 
-    def chat(self, messages: Any, options: Options) -> Request:
-        checked = self.with_system(check_messages(messages), options.cache_salt)
+    def chat(self, messages: list[Message], options: Options) -> Request:
+        checked = self.with_system(messages, options.cache_salt)
         chat, kept = fit(self.prompts, checked, options)
         prompt = self.prompts.prompt(chat, options.cache_salt)
         if self._runner.states.in_use:

@@ -7,14 +7,17 @@ from abc import abstractmethod
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
+from typing import TYPE_CHECKING
 from weakref import WeakSet
 
-from axllm.api.engine import Engine
 from axllm.base.errors import AxllmError
 from axllm.base.results import Chunk, Reply
 from axllm.model.description import Progress
 from axllm.scheduler.generation import Generation, Written
 from axllm.scheduler.task import Ended, Progressed
+
+if TYPE_CHECKING:
+    from axllm.api.engine import Engine
 
 _STREAMS: "WeakSet[Stream]" = WeakSet()
 
@@ -22,7 +25,7 @@ _STREAMS: "WeakSet[Stream]" = WeakSet()
 class Stream(Iterator[Chunk]):
     """Work begins with the first read, and stays a few chunks ahead. At the end, `reply` holds the whole."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: "Engine") -> None:
         self.reply: Reply | None = None
         self._engine = engine
         self._ended = False
@@ -67,7 +70,7 @@ class Stream(Iterator[Chunk]):
 class _RefusingLock:
     """Stands in a forked child for the lock of a stream that only the parent can finish."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: "Engine") -> None:
         self._worker = engine.worker
 
     def __enter__(self) -> None:
@@ -91,7 +94,7 @@ _AHEAD = 16  # chunks that may wait for the reader, so that its work overlaps th
 
 class TaskStream(Stream):
     def __init__(
-        self, engine: Engine, task: Generation, progress: Progress | None, cancel: threading.Event | None
+        self, engine: "Engine", task: Generation, progress: Progress | None, cancel: threading.Event | None
     ) -> None:
         super().__init__(engine)
         self._task, self._progress = task, progress
@@ -163,7 +166,7 @@ class TaskStream(Stream):
             self.cancel()
         elif not self._started:
             task.chunks_allowed = _AHEAD if self._wants_chunks else math.inf
-            self._engine.submit([task])
+            self._engine.enqueue([task])
             self._started = True  # only now is an event sure to come
         elif self._wants_chunks and task.chunks_allowed - self._chunks_received <= _AHEAD // 2:
             allowed_before, task.chunks_allowed = task.chunks_allowed, self._chunks_received + _AHEAD
@@ -223,17 +226,12 @@ def start_together(streams: Sequence[Stream]) -> None:
         stream._started = True
     try:
         if together:
-            together[0]._engine.submit([stream._task for stream in together])
+            together[0]._engine.enqueue([stream._task for stream in together])
     except BaseException:
         for stream in together:
             stream.cancel()
             stream._ended = True
         raise
-
-
-def count_wait(stream: Stream, seconds: float) -> None:
-    """Add to a new stream's time in the queue what it has waited before it was made."""
-    _of_one_task(stream)._task.meter.waited_before = seconds
 
 
 def on_reply(stream: Stream, callback: Callable[[Reply], None]) -> None:

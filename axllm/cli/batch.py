@@ -14,10 +14,10 @@ from typing import Any, BinaryIO, NamedTuple
 
 import xxhash
 
-from axllm.api.engine import Engine, engine_of
+from axllm.api.engine import Engine
 from axllm.api.llm import LLM
 from axllm.api.reply_log import log_reply
-from axllm.api.stream import Stream, start_together
+from axllm.api.stream import Stream
 from axllm.base.errors import InputError, ModelError
 from axllm.base.files import (
     atomic_write,
@@ -196,14 +196,14 @@ def _prepare(origin: dict[str, Any], row: Row, open_stream: Callable[[Row], Stre
         return _InFlight(origin, row.line, "The row or its pictures are too large for the memory that is free.")
 
 
-def _run_ahead(rows: Iterator[_InFlight], size: int) -> Generator[_InFlight, None, None]:
+def _run_ahead(engine: Engine, rows: Iterator[_InFlight], size: int) -> Generator[_InFlight, None, None]:
     """Yields the rows in order, with `size` of them started. Closing it cancels those."""
     window: deque[_InFlight] = deque()
     try:
         while True:
             new = list(islice(rows, size - len(window)))
             window.extend(new)
-            start_together([row.stream for row in new if isinstance(row.stream, Stream)])
+            engine.start([row.stream for row in new if isinstance(row.stream, Stream)])
             if not window:
                 return
             yield window[0]
@@ -262,8 +262,8 @@ class Batch:
         settings: Mapping[str, Any] | None = None,
     ) -> Iterator[int]:
         """Yields the number of rows that are done. A device error stops it, so that resuming tries that row again."""
-        engine = engine_of(llm)
-        engine.requests.check(options)  # a bad flag is the command's error, not every row's
+        engine = llm.engine
+        engine.check(options)  # a bad flag is the command's error, not every row's
         record = describe_run(engine, options, system, raw, pictures) | describe_settings(settings or {})
 
         def open_stream(row: Row) -> Stream:
@@ -273,7 +273,7 @@ class Batch:
             began = perf_counter()
             remaining = islice(enumerate(self._source.rows()), self.done, None)
             prepared = (_prepare(origin_of(place, row), row, open_stream) for place, row in remaining)
-            with closing(_run_ahead(prepared, _ROWS_PER_PLACE * engine.parallel)) as rows:
+            with closing(_run_ahead(engine, prepared, _ROWS_PER_PLACE * engine.parallel)) as rows:
                 for row in rows:
                     file.write(json_line(row.origin | self._answer(row)))
                     file.flush()

@@ -15,11 +15,9 @@ from typing import Any
 
 import numpy as np
 
-from axllm.api.engine import engine_of
 from axllm.api.llm import LLM
 from axllm.api.pictures import with_pictures
 from axllm.api.precompute import store_tokens
-from axllm.api.stream import start_together
 from axllm.base.errors import InputError, import_extra
 from axllm.base.files import naming_full_disk
 from axllm.base.messages import with_system
@@ -82,7 +80,7 @@ class Bench:
     def __init__(
         self, llm: LLM, plan: Plan, options: Mapping[str, Any], system: str | None, pictures: Sequence[Picture] = ()
     ) -> None:
-        self._llm, self._engine = llm, engine_of(llm)
+        self._llm, self._engine = llm, llm.engine
         self._plan, self._options, self._system, self._pictures = plan, options, system, pictures
         self._random = np.random.default_rng(0)
 
@@ -145,7 +143,7 @@ class Bench:
         self._trace(lambda: self._cold(prompts[:1], plan.output_tokens))
 
         stored = length - min(_QUESTION, length // 2)
-        store_tokens(engine, prompts[0][:stored], engine.requests.options(self._options))
+        store_tokens(engine, prompts[0][:stored], engine.options(self._options))
         from_store = [self._cold(prompts[:1], 1)[0][0].stats for _ in range(plan.warmup + plan.runs)]
         first = percentiles(from_store[plan.warmup :], ["time_to_first_token"])
         return (
@@ -168,7 +166,7 @@ class Bench:
         self._llm.reset()
         began = perf_counter()
         streams = [self._llm.generate(ids, stream=True, **options) for ids in prompts]
-        start_together(streams)
+        self._engine.start(streams)
         return [stream.result() for stream in streams], perf_counter() - began
 
     def _dataset(self, dataset: RowFile, progress: Progress) -> dict[str, Any]:

@@ -38,7 +38,6 @@ def build(
     **given: Any,
 ) -> None:
     """Compute system prompts and store them; without any, the model's own. Prints each file's path."""
-    from axllm.api.engine import engine_of
     from axllm.base.files import read_prompt
     from axllm.cli.terminal import progress_bar, say
 
@@ -48,7 +47,7 @@ def build(
     if len(notes) != len(metadata):
         raise InputError("--metadata takes KEY=VALUE, and each KEY once.")
     with flags.load(model, given) as llm:
-        if not (prompts or examples or "tools" in options or engine_of(llm).model.system_prompt):
+        if not (prompts or examples or "tools" in options or llm.engine.model.system_prompt):
             raise InputError("Give --system-file, --system, --tools, --messages or --image: there is nothing to store.")
         for prompt in prompts or [None]:
             with progress_bar("Reading") as progress:
@@ -166,14 +165,13 @@ def rm(ids: tuple[str, ...], everything: bool, cache_dir: Path | None, as_json: 
 @flags.loading
 def import_(model: str, folder: Path, **given: Any) -> None:
     """Store one of the vendor's cache folders, once it is proven to be MODEL's."""
-    from axllm.api.engine import engine_of
     from axllm.api.precompute import import_vendor
     from axllm.cache.vendor import VendorCache
     from axllm.cli.terminal import say
 
     source = VendorCache(folder)
     with flags.load(model, given) as llm:
-        say(f"{import_vendor(engine_of(llm), source)}\n")
+        say(f"{import_vendor(llm.engine, source)}\n")
 
 
 @cache.command()
@@ -185,7 +183,6 @@ def import_(model: str, folder: Path, **given: Any) -> None:
 @flags.loading
 def export(model: str, folder: Path, kind: str, entry: str | None, **given: Any) -> None:
     """Write a system prompt's cache as a folder for the vendor's programs."""
-    from axllm.api.engine import engine_of
     from axllm.api.precompute import export_vendor
     from axllm.cli import terminal
     from axllm.cli.cache_reports import stored_system_prompt
@@ -194,6 +191,6 @@ def export(model: str, folder: Path, kind: str, entry: str | None, **given: Any)
     if system is not None and entry:
         raise InputError("Give --id or a system prompt, not both.")
     with flags.load(model, given) as llm:
-        engine = engine_of(llm)
+        engine = llm.engine
         export_vendor(engine, stored_system_prompt(engine, entry) if system is None else system, folder, kind)
     terminal.say(f"{folder}\n")

@@ -7,7 +7,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from axllm.api.embedder import Embedder, text_ids
+from axllm.api.embedder import Embedder
 from axllm.base.errors import InputError
 from axllm.base.files import atomic_write, json_line
 from axllm.base.tensors import Array
@@ -81,7 +81,7 @@ class EmbedJob:
         """Tokenizing is quick, so a text that the model refuses is found before hours of passes, not after them."""
         for row in self._rows():
             try:
-                text_ids(embedder, row.fields["text"], instruction, truncate)
+                embedder.render(row.fields["text"], instruction=instruction, truncate=truncate)
             except InputError as error:
                 raise self._bad_row(row, str(error)) from error
 

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from axllm.api.engine import engine_of
 from axllm.api.llm import LLM
 from axllm.api.pictures import check_pictures, with_pictures
 from axllm.api.precompute import store_opening
@@ -69,7 +68,7 @@ class Repl:
     ) -> None:
         self._encoding = encoding
         self._llm, self._options = llm, _DEFAULTS | options
-        self._engine = engine_of(llm)
+        self._engine = llm.engine
         self._talk = llm.conversation(system)
         self._attached = list(pictures)  # they go with the next message
         self._commands: dict[str, Callable[[str], None]] = {
@@ -77,7 +76,7 @@ class Repl:
         }
         self._running = True
         self._left_out = 0  # how many messages the last prompt left out
-        self._engine.requests.check(self._options)
+        self._engine.check(self._options)
 
     def run(self) -> bool:
         """Returns whether every line worked."""
@@ -162,7 +161,7 @@ class Repl:
         if self._system():
             try:
                 with progress_bar("Reading the system prompt") as progress:
-                    options = self._engine.requests.options(self._options)
+                    options = self._engine.options(self._options)
                     store_opening(self._engine, self._system(), options, pinned=False, progress=progress)
             except CacheError as error:
                 note(f"Warning: The next start will read the system prompt again, which is slow. {error}")
@@ -246,7 +245,7 @@ class Repl:
             except ValueError:
                 value = text
             value = text if name in ("stop", "adapter") and type(value) in (int, float) else value
-            self._engine.requests.check(self._options | {name: value})
+            self._engine.check(self._options | {name: value})
             self._options[name] = _DEFAULTS.get(name) if value is None else value
         shown = {key: x for key, x in with_defaults(self._options, self._engine.defaults).items() if x is not None}
         note(
@@ -259,7 +258,7 @@ class Repl:
         """[on|off]: let a reasoning model think first"""
         if argument not in ("", "on", "off"):
             raise InputError("Use /think on or /think off.")
-        now = self._engine.requests.thinks(self._engine.requests.options(self._options))
+        now = self._engine.requests.thinks(self._engine.options(self._options))
         self._options["enable_thinking"] = argument == "on" if argument else not now
         note(f"Thinking is {'on' if self._options['enable_thinking'] else 'off'}.")
 

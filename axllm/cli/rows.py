@@ -17,7 +17,6 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple, get_args, get_type_hints
 
-from axllm.api.engine import engine_of
 from axllm.api.llm import LLM
 from axllm.api.pictures import with_pictures
 from axllm.api.stream import Stream
@@ -97,7 +96,7 @@ class Row:
         """Those under 'image' and 'images', each of which may hold one or a list."""
         sources: list[Any] = []
         for key in filter(fields.get, PICTURE_KEYS):
-            if "image" not in engine_of(llm).input_modalities:
+            if "image" not in llm.engine.input_modalities:
                 raise InputError(
                     f"The row has {key!r}, but {llm.name} takes no images. "
                     "Use a vision-language model, or rename the key if it holds something else."

@@ -15,7 +15,6 @@ from time import monotonic
 from typing import Any, NamedTuple
 
 from axllm.api.embedder import Embedder
-from axllm.api.engine import engine_of
 from axllm.api.llm import LLM
 from axllm.api.settings import EMBEDDER_SETTINGS, Settings
 from axllm.base.errors import AxllmError, DeviceError, DeviceMemoryError, InputError
@@ -56,7 +55,7 @@ class Served:
 
     @property
     def device_memory(self) -> int:
-        return sum(engine_of(opened).device_memory or 0 for opened in self.opened.values())
+        return sum(opened.engine.device_memory or 0 for opened in self.opened.values())
 
     def open(self, kind: type[Opened], progress: Progress | None, check: Callable[[LLM], None]) -> Opened:
         """`check` raises if a chat model cannot take the server's own flags."""
@@ -70,7 +69,7 @@ class Served:
             try:
                 check(opened)
                 for adapter in self._settings.get("adapters") or ():
-                    engine_of(opened).requests.check({"adapter": adapter})
+                    opened.engine.check({"adapter": adapter})
             except BaseException:
                 opened.close()
                 raise

@@ -12,11 +12,10 @@ from typing import Any, NamedTuple, TypeVar
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
-from axllm.api.embedder import Embedder, encode_counted
-from axllm.api.engine import engine_of
+from axllm.api.embedder import Embedder
 from axllm.api.llm import LLM
 from axllm.api.pictures import check_pictures, with_pictures
-from axllm.api.stream import Stream, count_wait
+from axllm.api.stream import Stream
 from axllm.base.errors import AxllmError, ContextOverflowError, ModelError
 from axllm.base.messages import Message, check_messages, pictures_of, with_system
 from axllm.base.options import Options, with_defaults
@@ -74,7 +73,7 @@ class Service:
         models.check = self._check_flags
 
     def _check_flags(self, llm: LLM) -> None:
-        engine_of(llm).requests.check(self._defaults)
+        llm.engine.check(self._defaults)
         check_pictures(llm, self._pictures)
 
     async def read_body(self, request: Request, with_pictures: bool = False) -> Any:
@@ -108,10 +107,7 @@ class Service:
     async def _prepare_in_turn(self, request: Request, llm: LLM, ask: Ask, options: Json, arrived: float) -> Stream:
         def prepare() -> Stream:
             self.traffic.check_running()
-            waited = perf_counter() - arrived
-            stream = self._prepare(llm, ask, options)
-            count_wait(stream, waited)
-            return stream
+            return self._prepare(llm, ask, options, waited=perf_counter() - arrived)
 
         if _has_pictures(ask.messages):
             preparing = self._with_pictures.submit(prepare)
@@ -119,18 +115,18 @@ class Service:
             preparing = (self._heavy if _is_heavy(request, options) else self._light).submit(prepare)
         return await _unless_client_leaves(request, asyncio.wrap_future(preparing), preparing.cancel)
 
-    def _prepare(self, llm: LLM, ask: Ask, given: Json) -> Stream:
-        engine, messages = engine_of(llm), self._messages(ask)
+    def _prepare(self, llm: LLM, ask: Ask, given: Json, waited: float) -> Stream:
+        engine, messages = llm.engine, self._messages(ask)
         if (vision := engine.model.vision) and vision.problem and any(map(pictures_of, messages)):
             raise ModelError(vision.problem)  # its files are at fault, not the request
-        options = engine.requests.options(given)
+        options = engine.options(given)
         refuse_what_matters(ask.body, ask.api, Situation(engine, options, messages, ask.prompt))
         given = given | _limit_logprobs(options, llm.max_context)
 
         def start(asked: Json) -> Stream:
             if messages:
-                return llm.chat(messages, stream=True, **asked)
-            return llm.generate(ask.prompt, stream=True, **asked)
+                return engine.submit(engine.prepare_chat(messages, engine.options(asked)), waited=waited)
+            return engine.submit(engine.prepare_text(ask.prompt, engine.options(asked)), waited=waited)
 
         # The protocols' own ways to truncate keep whatever fits. Only `trim` also makes room for the reply.
         if ask.options.get("trim") and "trim" not in ask.body:
@@ -165,7 +161,7 @@ class Service:
             embedder = await self._wait_for_model(request, held, served, Embedder)
             held.enter_context(self.traffic.stopped_by(stopped.set))
             began = perf_counter()
-            encoding = self._embedding.submit(encode_counted, embedder, texts, cancel=stopped, **options)
+            encoding = self._embedding.submit(embedder.encode_with_counts, texts, cancel=stopped, **options)
             try:
                 vectors, counts = await _unless_client_leaves(request, asyncio.wrap_future(encoding), cancel)
             except AxllmError as error:

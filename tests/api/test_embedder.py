@@ -12,7 +12,6 @@ import pytest
 from safetensors.numpy import load_file
 
 from axllm import LLM, AxllmError, ContextOverflowError, DeviceError, Embedder, InputError, ModelError
-from axllm.api.embedder import encode_counted
 from axllm.runtime.costs import Costs
 from axllm.scheduler.scoring import Pooling
 from axllm.sim.network import FinalNorm
@@ -178,7 +177,7 @@ def test_a_long_text_is_refused_before_any_work_or_cut(card, embedder, published
     with pytest.raises(ContextOverflowError, match="at least"):
         model.encode("7" * 1_000_000)
     assert card["prefills"] == 0
-    cut = encode_counted(model, [ids, "7" * 1_000_000, "red"], truncate=True)
+    cut = model.encode_with_counts([ids, "7" * 1_000_000, "red"], truncate=True)
     assert cut.token_counts.tolist() == [255, 255, 2]
     assert distance(cut.vectors, model.encode([ids[:254], "7" * 254, "red"])) < 0.02
 

@@ -77,10 +77,10 @@ def test_closing_during_a_reply(card, compiled):
     next(stream)
 
     def hold_until_closed(layer, rows):  # else the reply could end first
-        while not llm._engine.worker._closed:
+        while not llm.engine.worker._closed:
             time.sleep(0.001)
 
-    llm._engine.runner.stack.tap = hold_until_closed
+    llm.engine.runner.stack.tap = hold_until_closed
     with ThreadPoolExecutor(1) as pool:
         rest = pool.submit(stream.result)
         llm.close()
@@ -94,7 +94,7 @@ def test_closing_from_within_a_pass_waits_for_its_end(driver, compiled):
     llm = LLM(compiled)
     stream = llm.generate("Hello", stream=True, logprobs=True, ignore_eos=True)
     next(stream)  # a request that is still being submitted would only be told that the model is closed
-    llm._engine.runner.stack.tap = lambda layer, rows: llm.close()  # as a signal handler would
+    llm.engine.runner.stack.tap = lambda layer, rows: llm.close()  # as a signal handler would
     with pytest.raises(AxllmError, match="closed during"):
         stream.result()
     assert not driver.live()

@@ -5,7 +5,6 @@ import pytest
 import transformers
 
 from axllm import ContextOverflowError, InputError
-from axllm.api.engine import engine_of
 from tests.support import tiny, user
 from tests.support.emulator.models import compile_model
 from tests.support.sharing import with_cheap_chunks
@@ -15,7 +14,7 @@ TANGLED = ["red", "red green", "red green blue", "red blue", "river", "a1", "a2"
 
 
 def brute_force(llm, cold, labels):
-    prompt, (end,) = llm.render(QUESTION), engine_of(llm).stop_ids
+    prompt, (end,) = llm.render(QUESTION), llm.engine.stop_ids
     plain = tiny.tokenizer()
     plain.encode_special_tokens = True
     paths = [[*plain.encode(label).ids, end] for label in labels]

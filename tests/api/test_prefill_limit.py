@@ -20,7 +20,7 @@ def warnings(caplog):
 
 def system_prompt(llm, tokens):
     """One whose stored opening has this many tokens."""
-    prompts = llm._engine.requests.prompts
+    prompts = llm.engine.requests.prompts
     texts = ("7" * length for length in range(1, 200))
     opening = lambda text: prompts.opening([{"role": "system", "content": text}], Options()).ids  # noqa: E731
     return next(text for text in texts if len(opening(text)) == tokens)
@@ -31,7 +31,7 @@ def test_the_warning_counts_the_tokens_that_the_device_decodes(card, load, check
     llm = load(compile_model(checkpoint, tmp_path / "model", GROUPS))
     card.zero_counts()
     llm.logits(tiny.prompt(LIMIT + beyond))
-    assert card["decodes"] >= beyond * llm._engine.layout.layers
+    assert card["decodes"] >= beyond * llm.engine.layout.layers
     if beyond:
         (message,) = warnings()
         assert f"has {LIMIT + beyond} tokens" in message

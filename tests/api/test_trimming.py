@@ -21,7 +21,7 @@ def test_trimming_drops_whole_turns_rarely_and_keeps_the_system_prompt(scripted,
         assert (reply.finish_reason, reply.dropped_messages % 2) == ("stop", 0)
         fresh.append(reply.usage.prompt_tokens - reply.usage.cached_tokens)
     assert 3 <= sum(count > 25 for count in fresh) <= 8
-    take_calls(folder := llm._engine.model.folder)
+    take_calls(folder := llm.engine.model.folder)
     llm.chat(whole[:-1], trim=True) if stateless else talk.send("again")
     assert take_calls(folder)[-1].sees[-1][:6] == llm.render(whole[:2])[:6]
     with pytest.raises(ContextOverflowError):
@@ -35,11 +35,11 @@ def test_trimming_keeps_every_instruction_and_the_recent_turns(scripted, tools):
     talk.messages += (instructions := [{"role": "developer", "content": "red"}, {"role": "system", "content": "blue"}])
     for _ in range(100):
         expected = llm.render(talk.messages + user("Hello"), trim=True, tools=tools, max_tokens=1)
-        take_calls(llm._engine.model.folder)
+        take_calls(llm.engine.model.folder)
         if (reply := talk.send("Hello")).dropped_messages:
             break
     assert reply.dropped_messages and len(talk.messages) > 12
-    assert (talk.messages[:2], take_calls(llm._engine.model.folder)[-1].sees[-1]) == (instructions, expected)
+    assert (talk.messages[:2], take_calls(llm.engine.model.folder)[-1].sees[-1]) == (instructions, expected)
     talk.reset()
     assert talk.messages == instructions
 

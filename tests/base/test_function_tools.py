@@ -225,7 +225,7 @@ def test_functions_are_enforced_and_precomputed(load, checkpoint):
     llm.precompute("the system", [light])
     llm.reset()
     messages = [{"role": "system", "content": "the system"}, *user("Hello")]
-    close = dict.fromkeys(llm._engine.tokenizer.encode("}"), 50)
+    close = dict.fromkeys(llm.engine.tokenizer.encode("}"), 50)
     reply = llm.chat(messages, tools=[light], tool_choice="light", max_tokens=200, logit_bias=close)
     assert reply.stats.cached_on_disk > reply.usage.prompt_tokens - 20
     assert FunctionTool(light).bind(reply.tool_calls[0].arguments)()["room"] in ("hall", "客厅")

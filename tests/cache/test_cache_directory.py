@@ -10,7 +10,6 @@ import pytest
 from click.testing import CliRunner
 
 from axllm import CacheError, InputError
-from axllm.api.engine import engine_of
 from axllm.api.precompute import store_opening
 from axllm.base.options import Options
 from axllm.cache.file import read_entry
@@ -26,7 +25,7 @@ def run(*arguments):
 
 
 def implicit(llm):
-    return store_opening(engine_of(llm), [{"role": "system", "content": SYSTEM}], Options(), pinned=False)
+    return store_opening(llm.engine, [{"role": "system", "content": SYSTEM}], Options(), pinned=False)
 
 
 def mode(path):
@@ -94,7 +93,7 @@ def test_precompute_returns_the_cache_in_a_read_only_folder(load, tmp_path, monk
     shipped = load(folder).precompute(SYSTEM, metadata={"revision": 3}).rename(tmp_path / "kv/kiosk.safetensors")
     llm = load(folder)
     make_read_only(monkeypatch)
-    with engine_of(llm).tracing() as calls:
+    with llm.engine.tracing() as calls:
         assert llm.precompute(SYSTEM) == llm.precompute(SYSTEM, metadata={"revision": 3}) == shipped
         for system, metadata in ((SYSTEM[:-9], None), (SYSTEM, {"revision": 4})):
             with pytest.raises(CacheError, match="Read-only"):

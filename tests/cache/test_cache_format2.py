@@ -11,7 +11,6 @@ import xxhash
 from safetensors import safe_open
 
 from axllm import CacheError
-from axllm.api.engine import engine_of
 from axllm.api.precompute import store_opening
 from axllm.base.options import Options
 from axllm.base.tensors import BF16
@@ -75,7 +74,7 @@ def test_the_system_prompt_serves_without_its_example_turns(load, hybrid):
 
 def test_a_prompt_that_is_stored_already_costs_a_new_chat_no_pass(load, hybrid):
     load(hybrid).precompute(SYSTEM)
-    engine = engine_of(load(hybrid))
+    engine = load(hybrid).engine
     engine.runner.stack.trace = []
     assert store_opening(engine, chat()[:1], Options(), pinned=False) is None
     assert engine.runner.stack.trace == []

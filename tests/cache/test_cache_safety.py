@@ -13,7 +13,6 @@ import pytest
 from click.testing import CliRunner
 
 from axllm import CacheError, DeviceError
-from axllm.api.engine import engine_of
 from axllm.api.precompute import export_vendor, store_opening
 from axllm.api.settings import Settings
 from axllm.base.options import Options
@@ -45,7 +44,7 @@ def from_disk(llm, system=SYSTEM, **options):
 
 
 def implicit(llm, system):
-    return store_opening(engine_of(llm), chat(system)[:1], Options(), pinned=False)
+    return store_opening(llm.engine, chat(system)[:1], Options(), pinned=False)
 
 
 def files():
@@ -147,7 +146,7 @@ def test_a_replaced_tokenizer_is_not_taken_from_its_packed_copy(load, checkpoint
 def test_nan_from_a_cancelled_prefill_is_not_stored(load, request, family):
     folder, cancel = request.getfixturevalue(family), threading.Event()
     llm = load(folder, groups="16:511:0,128,256")
-    embeddings = engine_of(llm).runner.embeddings
+    embeddings = llm.engine.runner.embeddings
     sound, embeddings.table = embeddings.table, np.full((tiny.VOCAB, tiny.BASE["hidden_size"]), np.nan, BF16)
     llm.chat(chat(), cancel=cancel, progress=lambda done, total: done >= 32 and cancel.set())
     embeddings.table = sound
@@ -160,7 +159,7 @@ def test_nan_from_a_cancelled_prefill_is_not_stored(load, request, family):
 @pytest.mark.parametrize("method", ["read_rows", "_read_state"])
 def test_nan_that_the_logits_do_not_show_is_not_stored(load, hybrid, monkeypatch, method):
     llm = load(hybrid)
-    stack = engine_of(llm).runner.stack
+    stack = llm.engine.runner.stack
     read = getattr(stack, method)
     monkeypatch.setattr(stack, method, lambda *where: np.full_like(read(*where), np.nan if "rows" in method else 255))
     with pytest.raises(DeviceError, match="nothing was stored"):
@@ -169,11 +168,11 @@ def test_nan_that_the_logits_do_not_show_is_not_stored(load, hybrid, monkeypatch
 
 
 def test_nor_is_it_exported(sim, monkeypatch):
-    stack = engine_of(sim).runner.stack
+    stack = sim.engine.runner.stack
     read = stack.read_rows
     monkeypatch.setattr(stack, "read_rows", lambda *where: np.full_like(read(*where), np.nan))
     with pytest.raises(DeviceError, match="nothing was stored"):
-        export_vendor(engine_of(sim), "red", Path("exported"), "cpp")
+        export_vendor(sim.engine, "red", Path("exported"), "cpp")
     assert not Path("exported").exists()
 
 
@@ -189,7 +188,7 @@ def test_a_file_that_holds_nan_is_named_and_not_used(load, hybrid, caplog, place
         layers[1][1, 3, 0] = value
     else:
         snapshots[len(entry.tokens)][1].view(np.float32)[5] = value
-    widths = [spec.kv_width for spec in engine_of(llm).layout.specs]
+    widths = [spec.kv_width for spec in llm.engine.layout.specs]
     labels = {"model": "", "text": "", "system": "", "pinned": True, "metadata": {}}
     write_entry(entry.path, entry.tokens.tolist(), layers, widths, snapshots, identity=entry.identity, **labels)
     status, reason = verify()

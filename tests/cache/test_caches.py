@@ -164,7 +164,7 @@ def test_a_directory_that_cannot_be_written(sim, load, checkpoint, monkeypatch):
     done = axllm("chat", checkpoint, "--system", SYSTEM, "--max-tokens", 2, "--cache-dir", "a file/kv", stdin="Hi\n")
     assert "not saved" in done.stderr
     assert "first token" in done.stderr
-    store_opening(sim._engine, chat()[:1], sim._engine.requests.options({}), pinned=False)
+    store_opening(sim.engine, chat()[:1], sim.engine.options({}), pinned=False)
 
     def read_only(*arguments, **keywords):
         raise OSError(errno.EROFS, "Read-only file system")
@@ -216,7 +216,7 @@ def test_the_stored_prefix_suits_templates_that_merge_the_system_prompt_or_print
 def test_implicit_entries_are_evicted_by_use_and_built_ones_never(sim, monkeypatch):
     def implicit(system):
         time.sleep(0.01)
-        return store_opening(sim._engine, chat(system)[:1], sim._engine.requests.options({}), pinned=False)
+        return store_opening(sim.engine, chat(system)[:1], sim.engine.options({}), pinned=False)
 
     built, first, second = sim.precompute("x" * 100), implicit("a" * 100), implicit("b" * 100)
     assert implicit("b" * 97 + "new") is None  # only a clock line has changed
@@ -238,7 +238,7 @@ def test_a_chat_survives_side_requests(backend, cold, budget):
     reply = first_token(llm, messages)
     assert reply.usage.cached_tokens >= turn > reply.stats.cached_in_memory > 100
     assert_close(llm.logits(llm.render(messages)), cold(llm.render(messages)))
-    assert llm._engine.cache.parking.free_bytes >= 0
+    assert llm.engine.cache.parking.free_bytes >= 0
     assert not files()
 
 

@@ -5,8 +5,6 @@ import threading
 import pytest
 
 from axllm import LLM
-from axllm.api.engine import engine_of
-from axllm.api.stream import start_together
 from tests.support import assert_close, slow, tiny, user
 from tests.support.sharing import CHECKABLE, assert_as_alone, with_cheap_chunks, with_chunk_cost
 from tests.support.walks import walk
@@ -96,13 +94,13 @@ def test_cancelling_in_a_prompt_and_in_a_reply(backend, hybrid, fresh):
 
 def test_requests_take_long_turns_and_compute_a_common_prefix_once(backend, hybrid, fresh, monkeypatch):
     llm = backend(hybrid, LONG_BUILD)
-    stack, uploads = engine_of(llm).runner.stack, []
-    assert engine_of(llm).call(lambda: engine_of(llm).scheduler.masks.gaps)
+    stack, uploads = llm.engine.runner.stack, []
+    assert llm.engine.call(lambda: llm.engine.scheduler.masks.gaps)
     write_state = stack.write_state
     monkeypatch.setattr(stack, "write_state", lambda state: uploads.append(state) or write_state(state))
     prompts = [tiny.prompt(50) + tiny.prompt(5, seed) for seed in (1, 2, 3)]
     streams = [llm.generate(ids, stream=True, max_tokens=40, speculate=False, **CHECKABLE) for ids in prompts]
-    start_together(streams)
+    llm.engine.start(streams)
     replies = [stream.result() for stream in streams]
     assert [reply.usage.cached_tokens for reply in replies] == [0, 50, 50]
     assert len([state for state in uploads if state]) <= 12  # of 120 decode steps
@@ -118,7 +116,7 @@ def test_a_flood_of_newcomers_does_not_starve_an_older_reply(load, hybrid, check
     streams, ended = [older, *flood], []
     for stream in streams:
         stream._task.on_event = lambda stream=stream: stream._task.sequences or ended.append(stream)
-    start_together(streams)
+    llm.engine.start(streams)
     for stream in streams:
         stream.result()
     assert ended.index(older) < 100
@@ -127,7 +125,7 @@ def test_a_flood_of_newcomers_does_not_starve_an_older_reply(load, hybrid, check
 def test_wrong_drafts_are_taken_back_without_a_snapshot(backend, hybrid, fresh, monkeypatch):
     llm = backend(hybrid)
     with_chunk_cost(llm, 0.6)
-    stack, downloads = engine_of(llm).runner.stack, []
+    stack, downloads = llm.engine.runner.stack, []
     read_state = stack.read_state
     monkeypatch.setattr(stack, "read_state", lambda: downloads.append(1) or read_state())
     ids = [1, 2, 1, 1, 2] * 6
@@ -147,7 +145,7 @@ def test_a_draft_must_pay_for_being_read_twice(load, hybrid, checkpoint):
 
 
 def test_snapshots_stay_within_their_budget(load, hybrid):
-    state_bytes = engine_of(load(hybrid)).layout.state_bytes
+    state_bytes = load(hybrid).engine.layout.state_bytes
     llm = with_cheap_chunks(load(hybrid, snapshot_memory=3.5 * state_bytes / 2**20))
     prompts = [tiny.prompt(40, seed) for seed in range(5)]
     for ids in prompts:

@@ -58,11 +58,11 @@ def llm(request, load, tmp_path):
 
 
 def reference_for(llm):
-    return transformers.PreTrainedTokenizerFast.from_pretrained(llm._engine.model.folder)
+    return transformers.PreTrainedTokenizerFast.from_pretrained(llm.engine.model.folder)
 
 
 def test_chunks_are_valid_text_wherever_the_reply_is_cut(llm, scripted):
-    llm = scripted(MIXED, llm._engine.model.folder)
+    llm = scripted(MIXED, llm.engine.model.folder)
     chunks, reply = streamed(llm)
     assert reply.text == MIXED
     assert not any("\ufffd" in chunk.text for chunk in chunks)
@@ -71,7 +71,7 @@ def test_chunks_are_valid_text_wherever_the_reply_is_cut(llm, scripted):
 
 
 def test_a_raw_continuation_keeps_its_first_space(llm, scripted):
-    llm = scripted({"red": llm._engine.tokenizer.encode_plain(" good")}, llm._engine.model.folder)
+    llm = scripted({"red": llm.engine.tokenizer.encode_plain(" good")}, llm.engine.model.folder)
     assert llm.generate("red").text == " good"
 
 
@@ -79,11 +79,11 @@ def test_prompts_equal_transformers_with_one_bos(llm):
     messages = [{"role": "system", "content": " go\n"}, *user(MIXED)]
     expected = reference_for(llm).apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
     assert llm.render(messages) == expected
-    assert llm._engine.requests.prompts.ids("good") == reference_for(llm)("good").input_ids
+    assert llm.engine.requests.prompts.ids("good") == reference_for(llm)("good").input_ids
 
 
 def test_only_the_template_makes_control_tokens(llm):
-    controls, reference = llm._engine.tokenizer.controls, reference_for(llm)
+    controls, reference = llm.engine.tokenizer.controls, reference_for(llm)
 
     def ids(text):
         call = {"function": {"name": "light", "arguments": {text: [text]}}}

@@ -20,7 +20,7 @@ def test_a_model_that_fits_is_loaded_once_although_the_driver_overcounts(driver,
     llm = load(folder, device_memory=120)
     llm.generate(tiny.prompt(40), max_tokens=5, ignore_eos=True)
     assert driver["loads"] == 7
-    assert llm._engine.runner.stack.device_memory == pytest.approx(driver["peak_bytes"], rel=0.1)
+    assert llm.engine.runner.stack.device_memory == pytest.approx(driver["peak_bytes"], rel=0.1)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 from axllm import DeviceError, InputError, ModelError
-from axllm.api.engine import engine_of
 from axllm.base.tensors import BF16
 from axllm.device.stack import model_name
 from axllm.runtime.backends import open_encoder
@@ -33,7 +32,7 @@ def folder(compiled, tmp_path):
 
 
 def encoder_of(llm):
-    engine = engine_of(llm)
+    engine = llm.engine
     return open_encoder(engine.model, engine.runner.stack)
 
 
@@ -84,7 +83,7 @@ def test_an_encrypted_encoder_is_typed_by_its_byte_counts(driver, load, folder, 
 def test_it_loads_once_on_first_use_and_is_counted(driver, load, folder):
     write_encoder(folder / FILE, QWEN, size=8 * MIB)
     llm = load(folder)
-    engine, encoder = engine_of(llm), encoder_of(llm)
+    engine, encoder = llm.engine, encoder_of(llm)
     llm.logits(IDS)
     assert encoder.tensors and encoder.identity
     assert driver["loads"] == 4  # three layers and the post model
@@ -138,7 +137,7 @@ def test_layers_make_room_for_it_within_the_budget(driver, load, heavy):
 
 def test_it_may_unload_layers_in_the_middle_of_a_reply(driver, load, heavy):
     llm, options = load(heavy, device_memory=120, skip_check=True), {"max_tokens": 8, "speculate": False}
-    runner, encoder = engine_of(llm).runner, encoder_of(llm)
+    runner, encoder = llm.engine.runner, encoder_of(llm)
     runner.stack.use_shortcuts(runner.stack.possible_shortcuts())
     reply, calls, deliver = llm.generate([1], **options).token_ids, count(), runner.before_device_call
     runner.before_device_call = lambda: encoder.run(PIXELS) if next(calls) == 10 else deliver()
@@ -184,12 +183,12 @@ def test_a_failure_is_named_leaks_nothing_and_can_be_retried(
 ):
     driver = use_driver(kind)
     llm = load(folder, skip_check=True)
-    before = driver.live(), engine_of(llm).device_memory
+    before = driver.live(), llm.engine.device_memory
     driver.fail(call, after)
     with pytest.raises(DeviceError, match=message):
         encoder_of(llm).run(PIXELS)
     if not message.startswith("Running"):
-        assert (driver.live(), engine_of(llm).device_memory) == before
+        assert (driver.live(), llm.engine.device_memory) == before
     assert_close(llm.logits(IDS), cold(IDS))
     assert len(encoder_of(llm).run(PIXELS)) == 4
 

@@ -106,7 +106,7 @@ def test_inspect_reads_one_file_of_any_kind(compiled, tmp_path):
 
 def test_the_simulator_takes_a_builds_groups(load, checkpoint, cold, tmp_path):
     def groups(llm):
-        layout = llm._engine.layout
+        layout = llm.engine.layout
         return [sorted((x.rows, x.history) for x in layout.layer_types[kind].groups) for kind in layout.type_of]
 
     small, large = [(1, 99), (8, 0)], [(1, 99), (8, 0), (8, 24)]

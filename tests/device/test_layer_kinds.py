@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from axllm.api.engine import engine_of
 from axllm.base.errors import DeviceError
 from axllm.device.stack import Fault
 from axllm.model.config import Config, layer_kinds
@@ -42,8 +41,8 @@ def state_of(stack):
 @pytest.mark.parametrize("family", ["hybrid", "gemma"])
 def test_every_route_gives_the_simulator_s_result(backend, load, request, family):
     source = request.getfixturevalue(family)
-    expected = logits_after(engine_of(load(source, backend="sim")).runner, IDS)
-    runner = engine_of(backend(source)).runner
+    expected = logits_after(load(source, backend="sim").engine.runner, IDS)
+    runner = backend(source).engine.runner
     for fault in (None, *reversed(Fault)):
         if fault:
             runner.stack.fall_back(fault)
@@ -53,7 +52,7 @@ def test_every_route_gives_the_simulator_s_result(backend, load, request, family
 
 @pytest.mark.parametrize("by_row", [False, True])
 def test_a_failed_or_undone_call_leaves_the_old_state(driver, load, hybrid, tmp_path, by_row):
-    runner = engine_of(load(compile_model(hybrid, tmp_path, state="f32"))).runner
+    runner = load(compile_model(hybrid, tmp_path, state="f32")).engine.runner
     stack, calls = runner.stack, []
     if by_row:
         assert stack.fall_back(Fault.RECURRENT_PREFILL)
@@ -74,8 +73,8 @@ def test_a_failed_or_undone_call_leaves_the_old_state(driver, load, hybrid, tmp_
 @pytest.mark.parametrize("family", ["hybrid", "gemma"])
 def test_layers_split_over_cards_give_the_same_result(card, load, request, tmp_path, family):
     folder = compile_model(request.getfixturevalue(family), tmp_path)
-    expected = logits_after(engine_of(load(folder)).runner, IDS)
-    runner = engine_of(load(folder, devices=[0, 1])).runner
+    expected = logits_after(load(folder).engine.runner, IDS)
+    runner = load(folder, devices=[0, 1]).engine.runner
     for _ in range(4):
         np.testing.assert_allclose(logits_after(runner, IDS), expected, atol=0.4)
         runner.stack.fall_back()

@@ -123,12 +123,12 @@ def test_a_driver_that_loses_rows_is_refused_at_load(driver, load, compiled):
 def test_a_noisy_but_sound_build_passes_the_checks(card, load, checkpoint, tmp_path):
     llm = load(compile_model(checkpoint, tmp_path / "model", noise=0.05))
     llm.generate(IDS, beam_width=2, max_tokens=3)
-    assert llm._engine.runner.stack.chained
-    assert llm._engine.scheduler.masks.branches
+    assert llm.engine.runner.stack.chained
+    assert llm.engine.scheduler.masks.branches
 
 
 def test_the_mask_check_stands_the_noise_of_a_deep_real_model(card, load, smol, tmp_path):
-    runner = load(compile_model(smol, tmp_path / "model", noise=0.03), skip_check=True)._engine.runner
+    runner = load(compile_model(smol, tmp_path / "model", noise=0.03), skip_check=True).engine.runner
     assert branches_stay_apart(runner)
     card["plain_masks"] = 1
     assert branches_stay_apart(runner) is False
@@ -145,7 +145,7 @@ def test_a_model_runs_in_under_half_its_memory(driver, load, tmp_path):
     driver["loads"] = 0
     llm.logits(IDS[:17])
     assert driver["loads"] == 7  # the post model and three layers stay, and one place is for the others
-    assert driver["peak_bytes"] <= llm._engine.runner.stack.device_memory <= 5.5 * MIB < need / 2
+    assert driver["peak_bytes"] <= llm.engine.runner.stack.device_memory <= 5.5 * MIB < need / 2
     with pytest.raises(DeviceError, match=r"--device-memory 2 is too little.* 3 MiB"):
         load(folder, device_memory=2)
 

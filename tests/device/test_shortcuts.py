@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from axllm import DeviceError
-from axllm.api.engine import engine_of
 from axllm.api.settings import Settings
 from axllm.cli import doctor
 from axllm.cli.doctor import verdict
@@ -23,7 +22,7 @@ IN_PLACE, BOTH = (Shortcut.ROWS_IN_PLACE,), tuple(Shortcut)
 
 
 def stack_of(llm):
-    return engine_of(llm).runner.stack
+    return llm.engine.runner.stack
 
 
 def decoded(llm):
@@ -34,7 +33,7 @@ def decoded(llm):
 
 def decoded_exactly(llm):
     """The same, with the passes fixed, and with every cache row that was written."""
-    runner = engine_of(with_cheap_chunks(llm)).runner
+    runner = with_cheap_chunks(llm).engine.runner
     slot = runner.new_slot()
     for part in (IDS[:3], *([token] for token in IDS[3:8])):
         runner.fill(slot, part)
@@ -65,7 +64,7 @@ def test_steps_that_repeat_a_call_change_no_byte(driver, load, tmp_path, family)
     folder = compile_model(tiny.write_checkpoint(tmp_path / "source", family), tmp_path / "model", "16:19,63:0")
     llm = load(folder)
     reply = llm.generate(IDS[:1], max_tokens=30, ignore_eos=True, speculate=False)
-    runner = engine_of(load(folder, skip_check=True)).runner
+    runner = load(folder, skip_check=True).engine.runner
     slot = runner.new_slot()
     for token, following in pairwise([IDS[0], *reply.token_ids]):
         runner.fill(slot, [token])
@@ -95,7 +94,7 @@ def test_a_driver_that_mishandles_offsets_copies_the_rows(driver, load, compiled
 
 def test_every_kv_width_is_checked(driver, load, tmp_path):
     folder = compile_model(write_family("gemma", tmp_path / "source"), tmp_path / "model")
-    widths = [spec.kv_width for spec in engine_of(load(folder, skip_check=True)).layout.specs]
+    widths = [spec.kv_width for spec in load(folder, skip_check=True).engine.layout.specs]
     narrow, wide = sorted(set(widths) - {0})
     for row_bytes, expected in ((2 * narrow, IN_PLACE), (2 * wide, ())):
         driver["round_offsets"] = row_bytes
@@ -126,7 +125,7 @@ def test_a_driver_that_mishandles_streams_waits_for_each_layer(card, load, compi
     ],
 )
 def test_a_queued_step_that_fails_leaves_nothing_queued(card, load, compiled, cold, call, after, place):
-    runner = engine_of(load(compiled)).runner
+    runner = load(compiled).engine.runner
     slot = runner.new_slot()
     runner.fill(slot, IDS[:-2])
     runner.fill(slot, IDS[-2:-1])
@@ -156,7 +155,7 @@ def test_layers_that_are_loaded_in_turn_write_in_place_too(card, load, checkpoin
 
 
 def test_a_mask_that_has_not_changed_stays_on_the_device(card, load, compiled):
-    runner = engine_of(load(compiled)).runner
+    runner = load(compiled).engine.runner
     results = []
     for _ in range(2):
         card.zero_counts()

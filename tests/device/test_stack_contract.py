@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from axllm import DeviceError
-from axllm.api.engine import engine_of
 from axllm.base.tensors import BF16
 from axllm.device.layout import HIDE
 from axllm.device.stack import Call
@@ -14,7 +13,7 @@ START, FILLED = 5, 24
 
 def changed_rows(llm, rows, real, expect=None):
     """By layer, the cache rows that one call changes."""
-    stack, random = engine_of(llm).runner.stack, np.random.default_rng(0)
+    stack, random = llm.engine.runner.stack, np.random.default_rng(0)
     layout = stack.layout
     before = random.normal(size=(layout.layers, 2, FILLED, layout.specs[0].kv_width)).astype(BF16)
     for layer in range(layout.layers):
@@ -39,7 +38,7 @@ def changed_rows(llm, rows, real, expect=None):
 
 def test_a_call_changes_only_its_real_rows(backend):
     llm = backend()
-    layout = engine_of(llm).layout
+    layout = llm.engine.layout
     assert changed_rows(llm, 1, 1) == [[START]] * layout.layers
     assert changed_rows(llm, layout.chunks[0], 3) == [[START, START + 1, START + 2]] * layout.layers
 
@@ -47,6 +46,6 @@ def test_a_call_changes_only_its_real_rows(backend):
 def test_a_failed_call_changes_no_other_rows(driver, load, compiled):
     llm = load(compiled)
     driver.fail(driver.execute, 1)  # the second layer fails
-    first, *others = changed_rows(llm, engine_of(llm).layout.chunks[0], 3, DeviceError)
+    first, *others = changed_rows(llm, llm.engine.layout.chunks[0], 3, DeviceError)
     assert first == [START, START + 1, START + 2]
     assert not any(others)

@@ -42,7 +42,7 @@ def test_tools_that_are_only_offered_have_the_limits_that_reading_a_call_needs(s
         sim.chat(user("Hello"), tools=[{"name": f"t{n}"} for n in range(5000)])
     with pytest.raises(InputError, match="20,000 parts"):
         sim.chat(user("Hello"), tools=tool({"enum": [0] * 900}) * 30)
-    sim._engine.requests.options({"tools": tool(record({"a": text("a{9999}"), "b": ref("nowhere")}))})
+    sim.engine.options({"tools": tool(record({"a": text("a{9999}"), "b": ref("nowhere")}))})
 
 
 @pytest.mark.parametrize("family", ["qwen_xml", "minicpm", "gemma"])

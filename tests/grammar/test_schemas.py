@@ -63,7 +63,7 @@ def test_a_schema_that_cannot_be_enforced_is_refused(sim, schema):
 @pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "开灯"}}])
 def test_a_required_tool_is_called_also_after_thinking(load, checkpoint, choice):
     llm, tools = load(checkpoint), [{"name": "开灯", "parameters": SCHEMAS[1]}, {"name": "time"}]
-    nudge = {llm._engine.tokenizer.controls["</think>"]: 5}
+    nudge = {llm.engine.tokenizer.controls["</think>"]: 5}
     names = set()
     for seed in range(12):
         given = {"seed": seed, "temperature": 3, "enable_thinking": bool(seed % 2), "logit_bias": nudge}
@@ -79,15 +79,15 @@ def test_a_required_tool_is_called_also_after_thinking(load, checkpoint, choice)
 @pytest.mark.parametrize("text", ["10 k\u2126", "\u095b", "use the <tool_call>{} tag"])
 def test_a_schemas_text_comes_out_as_it_is(load, checkpoint, text):
     llm = load(checkpoint)
-    given = {"tools": [{"name": "f"}], "logit_bias": {llm._engine.tokenizer.controls["<tool_call>"]: -100}}
+    given = {"tools": [{"name": "f"}], "logit_bias": {llm.engine.tokenizer.controls["<tool_call>"]: -100}}
     assert json.loads(llm.chat(user("Hello"), json_schema={"const": text}, **given).text) == text
 
 
 def test_a_thought_cannot_spell_its_end_and_is_off_unless_asked_for(sim, scripted):
-    tokenizer = sim._engine.tokenizer
+    tokenizer = sim.engine.tokenizer
     thought = tokenizer.encode("<think>") + tokenizer.encode_plain("a </think> b") + tokenizer.encode("</think>\n\n1")
     llm = scripted(thought)
-    llm._engine.defaults["enable_thinking"] = True
+    llm.engine.defaults["enable_thinking"] = True
     reply = llm.chat(user("Hello"), json_schema={"const": 1}, enable_thinking=True)
     assert (reply.reasoning[:9], reply.text) == ("a </think", "1")
     assert llm.chat(user("Hello"), json_schema={"const": 1}).reasoning == ""

@@ -132,7 +132,7 @@ def test_the_vendors_settings_are_honoured(card, load, checkpoint, tmp_path, enc
     config = VENDOR | {"system_prompt": "你好", "enable_thinking": False, "devices": [1]}
     for name, value in (("config.json", config), ("post_config.json", SAMPLER | dict.fromkeys(switches, True))):
         (root / name).write_bytes(encode(json.dumps(value, indent=1, ensure_ascii=False)))
-    engine = (llm := load(root))._engine
+    engine = (llm := load(root)).engine
     sampling = {"temperature": 0.9, "top_p": 0.8, "repetition_penalty": 1.2, "penalty_window": 20}
     assert (engine.defaults, engine.runner.stack.device) == (sampling | {"enable_thinking": False}, "card 1")
     text = tiny.tokenizer().decode(llm.render(user("a")), skip_special_tokens=False)
@@ -146,12 +146,12 @@ def test_a_larger_siblings_tokenizer_folder_will_do(card, load, compiled, tmp_pa
 
 
 def test_sampling_defaults(card, load, checkpoint, tmp_path):
-    assert load(current_repository(checkpoint, tmp_path / "a")[0])._engine.defaults == {"temperature": 0}
+    assert load(current_repository(checkpoint, tmp_path / "a")[0]).engine.defaults == {"temperature": 0}
     write_json(tmp_path / "a/post_config.json", {"frequency_penalty": 0.5, "presence_penalty": 0})
-    assert load(tmp_path / "a")._engine.defaults == {"temperature": 0, "frequency_penalty": 0.5}
+    assert load(tmp_path / "a").engine.defaults == {"temperature": 0, "frequency_penalty": 0.5}
     folder = tiny.write_checkpoint(tmp_path / "b")
     write_json(folder / "generation_config.json", {"do_sample": True, "temperature": 0.6, "top_k": 20})
-    assert load(folder)._engine.defaults == {"temperature": 0.6, "top_k": 20}
+    assert load(folder).engine.defaults == {"temperature": 0.6, "top_k": 20}
 
 
 def other_tokenizer(folder):
@@ -326,7 +326,7 @@ def test_a_hub_id_fetches_one_build_resumes_and_then_needs_no_network(card, load
         load("maker/tiny")
     hub.remove("broken")
     llm = load("maker/tiny", progress=lambda done, total: None)
-    assert llm._engine.layout.layers == 3  # not the two that came first
+    assert llm.engine.layout.layers == 3  # not the two that came first
     assert not [name for name in hub if "AX620E" in name or "onnx" in name or "vision" in name]
     monkeypatch.setattr(huggingface_hub, "list_repo_files", None)
     assert load("maker/tiny").max_context == load("tiny").max_context == 255

@@ -56,7 +56,7 @@ def write_kind_0(path, true):
 
 
 def prompt_text(llm, chat):
-    tokenizer = llm._engine.tokenizer
+    tokenizer = llm.engine.tokenizer
     return "".join(tokenizer.spell(x).decode() or tokenizer.silent_name(x) for x in llm.render(chat))
 
 
@@ -101,7 +101,7 @@ def test_gemma_with_only_a_kind_0_file(card, load, tmp_path):
     write_kind_0(folder / "tokenizer.txt", train(**GEMMA))
     write_json(folder / "config.json", {"tokenizer_type": "Gemma3", "url_tokenizer_model": "tokenizer.txt"})
     llm = load(folder, skip_check=True)
-    assert llm._engine.model.windows == [512, 512, 512, 512, 512, 0] * 3
+    assert llm.engine.model.windows == [512, 512, 512, 512, 512, 0] * 3
     assert prompt_text(llm, CHAT) == (
         "<bos><start_of_turn>user\nS\n\na<end_of_turn>\n<start_of_turn>model\nb<end_of_turn>\n"
         "<start_of_turn>user\nc<end_of_turn>\n<start_of_turn>model\n"
@@ -119,7 +119,7 @@ def test_hunyuan_with_only_a_text_file(card, load, checkpoint, tmp_path):
     write_json(folder / "config.json", {"tokenizer_type": "HunYuan"})
     llm = load(folder)
     assert prompt_text(llm, CHAT) == f"{begin}S{end_of_system}{asker}a{answerer}b{end}{asker}c{answerer}"
-    assert llm._engine.stop_ids == [made.token_to_id(end)]
+    assert llm.engine.stop_ids == [made.token_to_id(end)]
     assert llm.chat(CHAT, max_tokens=2).token_ids
 
 
@@ -149,7 +149,7 @@ def test_a_folder_per_chip_with_the_layers_further_down(card, load, checkpoint, 
         write_json(folder / "post_config.json", {"enable_temperature": True, "temperature": 0.7})
     for name in ("", "X-AX650", "X-AX650/internvl3-5_axmodel"):
         llm = load(tmp_path / "InternVL" / name)
-        assert llm._engine.defaults == {"temperature": 0.7}
+        assert llm.engine.defaults == {"temperature": 0.7}
         assert prompt_text(llm, user("a")).startswith("<|im_start|>system\nthe system")
         assert_close(llm.logits(IDS), cold(IDS))
     with pytest.raises(ModelError, match="compiled for an ax630c, but this machine runs ax650"):

@@ -38,6 +38,12 @@ ORDER = [
     "base",
 ]
 ENGINE_INTERFACE = {
+    "options",
+    "check",
+    "prepare_chat",
+    "prepare_text",
+    "submit",
+    "start",
     *("model", "tokenizer", "stop_ids", "vocab", "defaults", "adapters", "parallel", "load_time"),
     *("backend", "device", "device_memory", "layout", "input_modalities"),
     *("requests", "call", "store", "using_store", "why_miss", "tracing", "close"),
@@ -57,7 +63,7 @@ def reaches_inside(source):
     """The expressions that take another object's private attribute, or more of the Engine than its interface."""
 
     def is_engine(node):
-        return re.fullmatch(r"(self\._)?engine|engine_of\(.*\)", ast.unparse(node))
+        return re.fullmatch(r"(.*\._?)?engine", ast.unparse(node))
 
     found = []
     for node in ast.walk(ast.parse(source)):
@@ -72,7 +78,7 @@ def reaches_inside(source):
 
 
 def test_front_doors_keep_to_the_inner_interface():
-    sample = "llm._engine.model; engine.runner.stack; engine_of(llm).cache; self._engine.disk; self._engine.layout"
+    sample = "llm.engine.model; engine.runner.stack; llm.engine.cache; self._engine.disk; self._engine.layout"
     assert len(reaches_inside(sample)) == 4
     examine_the_inside = {"doctor.py", "doctor_checks.py"}
     for package in ("cli", "server"):

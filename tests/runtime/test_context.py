@@ -97,7 +97,7 @@ def test_the_same_prompt_and_then_a_prefix_of_it(backend, cold):
 
 @pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
 def test_a_failure_at_a_middle_layer_of_the_second_chunk(sim, cold, monkeypatch, error):
-    session, calls = sim._engine.runner.stack._sessions[1], iter(range(99))
+    session, calls = sim.engine.runner.stack._sessions[1], iter(range(99))
     run = session.run
 
     def failing(*arguments, **keywords):
@@ -126,7 +126,7 @@ def test_turn_two_equals_the_whole_conversation(scripted, ending):
     talk = llm.conversation("the system")
     first = talk.send("Hello", **ending)
     ids = llm.render(talk.messages + user("good morning"))
-    folder = llm._engine.model.folder
+    folder = llm.engine.model.folder
     take_calls(folder)
     assert talk.send("good morning", max_tokens=1).usage.cached_tokens > first.usage.prompt_tokens
     assert take_calls(folder)[-1].sees[-1] == ids
@@ -155,7 +155,7 @@ def test_order_does_not_matter_even_after_a_full_context(backend, cold):
 def test_the_context_limit(sim):
     with pytest.raises(ContextOverflowError, match=r"256 tokens.*255"):
         sim.generate([*IDS, 1], stream=True)
-    assert sim._engine.runner.stack.device_time == 0
+    assert sim.engine.runner.stack.device_time == 0
     reply = sim.generate(IDS[:250], max_tokens=40960, ignore_eos=True)
     assert (reply.finish_reason, reply.usage.completion_tokens) == ("length", 5)
     assert sim.generate(IDS).usage.completion_tokens == 1
@@ -189,7 +189,7 @@ def test_nan_is_an_error_and_does_not_poison_later_requests(backend, load, tmp_p
 
 
 def test_padding_past_the_vocabulary_is_never_chosen(sim, monkeypatch):
-    stack, size = sim._engine.runner.stack, tiny.tokenizer().get_vocab_size()
+    stack, size = sim.engine.runner.stack, tiny.tokenizer().get_vocab_size()
     post = stack.post
     monkeypatch.setattr(stack, "post", lambda row: np.where(np.arange(tiny.VOCAB) < size, post(row).astype("f"), 99))
     assert max(sim.generate("Hello", max_tokens=20, temperature=1).token_ids) < size

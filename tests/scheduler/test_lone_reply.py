@@ -4,8 +4,6 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from axllm.api.engine import engine_of
-from axllm.api.stream import start_together
 from tests.support import tiny
 
 IDS, LONG = tiny.prompt(4), {"max_tokens": 60, "ignore_eos": True, "speculate": False}
@@ -13,7 +11,7 @@ IDS, LONG = tiny.prompt(4), {"max_tokens": 60, "ignore_eos": True, "speculate": 
 
 def before_pass(llm, monkeypatch, number, action):
     """Call `action` before the pass with this number. Returns a list that gets every pass."""
-    stack, passes = engine_of(llm).runner.stack, []
+    stack, passes = llm.engine.runner.stack, []
     run = stack.run
 
     def watched(call):
@@ -28,7 +26,7 @@ def before_pass(llm, monkeypatch, number, action):
 
 def test_it_makes_way_for_a_newcomer_after_one_pass(sim, monkeypatch):
     newcomer, begun_after = sim.generate(tiny.prompt(4, 1), stream=True, max_tokens=1), []
-    passes = before_pass(sim, monkeypatch, 10, lambda: start_together([newcomer]))
+    passes = before_pass(sim, monkeypatch, 10, lambda: sim.engine.start([newcomer]))
     monkeypatch.setattr(newcomer._task, "begin", lambda: begun_after.append(len(passes)))
     assert len(sim.generate(IDS, **LONG).token_ids) == 60
     assert (begun_after, len(newcomer.result().token_ids)) == ([10], 1)

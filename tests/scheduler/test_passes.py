@@ -10,7 +10,6 @@ from itertools import pairwise
 import pytest
 
 from axllm import DeviceError
-from axllm.api.stream import start_together
 from tests.support import tiny, user
 from tests.support.emulator.models import SMALL, scripted_model, take_calls
 from tests.support.sharing import with_chunk_cost
@@ -204,7 +203,7 @@ def test_shared_passes_written_out(recorded):
     with_chunk_cost(llm, 1.2)
     warmed_up(llm, calls)
     streams = [llm.generate(ids, max_tokens=2, stream=True) for ids in ([11, 12, START], [21, START])]
-    start_together(streams)
+    llm.engine.start(streams)
     assert [stream.result().token_ids for stream in streams] == [[301, 302]] * 2
     first, second = passes_of(calls())
     assert (first.history, first.tokens) == (0, [11, 12, START, 21, START, 0, 0, 0])

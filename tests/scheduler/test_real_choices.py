@@ -6,8 +6,6 @@ import threading
 import pytest
 
 from axllm import InputError
-from axllm.api.engine import engine_of
-from axllm.api.stream import start_together
 from tests.support import tiny, user
 from tests.support.emulator.models import hollow_model
 from tests.support.sharing import CHECKABLE, assert_as_alone, with_cheap_chunks
@@ -105,7 +103,7 @@ def test_working_ahead_yields_to_a_request(sim, cold):
     reached, request_waits, lengths = threading.Event(), threading.Event(), []
 
     def progress(done, total):
-        lengths.append((done, request.reply is not None or not engine_of(sim).scheduler._tasks[1:]))
+        lengths.append((done, request.reply is not None or not sim.engine.scheduler._tasks[1:]))
         if done == 16:
             reached.set()
             request_waits.wait(10)
@@ -114,8 +112,8 @@ def test_working_ahead_yields_to_a_request(sim, cold):
     ahead = threading.Thread(target=sim.prefill, args=[user("0123456789" * 10)], kwargs={"progress": progress})
     ahead.start()
     assert reached.wait(10)
-    start_together([request])
-    engine_of(sim).call(lambda: None)  # by its end, the scheduler has taken the request in
+    sim.engine.start([request])
+    sim.engine.call(lambda: None)  # by its end, the scheduler has taken the request in
     request_waits.set()
     reply = request.result()
     ahead.join(10)
@@ -130,7 +128,7 @@ def test_a_short_prompt_is_read_afresh_where_that_beats_its_cached_prefix(
 ):
     llm = load(hollow_model(tmp_path / "model", checkpoint, groups="128:1023:0,512", layers=2, hidden=64, vocab=448))
     seconds = {(1, 1023): 1.0, (128, 0): 2.0, (128, 512): history_cost}
-    monkeypatch.setattr(engine_of(llm).runner.costs, "measured", lambda shape: seconds[shape.rows, shape.history])
+    monkeypatch.setattr(llm.engine.runner.costs, "measured", lambda shape: seconds[shape.rows, shape.history])
     llm.logits(tiny.prompt(40))
     reply = llm.generate(tiny.prompt(40) + [7] * 20, max_tokens=1)
     assert (reply.usage.cached_tokens, passes(reply)) == (cached, 1)

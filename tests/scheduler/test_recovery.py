@@ -6,7 +6,6 @@ from dataclasses import replace
 import pytest
 
 from axllm import DeviceError
-from axllm.api.engine import engine_of
 from axllm.runtime.slot import Prompt, Span
 from axllm.scheduler.scoring import Classification
 from axllm.scheduler.task import Prefill, WorkAhead
@@ -25,7 +24,7 @@ def llm(load, checkpoint):
 
 @pytest.fixture
 def engine(llm):
-    return engine_of(llm)
+    return llm.engine
 
 
 @pytest.fixture
@@ -50,13 +49,13 @@ def fail_once(engine, monkeypatch):
 
 def run_together(engine, tasks):
     """Returns each one's error."""
-    engine.submit(tasks)
+    engine.enqueue(tasks)
     return [task.events.get(timeout=PATIENCE).error for task in tasks]
 
 
 def paused_reply(llm, ids, **options):
     """A stream whose reader has fallen behind, and its task."""
-    stream, engine = llm.generate(ids, stream=True, max_tokens=30, **PLAIN, **options), engine_of(llm)
+    stream, engine = llm.generate(ids, stream=True, max_tokens=30, **PLAIN, **options), llm.engine
     next(stream)
     while not engine.call(lambda: stream._task.paused):
         pass
@@ -120,14 +119,14 @@ def test_work_ahead_that_is_under_suspicion_still_yields_to_a_request(llm, engin
     ended = []
     for task in (*ahead, request):
         task.on_event = lambda task=task: ended.append(task)
-    fail_once("run", DeviceError("once"), lambda call: not call.depth and not engine.submit([request]))
+    fail_once("run", DeviceError("once"), lambda call: not call.depth and not engine.enqueue([request]))
     assert run_together(engine, ahead) == [None, None]
     assert ended[0] is request
 
 
 def test_rows_that_a_picture_must_compute_again_are_not_counted_as_shared(load, checkpoint, cold, monkeypatch):
     """The second prompt parts from the first at 43, but no prefill pass can begin after 32."""
-    engine = engine_of(with_cheap_chunks(load(checkpoint, groups="16:63:0,16,32")))
+    engine = with_cheap_chunks(load(checkpoint, groups="16:63:0,16,32")).engine
     first = tiny.prompt(55, 1)
     second = first[:43] + tiny.prompt(5, 2)
     picture = Span(2, 48, lambda: engine.runner.embeddings[second[2:]][None], needs_prefill=True)

@@ -8,8 +8,6 @@ import numpy as np
 import pytest
 
 from axllm import AxllmError, DeviceError
-from axllm.api.engine import engine_of
-from axllm.api.stream import start_together
 from tests.support import tiny, user
 from tests.support.emulator.models import compile_model
 from tests.support.sharing import CHECKABLE, assert_as_alone, with_cheap_chunks, with_chunk_cost
@@ -31,7 +29,7 @@ def llm(open_llm):
 @pytest.fixture
 def poison(llm):
     """A token that makes the model compute NaN."""
-    runner, token = engine_of(llm).runner, 301
+    runner, token = llm.engine.runner, 301
     runner.embeddings.table = runner.embeddings.table[range(tiny.VOCAB)]
     runner.embeddings.table[token] = np.nan
     return token
@@ -39,7 +37,7 @@ def poison(llm):
 
 def together(llm, prompts, **options):
     streams = [llm.generate(prompt, stream=True, **PLAIN, **options) for prompt in prompts]
-    start_together(streams)
+    llm.engine.start(streams)
     return streams
 
 
@@ -47,12 +45,12 @@ class Watch:
     """What reaches the stack from now on. The checks of the masks, which run once, are got out of the way first."""
 
     def __init__(self, llm, monkeypatch):
-        masks = engine_of(llm).scheduler.masks
-        engine_of(llm).call(lambda: masks.gaps and masks.branches)
+        masks = llm.engine.scheduler.masks
+        llm.engine.call(lambda: masks.gaps and masks.branches)
         llm.reset()
         self.passes = []  # the positions of each one's real rows
         self.uploads = 0  # of cache rows that were parked or are being moved
-        stack = engine_of(llm).runner.stack
+        stack = llm.engine.runner.stack
         run, write_rows = stack.run, stack.write_rows
 
         def watched_run(call):
@@ -144,7 +142,7 @@ def test_replies_that_outgrow_the_cache_together_all_finish(open_llm, cold, cach
 
 def test_rows_may_move_just_when_a_pass_has_been_planned(llm, cold, monkeypatch):
     """Making room can compact the cache, which may lift a prompt's rows out of its planned group's sight."""
-    cache, ids = engine_of(llm).cache, tiny.prompt(30)
+    cache, ids = llm.engine.cache, tiny.prompt(30)
     allocate, moved = cache.allocate, []
 
     def allocate_after_a_move(count, running, waiting):
@@ -171,7 +169,7 @@ def test_a_request_that_needs_the_whole_cache_is_not_starved_by_later_ones(open_
 
 
 def test_requests_that_wait_for_room_are_not_looked_up_at_every_step(llm, monkeypatch):
-    cache, lookups = engine_of(llm).cache, []
+    cache, lookups = llm.engine.cache, []
     match = cache.match
     monkeypatch.setattr(cache, "match", lambda *given, **named: lookups.append(1) or match(*given, **named))
     for stream in together(llm, [tiny.prompt(140, seed) for seed in range(4)], max_tokens=12):
@@ -180,7 +178,7 @@ def test_requests_that_wait_for_room_are_not_looked_up_at_every_step(llm, monkey
 
 
 def test_a_reader_is_woken_only_when_the_next_pass_is_ready(llm, monkeypatch):
-    stream, runner, seen = llm.generate("Hello", stream=True, max_tokens=4, **PLAIN), engine_of(llm).runner, []
+    stream, runner, seen = llm.generate("Hello", stream=True, max_tokens=4, **PLAIN), llm.engine.runner, []
 
     def note_undelivered(owner, name):
         original = getattr(owner, name)
@@ -195,7 +193,7 @@ def test_a_reader_is_woken_only_when_the_next_pass_is_ready(llm, monkeypatch):
 def test_a_short_request_does_not_wait_for_a_long_one(llm, monkeypatch):
     watch = Watch(llm, monkeypatch)
     streams = [llm.generate([count], stream=True, max_tokens=count, **PLAIN) for count in (100, 4)]
-    start_together(streams)
+    llm.engine.start(streams)
     assert [len(stream.result().token_ids) for stream in streams] == [100, 4]
     assert list(map(len, watch.passes)) == [2] * 4 + [1] * 96
 
@@ -217,7 +215,7 @@ def test_a_cancelled_request_leaves_the_prefix_that_others_share(llm, cold):
         [*common, 1], cancel=cancel, progress=lambda done, total: done > 20 and cancel.set(), **options
     )
     second = llm.generate([*common, 2], **options)
-    start_together([first, second])
+    llm.engine.start([first, second])
     assert (first.result().finish_reason, second.result().finish_reason) == ("cancelled", "length")
     assert_as_alone(cold, [*common, 2], second.reply)
 

@@ -17,7 +17,7 @@ IDS = tiny.prompt(60)
 def copying(driver, load, checkpoint, tmp_path):
     """A scripted model that repeats its prompt with two edits."""
     llm = load(hollow_model(tmp_path / "model", checkpoint, groups="32:511:0,256", layers=2, hidden=64, vocab=448))
-    driver.script([*IDS, *IDS[:25], 301, *IDS[26:40], 302, 303, *IDS[40:], *[llm._engine.stop_ids[0]] * 200])
+    driver.script([*IDS, *IDS[:25], 301, *IDS[26:40], 302, 303, *IDS[40:], *[llm.engine.stop_ids[0]] * 200])
     return llm
 
 
@@ -72,8 +72,8 @@ def test_branches_advance_together_in_one_cache(backend, cold):
 
 def test_branches_copy_no_rows(card, load, compiled):
     llm = with_chunk_cost(load(compiled), 2)
-    masks = llm._engine.scheduler.masks
-    assert llm._engine.call(lambda: masks.gaps and masks.branches)  # the checks on first use do read rows
+    masks = llm.engine.scheduler.masks
+    assert llm.engine.call(lambda: masks.gaps and masks.branches)  # the checks on first use do read rows
     card.zero_counts()
     llm.generate(IDS, beam_width=4, max_tokens=6)
     assert card["to_host"] == card["posts"] * 2 * tiny.VOCAB
@@ -92,7 +92,7 @@ def test_branches_with_sliding_windows(load, tmp_path):
     folder = tiny.write_checkpoint(tmp_path / "gemma", "gemma3_text")
     llm, fresh = with_chunk_cost(load(folder), 2), load(folder)
     reply = llm.generate(IDS[:10], n=3, temperature=2, seed=0, max_tokens=20, logprobs=True, ignore_eos=True)
-    assert llm._engine.scheduler.masks.branches
+    assert llm.engine.scheduler.masks.branches
     assert_own_logprobs(IDS[:10], reply.choices, fresh.logits)
 
 
@@ -116,7 +116,7 @@ def test_several_choices_stream_by_index(sim, kind):
 
 def test_the_vendors_packed_adapters_are_uploaded_only_on_a_switch(card, load, checkpoint, cold, tmp_path):
     folder, peft = compile_model(checkpoint, tmp_path / "model", rank=4), tiny.write_adapter(tmp_path / "peft", 1)
-    shapes = load(folder)._engine.layout.lora
+    shapes = load(folder).engine.layout.lora
     for layer in range(3):
         matrices = PeftAdapter(peft, 3).matrices(layer, shapes)
         (folder / f"layer_{layer:02}.bf16.bin").write_bytes(b"".join(matrices[x].tobytes() for x in LORA_INPUTS))

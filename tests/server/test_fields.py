@@ -9,7 +9,6 @@ from openai.types import completion_create_params, embedding_create_params
 from openai.types.chat import completion_create_params as chat_create_params
 from openai.types.responses import response_create_params
 
-from axllm.api.engine import engine_of
 from axllm.base.messages import check_messages
 from axllm.base.options import OPTION_NAMES, check_options
 from axllm.server.field_conditions import Situation
@@ -111,7 +110,7 @@ def test_honoured_fields_become_options(api, body, options):
 
 
 def situation(llm, messages=(), **options):
-    return Situation(engine_of(llm), check_options(options, {}), list(messages), None if messages else "the old ferry")
+    return Situation(llm.engine, check_options(options, {}), list(messages), None if messages else "the old ferry")
 
 
 def test_the_defaults_of_vllm_llama_cpp_and_sillytavern_ask_for_nothing(sim):

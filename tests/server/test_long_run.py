@@ -12,7 +12,6 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 from axllm import ContextOverflowError, DeviceError
-from axllm.api.engine import engine_of
 from tests.support import user
 from tests.support.emulator.models import hollow_model
 
@@ -40,7 +39,7 @@ def test_a_long_run_stays_flat(card, load, checkpoint, tmp_path):
         messages += user("x" * 300 if action == "overflow" else str(choose.getrandbits(choose.randrange(1, 150))))
         if action == "error":  # it strikes whoever is in that pass
             call, after = choose.choice([card.execute, "axclrtMemcpy"]), choose.randrange(12)
-            engine_of(llm).call(lambda: card.fail(call, after))
+            llm.engine.call(lambda: card.fail(call, after))
         try:
             stream = llm.chat(messages, stream=True, max_tokens=8, **choose.choice(kinds))
             next(stream)
@@ -57,7 +56,7 @@ def test_a_long_run_stays_flat(card, load, checkpoint, tmp_path):
     def run(seeds):
         with ThreadPoolExecutor(CLIENTS) as clients:
             endings = Counter(clients.map(request, seeds))
-        engine_of(llm).call(lambda: card.fail(""))
+        llm.engine.call(lambda: card.fail(""))
         gc.collect()
         llm.generate([1], max_tokens=1)  # by its end, the scheduler has let go of what was abandoned
         llm.reset()

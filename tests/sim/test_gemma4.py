@@ -8,8 +8,6 @@ import numpy as np
 import pytest
 
 from axllm import LLM, ModelError
-from axllm.api.engine import engine_of
-from axllm.api.stream import start_together
 from axllm.base.tensors import BF16
 from axllm.cache.identity import Identifier
 from axllm.model import downloads as hub
@@ -51,7 +49,7 @@ def assert_as_transformers(llm, *lengths, tolerance=0.1):
 
 def test_across_window_chunk_and_group_edges_and_past_the_prefill_limit(backend, gemma):
     llm, lengths = backend(gemma), list(map(int, RECORDED["tokens"]))
-    assert engine_of(llm).layout.prefill_limit < max(lengths)
+    assert llm.engine.layout.prefill_limit < max(lengths)
     assert_as_transformers(llm, *lengths)  # each continues the one before
     for length in (13, 16, 17, 81, 160):
         llm.reset()
@@ -75,7 +73,7 @@ def test_choices_and_beams(backend, gemma, alone, options):
 
 def test_shared_passes(backend, gemma, alone, monkeypatch):
     llm = with_cheap_chunks(backend(gemma, parallel=3))
-    runner, members = engine_of(llm).runner, []
+    runner, members = llm.engine.runner, []
     run = runner.run
 
     def counting(shape, segments, first_row, depth=None):
@@ -85,7 +83,7 @@ def test_shared_passes(backend, gemma, alone, monkeypatch):
     monkeypatch.setattr(runner, "run", counting)
     prompts = [tiny.prompt(length, seed=length) for length in (5, 18, 27)]
     streams = [llm.generate(ids, stream=True, max_tokens=20, **CHECKABLE) for ids in prompts]
-    start_together(streams)
+    llm.engine.start(streams)
     for ids, stream in zip(prompts, streams, strict=True):
         assert_as_alone(alone, ids, stream.result())
     assert max(members) > 1
@@ -130,7 +128,7 @@ def test_embedding_rows(backend, gemma):
 @pytest.mark.parametrize(("post_caps", "applied_by"), [(False, "host"), (True, "post model")])
 def test_logits_are_capped_exactly_once(driver, load, gemma, tmp_path, post_caps, applied_by):
     llm = load(compile_model(gemma, tmp_path / "build", post_caps=post_caps))
-    assert engine_of(llm).runner.soft_cap.applied_by == applied_by
+    assert llm.engine.runner.soft_cap.applied_by == applied_by
     assert_as_transformers(llm, 17, 50)
 
 
@@ -139,7 +137,7 @@ def test_logits_are_capped_exactly_once(driver, load, gemma, tmp_path, post_caps
 def test_a_cap_near_or_above_the_largest_logits_is_applied_once_too(card, load, tmp_path, limit, post_caps):
     source = tiny_gemma4.write_checkpoint(tmp_path / "source", final_logit_softcapping=limit)
     llm = load(compile_model(source, tmp_path / "build", post_caps=post_caps))
-    assert engine_of(llm).runner.soft_cap.applied_by == ("post model" if post_caps else "host")
+    assert llm.engine.runner.soft_cap.applied_by == ("post model" if post_caps else "host")
     assert_close(llm.logits(IDS[:5]), load(source, groups=SMALL).logits(IDS[:5]))
 
 
@@ -147,7 +145,7 @@ def test_a_cap_that_no_probe_shows_is_refused_on_a_device_only(card, load, tmp_p
     source = tiny_gemma4.write_checkpoint(tmp_path / "source", final_logit_softcapping=300.0)
     with pytest.raises(ModelError, match="does not show whether it applies the cap"):
         load(compile_model(source, tmp_path / "build", post_caps=True))
-    assert engine_of(load(source, groups=SMALL)).runner.soft_cap.applied_by == "host"
+    assert load(source, groups=SMALL).engine.runner.soft_cap.applied_by == "host"
 
 
 @pytest.mark.parametrize("form", ["float16", "bf16 bits", "raw bf16"])
@@ -162,7 +160,7 @@ def test_a_folder_with_only_the_vendors_config(card, load, build, form):
     write_vendor_config(build, tiny_gemma4.CONFIG, **settings)
     llm = load(build)
     # This config names no cap, so the published 30 applies.
-    soft_cap = engine_of(llm).runner.soft_cap
+    soft_cap = llm.engine.runner.soft_cap
     assert (soft_cap.limit, soft_cap.applied_by) == (30, "host")
     uncapped = 30 * np.arctanh(llm.logits(IDS[:50]) / 30)
     assert_matches(4 * np.tanh(uncapped / 4), RECORDED["tokens"]["50"], 0.1)

@@ -44,7 +44,7 @@ def check(reference):
 
 def test_prompts_across_chunk_and_group_edges_and_past_the_prefill_limit(backend, hybrid, reference, check):
     llm = backend(hybrid)
-    assert llm._engine.layout.prefill_limit == 144
+    assert llm.engine.layout.prefill_limit == 144
     for length in reference["qwen3_5"]["text"]:
         llm.reset()
         check(llm, int(length))
@@ -112,7 +112,7 @@ def test_a_decode_step_moves_no_state_over_the_link(card, load, tmp_path):
 @pytest.mark.parametrize(("before", "after"), [(32, 33), (17, 32)])
 def test_a_failed_call_leaves_the_state_whole(driver, load, hybrid, check, tmp_path, layers_done, before, after):
     llm = load(compile_model(hybrid, tmp_path / "build"))
-    stack = llm._engine.runner.stack
+    stack = llm.engine.runner.stack
     check(llm, before)
     state = np.concatenate(stack.read_state())
     assert state.any()
@@ -139,7 +139,7 @@ def test_the_emulated_driver_refuses_a_state_output_bound_over_its_input(driver,
 def test_the_simulator_takes_the_groups_of_a_hybrid_build(load, hybrid, check, tmp_path):
     build = compile_model(hybrid, tmp_path / "build", "16:99:0,32", linear_groups=1)
     llm = load(hybrid, groups=build)
-    assert (llm._engine.layout.limit, llm._engine.layout.prefill_limit) == (99, 48)
+    assert (llm.engine.layout.limit, llm.engine.layout.prefill_limit) == (99, 48)
     check(llm, 50)
     with pytest.raises(InputError, match="only recurrent layers"):
         load(hybrid, groups=build / "qwen2_p16_l0_together.axmodel")

@@ -70,7 +70,7 @@ def test_the_chunks_columns_start_at_the_groups_size():
 
 
 def test_the_default_table_is_qwen3s_and_grows_on_request(load, checkpoint):
-    sizes = [(shape.rows, shape.history) for shape in load(checkpoint)._engine.layout.shapes()]
+    sizes = [(shape.rows, shape.history) for shape in load(checkpoint).engine.layout.shapes()]
     assert sizes == [(1, 2559), (128, 0), (128, 512), (128, 1024), (128, 1536), (128, 2048)]
     assert [load(checkpoint, max_context=limit).max_context for limit in (100, 4000)] == [100, 4000]
     with pytest.raises(InputError, match="chunk:decode:prefill"):

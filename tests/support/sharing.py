@@ -1,6 +1,5 @@
 """Helpers for tests in which several requests use one model at once."""
 
-from axllm.api.engine import engine_of
 from tests.support import assert_close, log_softmax
 
 CHECKABLE = {"logprobs": True, "ignore_eos": True}
@@ -8,7 +7,7 @@ CHECKABLE = {"logprobs": True, "ignore_eos": True}
 
 def with_chunk_cost(llm, steps):
     """Every chunk then costs so many decode steps, even in a group that was never run."""
-    engine_of(llm).runner.costs.fixed = (steps, 0)
+    llm.engine.runner.costs.fixed = (steps, 0)
     return llm
 
 

@@ -10,8 +10,6 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
 
 from axllm import DeviceError
-from axllm.api.engine import engine_of
-from axllm.api.stream import start_together
 from tests.support import assert_close, tiny
 from tests.support.sharing import CHECKABLE, assert_as_alone, with_cheap_chunks
 
@@ -46,7 +44,7 @@ def driver_fault(driver, llm, in_copy, after):
 @contextmanager
 def stack_fault(llm, after):
     """For backends without a driver: a pass fails when it has already written its rows."""
-    stack, passes = engine_of(llm).runner.stack, count()
+    stack, passes = llm.engine.runner.stack, count()
     run = stack.run
 
     def failing(call):
@@ -92,7 +90,7 @@ def walk(open_llm, driver, cold, folder, examples, with_adapters=True):
 
         def start_all(self, group):
             started = [self.start(request, 5) for request in group]
-            start_together([stream for stream, _, _ in started])
+            self.llm.engine.start([stream for stream, _, _ in started])
             return started
 
         @rule(group=groups_of_requests)

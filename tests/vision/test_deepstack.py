@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from axllm.api.engine import engine_of
 from axllm.base.tensors import BF16
 from axllm.device.layout import HIDE
 from axllm.device.stack import Call, Fault
@@ -47,18 +46,18 @@ def check_deepstack(stack, checkpoint):
 
 
 def test_deepstack_features_are_added_to_the_layers_outputs(backend, checkpoint):
-    check_deepstack(engine_of(backend()).runner.stack, checkpoint)
+    check_deepstack(backend().engine.runner.stack, checkpoint)
 
 
 def test_deepstack_on_the_copying_route_and_over_two_cards(driver, load, compiled, checkpoint):
-    stack = engine_of(load(compiled, devices="0,1" if driver.kind == "card" else None)).runner.stack
+    stack = load(compiled, devices="0,1" if driver.kind == "card" else None).engine.runner.stack
     check_deepstack(stack, checkpoint)
     assert stack.fall_back(Fault.CHAINING)
     check_deepstack(stack, checkpoint)
 
 
 def test_only_picture_rows_visit_the_host(card, load, compiled):
-    stack = engine_of(load(compiled)).runner.stack
+    stack = load(compiled).engine.runner.stack
 
     def traffic(features):
         card.zero_counts()

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from axllm import ContextOverflowError, DeviceError, InputError
-from axllm.api.engine import engine_of
 from axllm.base.pictures import Picture
 from axllm.server.models import Served
 from tests.support import tiny, user
@@ -42,12 +41,12 @@ def test_a_follow_up_costs_no_encoder_call_and_one_prefill_pass(
     driver, load, checkpoint, tmp_path, family, monkeypatch
 ):
     llm = load(vision_build(checkpoint, tmp_path / "vlm", family))
-    assert engine_of(llm).input_modalities == ["text", "image", "video"]
+    assert llm.engine.input_modalities == ["text", "image", "video"]
     first = llm.chat(about(1), **ONE_TOKEN)
     encodes = driver["encodes"]
     assert encodes == (5 if family == "SmolVLM2" else 1)
     monkeypatch.delattr(Picture, "pixels")  # nor is it decoded again
-    with engine_of(llm).tracing() as calls:
+    with llm.engine.tracing() as calls:
         second = llm.chat([*about(1), ANSWER, *user("And its colour?")], **ONE_TOKEN)
     assert driver["encodes"] == encodes
     new_tokens = second.usage.prompt_tokens - first.usage.prompt_tokens
@@ -58,7 +57,7 @@ def test_another_picture_never_matches(chip, load, qwen):
     llm, nearly = load(qwen), scene(1)
     nearly[0, 0, 0] ^= 1
     tokens = llm.render(about(1))
-    before_picture = tokens.index(engine_of(llm).tokenizer.controls["<|image_pad|>"])
+    before_picture = tokens.index(llm.engine.tokenizer.controls["<|image_pad|>"])
     first = llm.chat(about(1), **ONE_TOKEN)
     for other in (nearly, scene(1).reshape(80, 60, 3), scene(2)):
         reply = llm.chat([about()[0] | {"images": [other]}], **ONE_TOKEN)
@@ -71,7 +70,7 @@ def test_another_picture_never_matches(chip, load, qwen):
 def test_the_same_frames_at_another_rate_have_other_positions_and_do_not_match(chip, load, checkpoint, tmp_path):
     llm = load(vision_build(checkpoint, tmp_path / "vlm", "Qwen3VL", vlm_type="Qwen2_5VL"))
     chats = [user([{"type": "video", "video": [scene(n) for n in range(4)], "fps": fps}]) for fps in (1, 2)]
-    first_row = llm.render(chats[0]).index(engine_of(llm).tokenizer.controls["<|video_pad|>"])
+    first_row = llm.render(chats[0]).index(llm.engine.tokenizer.controls["<|video_pad|>"])
     assert [llm.chat(chat, **ONE_TOKEN).usage.cached_tokens for chat in chats] == [0, first_row + TOKENS]
     assert chip["encodes"] == 2
 
@@ -111,7 +110,7 @@ def test_example_pictures_are_stored_for_their_encoder_only(chip, load, qwen):
 def test_a_recurrent_model_goes_on_from_the_last_picture(chip, load, tmp_path):
     build = vision_build(tiny.write_hybrid(tmp_path / "hybrid"), tmp_path / "vlm", "Qwen3VL")
     with load(build) as llm:
-        picture_end = llm.render(about(1, 2)).index(engine_of(llm).tokenizer.controls["<|vision_end|>"]) + 2 + TOKENS
+        picture_end = llm.render(about(1, 2)).index(llm.engine.tokenizer.controls["<|vision_end|>"]) + 2 + TOKENS
         expected = best(llm.chat(about(1, 2, words="Who?"), **ONE_TOKEN))
         assert llm.chat(about(1, 2), **ONE_TOKEN).usage.cached_tokens == picture_end
         llm.precompute(messages=about(1, 2, words=""))
@@ -150,7 +149,7 @@ def test_a_build_with_one_row_of_positions_refuses_pictures(chip, load, checkpoi
     with pytest.raises(InputError, match="one position for each token"):
         llm.chat(about(1), **ONE_TOKEN)
     assert llm.chat(user("Hello"), **ONE_TOKEN).usage.completion_tokens == 1
-    assert engine_of(llm).input_modalities == Served(str(folder), {}).input_modalities == ["text"]
+    assert llm.engine.input_modalities == Served(str(folder), {}).input_modalities == ["text"]
 
 
 def test_an_encoder_that_overflows_fails_only_its_own_request(chip, load, qwen):

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from axllm import AxllmError
-from axllm.api.engine import engine_of
 from axllm.runtime.backends import open_encoder
 from tests.support import ROOT
 from tests.support import tiny_qwen_vl as tiny
@@ -55,7 +54,7 @@ def assert_as_recorded(reply, model_type, name):
 
 
 def test_the_encoder_gives_transformers_rows(llm, model_type):
-    engine = engine_of(llm)
+    engine = llm.engine
     outputs = engine.call(lambda: open_encoder(engine.model, engine.runner.stack).run(tiny.patches(model_type)))
     np.testing.assert_allclose([rows[:, :4] for rows in outputs], RECORDED[model_type]["encoder"], atol=1e-4, rtol=0)
 
@@ -91,7 +90,7 @@ def test_prompts_with_equal_ids_keep_their_own_pictures(llm, model_type, chats):
 
 
 def test_beside_other_requests(llm, model_type, chats, monkeypatch):
-    stack, passes = engine_of(llm).runner.stack, []
+    stack, passes = llm.engine.runner.stack, []
     llm.chat_many([chats["text"]] * 2, max_tokens=3)  # the checks of the masks, which run once
     llm.reset()
     run = stack.run

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from axllm import ModelError
-from axllm.api.engine import engine_of
 from axllm.model.folder import describe
 from axllm.sim.encoders import open_sim_encoder
 from tests.support import ROOT, runs_on, slow, smolvlm
@@ -108,7 +107,7 @@ def test_a_follow_up_costs_no_encoder_call_and_one_prefill_pass(driver, load, sm
     assert driver["encodes"] == tiles
     driver["prefills"] = 0
     later = llm.chat(smolvlm.chats(family)["a follow-up"], max_tokens=1)
-    assert (driver["encodes"], driver["prefills"]) == (tiles, len(engine_of(llm).model.layers))
+    assert (driver["encodes"], driver["prefills"]) == (tiles, len(llm.engine.model.layers))
     assert later.usage.cached_tokens == first.usage.prompt_tokens
 
 

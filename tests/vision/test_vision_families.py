@@ -114,7 +114,7 @@ def test_other_families_refuse_pictures_by_name_and_keep_their_text(open_family,
     llm = open_family("InternVL3", vlm_type=vlm_type)
     with pytest.raises(InputError, match=f"Images are not supported for {name}"):
         llm.chat(user([image(scene())]))
-    assert llm._engine.input_modalities == ["text"]
+    assert llm.engine.input_modalities == ["text"]
     assert llm.chat(user("Hello"), max_tokens=2, ignore_eos=True).usage.completion_tokens == 2
 
 
@@ -123,7 +123,7 @@ def test_a_checkpoint_whose_encoder_is_not_simulated_offers_only_text(load, tmp_
     nested = {"model_type": "internvl", "vision_config": {"hidden_size": 8}}
     config.write_text(json.dumps(nested | {"text_config": json.loads(config.read_text())}))
     llm = load(config.parent)
-    assert llm._engine.input_modalities == ["text"]
+    assert llm.engine.input_modalities == ["text"]
     with pytest.raises(InputError, match="not that of InternVL3"):
         llm.chat(user([image(scene())]))
 
@@ -131,7 +131,7 @@ def test_a_checkpoint_whose_encoder_is_not_simulated_offers_only_text(load, tmp_
 def test_a_text_model_refuses_pictures(sim):
     with pytest.raises(InputError, match="tiny is a text model"):
         sim.chat([{"role": "user", "content": "Describe it", "images": [scene()]}])
-    assert sim._engine.input_modalities == ["text"]
+    assert sim.engine.input_modalities == ["text"]
 
 
 @pytest.mark.parametrize(
