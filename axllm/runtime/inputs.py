@@ -82,7 +82,6 @@ class DecodeInputs:
         self._hidden = np.zeros((1, 1, layout.hidden), BF16)
         self._hidden_bytes = as_bytes(self._hidden).data
         self._positions = np.zeros((layout.position_rows[1], 1), np.uint32)
-        self._position_items = self._positions.ravel().data
         self._shape: PassShape | None = None  # that the masks are for
         self._masks: list[Array] = []
         self._attention_masks: list[DecodeMask] = []
@@ -101,14 +100,6 @@ class DecodeInputs:
             positions[:] = segment.positions[: len(positions)]
         per_layer = self._embeddings.per_layer(segment.ids, hidden[0]) if self._layout.per_layer_width else None
         return Call(shape, hidden, positions, self._masks, first_row, 1, depth, per_layer)
-
-    def follow(self, slot: Slot, token: int) -> None:
-        """Update the last call's arrays for its slot's next token. After the prompt, all mRoPE axes advance by one."""
-        for mask in self._attention_masks:
-            mask.show(slot)
-        self._hidden_bytes[:] = self._embeddings.bf16_row(token)
-        for axis in range(len(self._position_items)):
-            self._position_items[axis] += 1
 
     def _make_masks(self, shape: PassShape) -> None:
         self._shape, self._masks, self._attention_masks = shape, [], []

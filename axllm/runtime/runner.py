@@ -8,13 +8,13 @@ import numpy as np
 from axllm.base.errors import DeviceError
 from axllm.base.tensors import Array, to_float32
 from axllm.device.layout import OutputHead, PassShape
-from axllm.device.stack import Call, Stack
+from axllm.device.stack import Stack
 from axllm.model.adapters import Adapter
 from axllm.model.embeddings import Embeddings
 from axllm.runtime.costs import Costs
 from axllm.runtime.inputs import DecodeInputs, build_call, compute_spans
 from axllm.runtime.logits import Logits, SoftCap
-from axllm.runtime.slot import Prompt, Segment, Slot, same_adapter
+from axllm.runtime.slot import Segment, Slot, same_adapter
 from axllm.runtime.states import RecurrentStates
 
 
@@ -33,7 +33,7 @@ class Runner:
         self.adapter: Adapter | None = None  # the one on the device
         # Other threads can work while this one waits for the device, so this is the moment to wake them.
         self.before_device_call: Callable[[], None] = lambda: None
-        self.decode_inputs = DecodeInputs(stack.layout, embeddings)
+        self._decode_inputs = DecodeInputs(stack.layout, embeddings)
         self._adapter_is_whole = True
         self._real_rows = 0  # of the last pass
         self._hidden: Array | None = None  # its output, once that has been read
@@ -41,7 +41,7 @@ class Runner:
     def new_slot(self, adapter: Adapter | None = None) -> Slot:
         return Slot(self.layout.limit, adapter)
 
-    def run(self, shape: PassShape, segments: Sequence[Segment], first_row: int, depth: int | None = None) -> Call:
+    def run(self, shape: PassShape, segments: Sequence[Segment], first_row: int, depth: int | None = None) -> None:
         """The segments' K and V go to the cache rows from `first_row` on, and then join their slots.
 
         A check may run only the first `depth` layers, and then sees to the recurrent state itself.
@@ -54,7 +54,7 @@ class Runner:
             self.states.load(segments[0].slot)
         began = perf_counter()
         if shape.rows == 1 and not spans:
-            call = self.decode_inputs.update(shape, segments[0], first_row, depth)
+            call = self._decode_inputs.update(shape, segments[0], first_row, depth)
         else:
             call = build_call(self.layout, self.embeddings, shape, segments, spans, first_row, depth)
         assert first_row + call.real <= self.layout.limit, "the caller has made room"
@@ -68,7 +68,6 @@ class Runner:
             first_row += len(segment.ids)
         if tracks_state:
             self.states.note_pass(segments[0].slot)
-        return call
 
     def fill(self, slot: Slot, ids: Sequence[int]) -> None:
         """Append tokens just above the slot's rows, for a caller that has the cache to itself."""
@@ -111,33 +110,6 @@ class Runner:
             self._adapter_is_whole = False  # if the upload fails, the layers hold a mix of two
             self.stack.set_adapter(adapter)
             self.adapter, self._adapter_is_whole = adapter, True
-
-
-class Decoder:
-    """Most steps only update the tensors of the one before, and repeat its call.
-
-    Any other pass overwrites those tensors or their copies on the device, so make a new decoder after one.
-    """
-
-    def __init__(self, runner: Runner, slot: Slot, prompt: Prompt) -> None:
-        self._runner, self._slot = runner, slot
-        self._prompt = prompt if prompt.spans else None
-        self._can_repeat = not (runner.states.in_use or runner.layout.per_layer_width)
-        self._call: Call | None = None
-
-    def step(self, token: int) -> None:
-        """Read one token. Its K and V go to the cache row just above the slot's, which the caller has vacated."""
-        runner, slot, call = self._runner, self._slot, self._call
-        row = slot.history
-        if call is None or row > call.shape.history or not self._can_repeat:
-            self._call = runner.run(runner.costs.decode(row), [Segment(slot, [token], self._prompt)], row)
-            return
-        began = perf_counter()
-        runner.decode_inputs.follow(slot, token)
-        runner.before_device_call()
-        runner.stack.run(Call(call.shape, call.hidden, call.indices, call.masks, row, 1, repeats=True))
-        runner.costs.record(call.shape, perf_counter() - began)
-        slot.append((token,), row)
 
 
 _CHEAP_GAP = 32  # reading this many needless rows costs a card about as much as one more copy

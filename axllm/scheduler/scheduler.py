@@ -1,12 +1,11 @@
 """The scheduler. Prompts, decode steps, drafts and beams of all requests go through its one `step`."""
 
-from collections.abc import Callable
 from time import perf_counter
 
 from axllm.base.errors import AxllmError, DeviceError
 from axllm.cache.kv import WORTH_KEEPING, KVCache
 from axllm.runtime.mask_checks import MaskSupport
-from axllm.runtime.runner import CorruptCacheError, Decoder, Runner
+from axllm.runtime.runner import CorruptCacheError, Runner
 from axllm.runtime.slot import common_prefix
 from axllm.scheduler.admission import Admission, Admitted, Placement, slots_of
 from axllm.scheduler.planner import Member, Plan, Planner
@@ -71,19 +70,14 @@ class Scheduler:
             task.error = error
             self._recover(error, [task])
 
-    def step(self, inbox_is_empty: Callable[[], bool]) -> bool:
-        """Plan a pass, run it and hand out the results. Returns False if every task waits for its caller.
-
-        A reply that decodes alone makes many passes in one step. It stops as soon as the worker's inbox has anything.
-        """
+    def step(self) -> bool:
+        """Plan a pass, run it and hand out the results. Returns False if every task waits for its caller."""
         self._retire()
         if not self._tasks:
             return False
         began, device_began = perf_counter(), self._runner.stack.device_time
         try:
-            if sequence := self._decoding_alone():
-                self._decode_alone(sequence, inbox_is_empty)
-            elif not self._step_together():
+            if not self._run_next_pass():
                 self._involved = []
                 return False
         except BaseException as error:
@@ -91,40 +85,7 @@ class Scheduler:
         self._account(began, device_began)
         return True
 
-    def _decoding_alone(self) -> Sequence | None:
-        """The only sequence, if its last token is all that it lacks, and its rows are the cache's first."""
-        if len(self._tasks) > 1 or len(self._tasks[0].sequences) > 1:
-            return None
-        task = self._tasks[0]
-        sequence = task.sequences[0]
-        slot = sequence.slot
-        if slot is None or slot.has_gaps or not task.meter.tokens or sequence.pending != 1:
-            return None
-        return None if task.paused or task.in_callback or not self._runner.states.is_loaded(slot) else sequence
-
-    def _decode_alone(self, sequence: Sequence, inbox_is_empty: Callable[[], bool]) -> None:
-        """The commonest work by far. There is nobody to admit, no row to move, and nothing to plan but drafts."""
-        runner, task, slot = self._runner, sequence.task, sequence.live_slot
-        alone, output = [sequence], Output(runner, 0)
-        decoder = Decoder(runner, slot, sequence.prompt)
-        self._involved = [task]
-        self._suspects.note_pass(self._involved)
-        runner.states.trim()
-        while True:
-            if plan := self._planner.with_draft(sequence, alone, runner.layout.limit - slot.history - 1):
-                self._run(plan, self._cache.allocate(plan.rows, [slot], []))
-                return
-            length = len(sequence.tokens)
-            self._cache.vacate_rows(slot.history, 1, [slot])
-            decoder.step(sequence.tokens[-1])
-            task.meter.count_pass(1)
-            self._advance(sequence, output)
-            # Forced tokens need a longer pass, and a beam is replaced by its forks.
-            got_one_token = task.sequences == alone and len(sequence.tokens) == length + 1
-            if not got_one_token or sequence.finished or task.must_stop or not inbox_is_empty():
-                return
-
-    def _step_together(self) -> bool:
+    def _run_next_pass(self) -> bool:
         """Returns whether there was anything to do."""
         self._deliver()  # restoring or moving rows may take long
         admitted = self._admit()

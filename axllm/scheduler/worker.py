@@ -75,7 +75,7 @@ class Worker:
         try:
             while not self._closed:
                 with release_postponed():
-                    worked = self._scheduler.step(inbox_is_empty=self._inbox.empty)
+                    worked = self._scheduler.step()
                 if not worked:
                     self._accept(self._inbox.get())
                 while not self._inbox.empty() and not self._closed:
