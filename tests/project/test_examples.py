@@ -24,10 +24,34 @@ def test_kiosk(checkpoint):
         assert int(total) - 12 < int(reused) < int(total)
 
 
-def test_voice(smol):
-    heard = "Tell me a long story.\nWhy is the...\nWhy is the sky blue? Be brief.\n"
-    lines = run("voice.py", smol, stdin=heard).stdout.splitlines()
-    assert "blue" in lines[lines.index("[interrupted]") + 1]
+def test_voice(scripted, monkeypatch, capsys):
+    llm, speaking, spoken = scripted("Red is red."), threading.Event(), []
+
+    def microphone():
+        yield "Tell me a long story.\n"
+        assert speaking.wait(30)
+        yield from ("Why is the...\n", "Why is the sky blue?\n")
+
+    def speak(sentence, interrupted):
+        if not speaking.is_set():  # the first sentence lasts until the user speaks again
+            speaking.set()
+            assert interrupted.wait(30)
+            sentence = "Red is"
+        spoken.append(sentence)
+        return sentence
+
+    talks, conversation = [], llm.conversation
+    monkeypatch.setattr(
+        llm, "conversation", lambda *x, **options: talks.append(conversation(*x, **options)) or talks[0]
+    )
+    monkeypatch.setattr(sys, "stdin", microphone())
+    for name, value in {"LLM": lambda model: llm, "speak": speak, "clock": lambda: "Noon."}.items():
+        monkeypatch.setitem(VOICE["main"].__globals__, name, value)
+    VOICE["main"]("model")
+    assert capsys.readouterr().out == "[interrupted]\n"
+    assert spoken == ["Red is", "Red is red."]
+    history = [message["content"] for message in talks[0].messages[1:]]
+    assert history == ["Noon.\n\nTell me a long story.", "Red is", "Noon.\n\nWhy is the sky blue?", "Red is red."]
 
 
 @pytest.mark.parametrize("step", [1, 3, 1000])
