@@ -37,7 +37,7 @@ from axllm.runtime.runner import Runner
 from axllm.scheduler.generation import start_generation
 from axllm.scheduler.request import Request
 from axllm.scheduler.scheduler import Scheduler
-from axllm.scheduler.task import FunctionCall, Progressed, Task
+from axllm.scheduler.task import AnyTask, FunctionCall, Progressed, Task
 from axllm.scheduler.worker import Worker
 from axllm.vision.reader import input_modalities, open_reader
 
@@ -219,17 +219,17 @@ class Engine:
         """Have new streams begin in the same pass, and run to their end unread. Collect each with `result`."""
         start_together(streams)
 
-    def enqueue(self, tasks: Sequence[Task]) -> None:
+    def enqueue(self, tasks: Sequence[AnyTask]) -> None:
         if getattr(self._callbacks, "running", False):
             raise AxllmError("This model is busy with the request that made this callback. Call it afterwards.")
         self.worker.submit(tasks)
 
-    def next_event(self, task: Task) -> Any:
+    def next_event(self, task: AnyTask) -> Any:
         """Wait for what a submitted task sends next."""
         self.worker.refuse_forked_child()
         return task.events.get()
 
-    def show_progress(self, task: Task, event: Progressed, progress: Progress | None) -> None:
+    def show_progress(self, task: AnyTask, event: Progressed, progress: Progress | None) -> None:
         """In the caller's thread. The task waits for it, so that it can still cancel the next pass."""
         try:
             self._callbacks.running = True
@@ -240,7 +240,7 @@ class Engine:
         task.progress_seen += 1
         self.worker.wake()
 
-    def run(self, task: Task, progress: Progress | None = None) -> Any:
+    def run(self, task: Task[T], progress: Progress | None = None) -> T:
         """Wait for a task's result."""
         task.wants_progress = progress is not None
         for sequence in () if task.reads_once else task.sequences:

@@ -14,12 +14,16 @@ from axllm.model.adapters import Adapter
 from axllm.runtime.runner import Runner, compact, find_free_rows, read_rows, write_rows
 from axllm.runtime.slot import Slot, common_prefix, same_adapter
 
-WORTH_KEEPING = 32  # rows
+WORTH_KEEPING = 32  # rows; fewer are quicker to compute again than to copy out and back
 _YOUNG = 4  # newer arrivals that an entry outlasts, so that a chat survives its client's side requests
+_SAME_TURN = 4  # a follow-up may render the last prompt's final tokens differently: an empty think block
+_MOST_IDLE = 32
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
-class Parked:
+class _HostEntry:
     keys: Array
     start: int  # the rows before this were shared with another sequence, so they are kept elsewhere
     layers: list[Array]
@@ -34,62 +38,57 @@ class Parked:
         return [rows[:, start - self.start : stop - self.start] for rows in self.layers]
 
 
-class Parking:
+class HostCache:
+    """Rows that had to leave the device, kept in host memory."""
+
     def __init__(self, stack: Stack, budget: int) -> None:
         self._stack, self._budget = stack, budget
-        self._parked: list[Parked] = []  # oldest first
+        self._entries: list[_HostEntry] = []  # oldest first
         self._arrivals = 0
 
     @property
     def free_bytes(self) -> int:
-        return self._budget - sum(parked.nbytes for parked in self._parked)
+        return self._budget - sum(entry.nbytes for entry in self._entries)
 
     def clear(self) -> None:
-        self._parked.clear()
+        self._entries.clear()
 
-    def park(self, slot: Slot, kept: int) -> None:
+    def add(self, slot: Slot, kept: int) -> None:
         """Copy out the slot's rows after the first `kept`, which stay on the device, as far as the budget allows."""
         if len(slot) - kept < WORTH_KEEPING:
             return
-        start = max(0, kept - WORTH_KEEPING)  # with a margin, since shorter losses are not parked
+        start = max(0, kept - WORTH_KEEPING)  # with a margin, since shorter losses are not offloaded
         self._arrivals += 1
         for old in self._with_adapter(slot.adapter):
             shared = common_prefix(old.keys, slot.keys)
             if shared == len(slot) and old.start <= start:
                 return
             if start <= old.start and shared > len(old.keys) - WORTH_KEEPING:  # the new entry supersedes it
-                self._parked.remove(old)
-        layout = self._stack.layout
-        row_bytes = layout.row_bytes
+                self._entries.remove(old)
+        row_bytes = self._stack.layout.row_bytes
         self._make_room((len(slot) - start) * row_bytes)
         stop = min(len(slot), start + self.free_bytes // row_bytes)
         if stop - kept >= WORTH_KEEPING:
             layers = list(read_rows(self._stack, slot.rows[start:stop]))
-            self._parked.append(Parked(slot.keys[:stop].copy(), start, layers, slot.adapter, self._arrivals))
+            self._entries.append(_HostEntry(slot.keys[:stop].copy(), start, layers, slot.adapter, self._arrivals))
 
     def _make_room(self, wanted: int) -> None:
-        while self.free_bytes < wanted and self._parked and self._arrivals - self._parked[0].arrival >= _YOUNG:
-            del self._parked[0]
+        while self.free_bytes < wanted and self._entries and self._arrivals - self._entries[0].arrival >= _YOUNG:
+            del self._entries[0]
 
     def take(self, slot: Slot, keys: Array, least: int) -> tuple[int, list[Array]] | None:
         """Rows that bring the slot at least `least` tokens further towards `keys`, and the length they reach."""
         held = len(slot)
-        usable = [parked for parked in self._with_adapter(slot.adapter) if parked.start <= held]
-        best = max(usable, key=lambda parked: common_prefix(parked.keys, keys), default=None)
+        usable = [entry for entry in self._with_adapter(slot.adapter) if entry.start <= held]
+        best = max(usable, key=lambda entry: common_prefix(entry.keys, keys), default=None)
         if best is None or (shared := common_prefix(best.keys, keys)) - held < least:
             return None
         if len(best.keys) - shared < WORTH_KEEPING:  # the device is about to have nearly all of it
-            self._parked.remove(best)
+            self._entries.remove(best)
         return shared, best.rows(held, shared)
 
-    def _with_adapter(self, adapter: Adapter | None) -> list[Parked]:
-        return [parked for parked in self._parked if same_adapter(parked.adapter, adapter)]
-
-
-_SAME_TURN = 4  # a follow-up may render the last prompt's final tokens differently: an empty think block
-_MOST_IDLE = 32
-
-log = logging.getLogger(__name__)
+    def _with_adapter(self, adapter: Adapter | None) -> list[_HostEntry]:
+        return [entry for entry in self._entries if same_adapter(entry.adapter, adapter)]
 
 
 class _Idle(NamedTuple):
@@ -100,12 +99,12 @@ class _Idle(NamedTuple):
 class KVCache:
     """A live slot belongs to a sequence in progress, and its rows are never overwritten.
 
-    The slots of other sequences are idle. Their rows count as free, and are parked just before they are reused.
+    The slots of other sequences are idle. Their rows count as free, and move to the host just before reuse.
     """
 
-    def __init__(self, runner: Runner, disk: DiskCache, parking_bytes: int) -> None:
+    def __init__(self, runner: Runner, disk: DiskCache, host_bytes: int) -> None:
         self.disk = disk
-        self.parking = Parking(runner.stack, parking_bytes)
+        self.host = HostCache(runner.stack, host_bytes)
         self.compactions = 0
         self._runner = runner
         self._idle: list[_Idle] = []  # oldest first
@@ -127,11 +126,11 @@ class KVCache:
         """Extend a matched slot towards `keys` from host memory and disk. Returns its tokens by where they were."""
         self._drop_answered(slot)
         on_device = len(slot)
-        self._unpark(slot, keys, allocate)
+        self._load_from_host(slot, keys, allocate)
         usable = self._runner.states.reachable(slot.keys, slot.adapter)
-        from_disk = self._load(slot, keys, usable, allocate) if usable < len(keys) else 0
+        from_disk = self._load_from_disk(slot, keys, usable, allocate) if usable < len(keys) else 0
         if from_disk:
-            self._unpark(slot, keys, allocate)
+            self._load_from_host(slot, keys, allocate)
         length = self._runner.states.settle(slot)
         in_context = min(on_device, length - from_disk)
         return Counter(context=in_context, memory=length - from_disk - in_context, disk=from_disk)
@@ -145,22 +144,22 @@ class KVCache:
 
         self._idle = [idle for idle in self._idle if not is_continued(idle)]
 
-    def _unpark(self, slot: Slot, keys: Array, allocate: Callable[[int], int]) -> None:
+    def _load_from_host(self, slot: Slot, keys: Array, allocate: Callable[[int], int]) -> None:
         states = self._runner.states
         keys = keys[: states.reachable(keys, slot.adapter)]
         least = 1 if states.in_use else LEAST_GAIN  # one more row may be all that a snapshot lacks
-        while found := self.parking.take(slot, keys, least):
+        while found := self.host.take(slot, keys, least):
             length, layers = found
-            self.adopt(slot, keys[len(slot) : length], layers, allocate(length - len(slot)))
+            self._append(slot, keys[len(slot) : length], layers, allocate(length - len(slot)))
 
-    def _load(self, slot: Slot, keys: Array, usable: int, allocate: Callable[[int], int]) -> int:
+    def _load_from_disk(self, slot: Slot, keys: Array, usable: int, allocate: Callable[[int], int]) -> int:
         """Go on from the slot's first `usable` tokens with a stored prefix. Returns how many it adds."""
         states = self._runner.states
         slot.truncate(usable)
         for length, entry in self.disk.matches(slot, keys):
             try:
                 state = entry.snapshot(length) if states.in_use else None
-                self.adopt(slot, keys[usable:length], entry.rows(usable, length), allocate(length - usable))
+                self._append(slot, keys[usable:length], entry.rows(usable, length), allocate(length - usable))
             except CacheError as error:
                 log.warning("%s The prompt is computed without it.", error)
                 self.disk.store.reject(entry, error)
@@ -170,7 +169,7 @@ class KVCache:
                 break
         return len(slot) - usable
 
-    def adopt(self, slot: Slot, keys: Array, layers: Iterable[Array], first_row: int) -> None:
+    def _append(self, slot: Slot, keys: Array, layers: Iterable[Array], first_row: int) -> None:
         """Append rows that were computed earlier: per layer, (2, len(keys), D)."""
         write_rows(self._runner.stack, first_row, layers)
         slot.append(keys, first_row)
@@ -189,38 +188,35 @@ class KVCache:
             self.compact(running, waiting)
             start = find_free_rows(live, limit, count)
         assert start is not None, "admission keeps the sequences within the cache"
-        self.vacate_rows(start, count, live)
-        return start
-
-    def vacate_rows(self, start: int, count: int, live: Sequence[Slot]) -> None:
-        """Park the idle slots that have any of these rows. No live slot may have one."""
         for idle in self._idle.copy():
             if idle.slot.history > start:
                 rows = idle.slot.rows
                 if ((rows >= start) & (rows < start + count)).any():
-                    self._park(idle, live)
+                    self._offload(idle, live)
+        return start
 
     def compact(self, low: Sequence[Slot], high: Sequence[Slot]) -> None:
         """Move the live slots' rows to the two ends of the cache."""
-        self.park_all([*low, *high])
+        self._runner.before_device_call()
+        self.offload_idle([*low, *high])
         compact(self._runner.stack, low, high)
         self.compactions += 1
 
-    def park_all(self, live: Sequence[Slot]) -> None:
+    def offload_idle(self, live: Sequence[Slot]) -> None:
         for idle in list(self._idle):
-            self._park(idle, live)
+            self._offload(idle, live)
 
-    def _park(self, idle: _Idle, live: Sequence[Slot]) -> None:
+    def _offload(self, idle: _Idle, live: Sequence[Slot]) -> None:
         self._idle.remove(idle)
         slot, reply_rows = idle.slot, idle.slot.rows[idle.prompt_length :]
         # Shared passes scatter a reply among other rows. Reading them all costs more than computing it again.
         if len(reply_rows) and reply_rows.max() - reply_rows.min() > 4 * len(reply_rows):
             slot.truncate(idle.prompt_length)
-        self.parking.park(slot, kept=len(self.match(slot.keys, slot.adapter, live)))
+        self.host.add(slot, kept=len(self.match(slot.keys, slot.adapter, live)))
 
     def forget(self) -> None:
         self._idle.clear()
-        self.parking.clear()
+        self.host.clear()
         self._runner.states.forget()
 
     def mark_corrupt(self) -> None:

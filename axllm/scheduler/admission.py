@@ -11,7 +11,7 @@ from axllm.cache.kv import KVCache
 from axllm.runtime.mask_checks import MaskSupport
 from axllm.runtime.runner import Runner, count_rows, find_free_rows
 from axllm.runtime.slot import Slot, common_prefix, same_adapter
-from axllm.scheduler.task import Sequence, Task
+from axllm.scheduler.task import AnyTask, Sequence
 
 _HEADROOM = 32  # tokens that each sequence must be able to grow by, before one more may begin
 _SHORT = 64  # tokens, prompt and reply together, of a request that does not wait for long ones
@@ -24,7 +24,7 @@ class Admitted:
         self.sequences: list[Sequence] = []
         self.new_slots: dict[Sequence, Slot] = {}  # for those that have none yet
         self.rows = 0  # held and pending
-        self.fills_prefill_groups = False  # one more would be out of a shared pass's sight
+        self.fills_prefill_groups = False  # the rows of one more would lie past what any prefill group sees
         self.shares_rows = shares_rows
         self._held = np.zeros(limit, bool)
         self._last_prefill_start = last_prefill_start
@@ -61,7 +61,7 @@ class Admission:
         if self._recurrent:  # each that waits for its turn takes a snapshot, and half are left for checkpoints
             self._parallel = min(parallel, 1 + runner.states.capacity // 2)
 
-    def choose(self, tasks: Iterable[Task], live: list[Slot]) -> Admitted:
+    def choose(self, tasks: Iterable[AnyTask], live: list[Slot]) -> Admitted:
         shares_rows = not self._recurrent  # a rewind may cost a sequence shared rows
         admitted = Admitted(self._limit, self._costs.last_prefill_start, shares_rows)
         in_progress = refused = 0
@@ -110,7 +110,7 @@ class Admission:
         for other in admitted.sequences:
             common = self._common_prompt(sequence, other)
             if common > len(admitted.slot_of(other)):
-                return False  # it may be about to wait for that one instead
+                return False  # the other has yet to compute their common prefix, so this one may wait for it
             shared = max(shared, common if common < len(other.prompt) else len(other))
         least_rows = admitted.rows + len(sequence) - (shared if admitted.shares_rows else 0)
         return bool(admitted.sequences) and not self._has_room(sequence, least_rows, admitted)
@@ -134,9 +134,9 @@ class Admission:
         return slot
 
     def _follows_another(self, sequence: Sequence, slot: Slot, admitted: Admitted) -> bool:
-        """Whether an older sequence is about to compute more of this one's prompt.
+        """Whether to wait, because an older sequence is about to compute more of this one's prompt.
 
-        A few tokens are not worth beginning to wait for, but whoever waits does so to the end.
+        A sequence begins to wait only if that saves it `LEAST_GAIN` tokens. Once it waits, it waits for all of them.
         """
         for other in admitted.sequences:
             common = min(self._common_prompt(sequence, other), len(sequence.prompt))
@@ -153,7 +153,7 @@ class Admission:
             admitted.fills_prefill_groups = True
             if not _is_short(sequence) or any(map(_is_short, admitted.sequences)):
                 return False
-        if sequence.slot is None:  # else it would be pushed out again at once
+        if sequence.slot is None:  # a newcomer leaves room to grow, or it would soon lose its rows again
             rows += sum(min(_HEADROOM, x.task.remaining(x)) for x in (*admitted.sequences, sequence))
         return rows <= self._limit
 
@@ -179,7 +179,10 @@ def slots_of(sequences: Iterable[Sequence]) -> list[Slot]:
 
 
 class Placement:
-    """A waiting sequence has begun, but is not running now. It keeps its rows until a running one needs them."""
+    """Finds rows for each pass, and moves rows down where that makes passes cheaper.
+
+    A waiting sequence has begun, but is not running now. It keeps its rows until a running one needs them.
+    """
 
     def __init__(self, runner: Runner, cache: KVCache, masks: MaskSupport) -> None:
         self._costs, self._limit = runner.costs, runner.layout.limit
@@ -221,7 +224,7 @@ class Placement:
                 self._compact([sequence], running + waiting)
 
     def _compact(self, low: list[Sequence], live: list[Sequence]) -> None:
-        if self._masks.gaps:  # else the others are about to lose their rows anyway
+        if self._masks.gaps:  # without gaps, only one sequence keeps its rows
             self._cache.compact(slots_of(low), slots_of(sequence for sequence in live if sequence not in low))
             self._wasted_steps = 0.0
 

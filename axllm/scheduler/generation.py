@@ -13,59 +13,10 @@ from axllm.base.tensors import Array
 from axllm.runtime.logits import Logits
 from axllm.runtime.slot import PromptLogits
 from axllm.scheduler.choice import ChoiceWriter
-from axllm.scheduler.planner import Drafter
+from axllm.scheduler.drafts import DraftCost, Drafter
 from axllm.scheduler.request import Request
 from axllm.scheduler.sampling import NO_TOKEN_LEFT, log_softmax, top
-from axllm.scheduler.task import DraftCost, Output, Sequence, Task
-
-
-class Beams:
-    def __init__(self, request: Request) -> None:
-        self._width, self._penalty = request.options.width, request.options.length_penalty
-        self._candidates = self._width * max(2, 1 + len(request.stop_ids))  # enough even if every end is among them
-        self.live = [ChoiceWriter(request, 0)]
-        self._totals = [0.0]  # of the live beams, with penalties
-        self._finished: list[tuple[float, ChoiceWriter]] = []
-
-    def step(self, logits: list[Array]) -> list[int]:
-        """Extend the live beams, each with its logits. Returns the place that each new beam's parent had.
-
-        No beam is left when the search is over.
-        """
-        candidates = sorted(self._extensions(logits), key=lambda candidate: -candidate[0])
-        before, parents = self.live, []
-        self.live, self._totals = [], []
-        for rank, (total, parent, token, logprobs) in enumerate(candidates[: self._candidates]):
-            child = parent.fork()
-            child.accept(token, logprobs)
-            if not child.finish_reason:
-                self.live.append(child)
-                self._totals.append(total)
-                parents.append(before.index(parent))
-                if len(self.live) == self._width:
-                    break
-            elif rank < self._width:
-                self._finished.append((self._score(total, child), child))
-        self._finished = sorted(self._finished, key=lambda item: -item[0])[: self._width]
-        full = len(self._finished) == self._width
-        if full and self.live and self._score(self._totals[0], self.live[0]) <= self._finished[-1][0]:
-            self.live, self._totals, parents = [], [], []
-        return parents
-
-    def _extensions(self, logits: list[Array]) -> Iterator[tuple[float, ChoiceWriter, int, Array]]:
-        for beam, total, row in zip(self.live, self._totals, logits, strict=True):
-            logprobs = log_softmax(row)
-            np.copyto(row, logprobs)
-            beam.restrict(row)
-            yield from (
-                (total + float(row[token]), beam, token, logprobs) for token in top(row, self._candidates).tolist()
-            )
-
-    def _score(self, total: float, beam: ChoiceWriter) -> float:
-        return total / max(len(beam.tokens), 1) ** self._penalty
-
-    def best(self) -> list[ChoiceWriter]:
-        return [beam for _, beam in self._finished] + self.live
+from axllm.scheduler.task import Output, Sequence, Task
 
 
 class Written(NamedTuple):
@@ -77,7 +28,7 @@ def start_generation(request: Request) -> "Generation":
     return BeamSearch(request) if request.options.beam_width else Sampling(request)
 
 
-class Generation(Task, ABC):
+class Generation(Task[None], ABC):
     """It begins as one sequence, the prompt, which forks into the choices."""
 
     def __init__(self, request: Request) -> None:
@@ -200,6 +151,55 @@ class Sampling(Generation):
         chunks += [writer.cancel() for writer in writers if not writer.finish_reason]
         reply = self._reply(writers, ranked=not self._streams)
         return chunks if self._streams else _whole_chunks(reply), reply
+
+
+class Beams:
+    def __init__(self, request: Request) -> None:
+        self._width, self._penalty = request.options.width, request.options.length_penalty
+        self._candidates = self._width * max(2, 1 + len(request.stop_ids))  # enough even if every end is among them
+        self.live = [ChoiceWriter(request, 0)]
+        self._totals = [0.0]  # of the live beams, with penalties
+        self._finished: list[tuple[float, ChoiceWriter]] = []
+
+    def step(self, logits: list[Array]) -> list[int]:
+        """Extend the live beams, each with its logits. Returns the place that each new beam's parent had.
+
+        No beam is left when the search is over.
+        """
+        candidates = sorted(self._extensions(logits), key=lambda candidate: -candidate[0])
+        before, parents = self.live, []
+        self.live, self._totals = [], []
+        for rank, (total, parent, token, logprobs) in enumerate(candidates[: self._candidates]):
+            child = parent.fork()
+            child.accept(token, logprobs)
+            if not child.finish_reason:
+                self.live.append(child)
+                self._totals.append(total)
+                parents.append(before.index(parent))
+                if len(self.live) == self._width:
+                    break
+            elif rank < self._width:
+                self._finished.append((self._score(total, child), child))
+        self._finished = sorted(self._finished, key=lambda item: -item[0])[: self._width]
+        full = len(self._finished) == self._width
+        if full and self.live and self._score(self._totals[0], self.live[0]) <= self._finished[-1][0]:
+            self.live, self._totals, parents = [], [], []
+        return parents
+
+    def _extensions(self, logits: list[Array]) -> Iterator[tuple[float, ChoiceWriter, int, Array]]:
+        for beam, total, row in zip(self.live, self._totals, logits, strict=True):
+            logprobs = log_softmax(row)
+            np.copyto(row, logprobs)
+            beam.restrict(row)
+            yield from (
+                (total + float(row[token]), beam, token, logprobs) for token in top(row, self._candidates).tolist()
+            )
+
+    def _score(self, total: float, beam: ChoiceWriter) -> float:
+        return total / math.pow(max(len(beam.tokens), 1), self._penalty)
+
+    def best(self) -> list[ChoiceWriter]:
+        return [beam for _, beam in self._finished] + self.live
 
 
 class BeamSearch(Generation):

@@ -1,17 +1,17 @@
 """Plan the next pass: whose turn it is, who can join them, whether to add a draft, and in which shape."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from axllm.device.layout import PassShape
 from axllm.runtime.mask_checks import MaskSupport
 from axllm.runtime.runner import Runner
 from axllm.runtime.slot import same_adapter
-from axllm.scheduler.task import DraftCost, Sequence
+from axllm.scheduler.drafts import DraftCost
+from axllm.scheduler.task import Sequence
 
 _LEAST_SAVING = 0.05  # of a shared pass's cost; measurements are no more exact than that
 _LONG_TURN = 16  # passes in a row, where a switch uploads an adapter or a recurrent state
-_NEWCOMER = 8  # tokens; until a reply has so many, the others' drafts must not hold it up
+_NEWCOMER = 8  # tokens; while one reply is shorter, the others get no drafts
 _SPARE_ROW_COST = 0.05  # a wrong guess in a shared pass costs only the gap that it leaves in the cache
 
 
@@ -46,26 +46,24 @@ class Planner:
         if lead.task.reads_once:  # its oldest text leads, so that no other is left half read
             lead = next(x for x in ready if x.task is lead.task)
         others = [x for x in ready if x is not lead and same_adapter(x.task.adapter, lead.task.adapter)]
-        others = [x for x in others if not x.picture_tokens]  # where their passes end matters, so they only lead
+        others = [x for x in others if not x.picture_tokens]  # a picture needs passes of a certain length
         if lead.task.reads_once:
             return self._whole_texts(lead, others) or self._alone(lead, ready, spare_rows)
-        plan = self._shared(lead, others) if others and not self._runner.states.in_use else None
-        if plan:
+        if others and not self._runner.states.in_use and (plan := self._shared(lead, others)):
             self._add_drafts(plan, ready, spare_rows)
-        else:
-            plan = self._alone(lead, ready, spare_rows)
-        return plan
+            return plan
+        return self._alone(lead, ready, spare_rows)
 
     def is_quicker_afresh(self, sequence: Sequence) -> bool:
         """Whether to read a short prompt whole in the first group, since its cached prefix needs a dearer one."""
         first, slot = self._costs.chunk(0), sequence.live_slot
         if first is None or len(sequence) > first.rows or not len(slot) or sequence.pending < 2:
             return False
-        if sequence.prompt.spans or self._runner.states.in_use:  # the encoder would run again, or a pass more
+        if sequence.prompt.spans or self._runner.states.in_use:  # a picture or a checkpoint would cost more
             return False
         shape, count = self._costs.next_pass(slot.history, sequence.pending)
         if shape.rows > 1 and not self._costs.measured(shape):
-            return False  # it is tried once
+            return False  # run it once, to learn what it costs
         on_the_prefix = self._costs.steps(shape, count) * sequence.pending / count
         return self._costs.steps(first, len(sequence), optional=True) < (1 - 2 * _LEAST_SAVING) * on_the_prefix
 
@@ -114,12 +112,12 @@ class Planner:
         return shape, count
 
     def _alone(self, lead: Sequence, ready: list[Sequence], spare_rows: int) -> Plan:
-        if lead.pending == 1 and (plan := self.with_draft(lead, ready, spare_rows)):
+        if lead.pending == 1 and (plan := self._with_draft(lead, ready, spare_rows)):
             return plan
         shape, count = self._next_pass(lead)
         return Plan(shape, [Member(lead, count)])
 
-    def with_draft(self, lead: Sequence, ready: list[Sequence], spare_rows: int) -> Plan | None:
+    def _with_draft(self, lead: Sequence, ready: list[Sequence], spare_rows: int) -> Plan | None:
         """A pass for a sequence's one pending token and the guesses after it, if that beats a decode step."""
         slot = lead.live_slot
         chunk = self._costs.chunk(slot.history)
@@ -196,87 +194,12 @@ def _waiting_since(sequence: Sequence) -> int:
 
 
 def _draft(sequence: Sequence, ready: list[Sequence], most: int, cost: DraftCost) -> list[int]:
-    """Each right guess costs a post call while the others wait, so a draft is no longer than their replies so far."""
+    """Guess up to `most` tokens for a sequence.
+
+    Every right guess is followed by a call of the post model, and the other replies wait for all of those calls.
+    A young reply would notice that most, so a draft is never longer than any other reply so far.
+    """
     for other in ready:
         if other.task is not sequence.task:
             most = min(most, len(other.tokens) if len(other.tokens) >= _NEWCOMER else 0)
     return sequence.task.draft(sequence, most, cost) if most > 0 else []
-
-
-# The chance that a guess is right, by where its match lies and by the match's length. These are
-# rounded from recorded replies; the reply's own record soon outweighs them.
-_PROMPT, _REPLY, _RESUMED = range(3)  # the last is a copy that goes on just after an edit
-_LENGTHS = (0, 1, 2, 3, 4, 4, 5, 5, 6, 6, 6, 6, 7, 7, 7, 7, 7, 7, 7, 7, 8)  # length -> column
-_PRIORS = (
-    (0.0, 0.2, 0.45, 0.6, 0.75, 0.85, 0.9, 0.94, 0.97),
-    (0.0, 0.15, 0.35, 0.45, 0.5, 0.6, 0.7, 0.85, 0.94),
-    (0.4, 0.55, 0.75, 0.85, 0.9, 0.92, 0.93, 0.95, 0.97),
-)
-_MARGIN = 1.1  # a draft must promise this much more than it costs
-_PRIOR_WEIGHT = 6
-_COPY = 6  # a match this long is a copy, which may resume after an edit
-_EDIT = 12  # the longest edit, in tokens
-_LONGEST = len(_LENGTHS) - 1
-
-
-class Drafter:
-    """Tokens are kept as characters, so that str.rfind does the searching."""
-
-    def __init__(self, ids: list[int]) -> None:
-        self._text = "".join(chr(token) for token in ids if token >= 0)
-        self._source = 0  # where the guess for the next token stands; 0 is no guess
-        self._length = 0
-        self._kind = _PROMPT
-        self._pushed = 0  # tokens of the reply
-        self._reply_start = len(self._text)
-        self._break = (0, -_EDIT - 1)  # where the last copy broke off: in its source, and in the text
-        self._hits = [[prior * _PRIOR_WEIGHT for prior in row] for row in _PRIORS]
-        self._tries = [[float(_PRIOR_WEIGHT)] * len(row) for row in _PRIORS]
-
-    def _push(self, token: int) -> None:
-        self._text += chr(token)
-        if self._source:
-            hit, column = self._text[self._source] == self._text[-1], _LENGTHS[min(self._length, _LONGEST)]
-            self._hits[self._kind][column] += hit
-            self._tries[self._kind][column] += 1
-            if hit:
-                self._source, self._length = self._source + 1, self._length + 1
-                return
-            if self._length >= (_COPY // 2 if self._kind == _RESUMED else _COPY):
-                self._break = (self._source, len(self._text))
-        self._search()
-
-    def _search(self) -> None:
-        text, end = self._text, len(self._text) - 1
-        self._source = self._length = 0
-        while self._length < _LONGEST and (at := text.rfind(text[-self._length - 1 :], 0, end)) >= 0:
-            self._length += 1
-            self._source = at + self._length
-        self._kind = _REPLY if self._source >= self._reply_start else _PROMPT
-        source, edited = self._break[0], len(text) - self._break[1]
-        if edited <= _EDIT and self._length < _COPY:
-            at = text.find(text[-1], source, min(source + edited + _EDIT // 2, end))
-            if at >= 0 or not edited:  # else guess that one token replaced another
-                self._source, self._length, self._kind = max(at, source) + 1, int(at >= 0), _RESUMED
-
-    def _chance(self, length: int) -> float:
-        column = _LENGTHS[min(length, _LONGEST)]
-        return self._hits[self._kind][column] / self._tries[self._kind][column]
-
-    def propose(self, reply: list[int], most: int, cost: Callable[[int], float]) -> list[int]:
-        """Up to `most` tokens after `reply`, or none. `cost` gives a chunk's cost in decode steps, by its real rows."""
-        for token in reply[self._pushed :]:
-            self._push(token)
-        self._pushed = len(reply)
-        first = self._chance(self._length) if self._source else 0
-        # Waiting one token loses one step if the guess is right, and saves a chunk if it is wrong.
-        if first < 0.3 or first < 1 - 1 / cost(2):
-            return []
-        guess = self._text[self._source : self._source + most]
-        if len(guess) < most and self._length >= len(guess):  # a loop: the source runs into the guess itself
-            guess = (guess * most)[:most]
-        base, per_row = cost(1), cost(2) - cost(1)
-        expected, alive, count = 1.0, 1.0, 0
-        while count < len(guess) and (alive := alive * self._chance(self._length + count)) > per_row:
-            expected, count = expected + alive, count + 1
-        return list(map(ord, guess[:count])) if expected > _MARGIN * (base + per_row * count) else []

@@ -31,12 +31,13 @@ def _floor_of_best(scores: Array, count: int) -> float:
     else:
         scores = scores.copy()
     scores.partition(-count)
-    return scores.item(-count)
+    return float(scores.item(-count))
 
 
 def log_softmax(logits: Array) -> Array:
     best = logits.max()
-    return logits - (best + np.log(weigh(logits, best, 1).sum()))
+    log_total: float = best + np.log(weigh(logits, best, 1).sum())
+    return logits - log_total
 
 
 def _best_of(scores: Array) -> int:
@@ -56,7 +57,7 @@ def draw(scores: Array, options: Options, uniform: float) -> int:
         return _draw_by_weight(weights, 1.0, options, uniform)
     if len(scores) > _FEW:
         best, ids = scores.item(_best_of(scores)), np.sort(top(scores, options.top_k))
-        return ids.item(_draw_by_weight(weigh(scores[ids], best, options.temperature), 1.0, options, uniform))
+        return int(ids[_draw_by_weight(weigh(scores[ids], best, options.temperature), 1.0, options, uniform)])
     order = (-scores).argsort(kind="stable")  # for a shortlist, sorting it all is quickest
     if (best := scores.item(order.item(0))) == -np.inf:
         raise InputError(NO_TOKEN_LEFT)
@@ -73,7 +74,7 @@ def _draw_by_weight(weights: Array, largest: float, options: Options, uniform: f
     else:
         kept = _nucleus(weights, largest, options.top_p)
         kept = kept[weights[kept] >= options.min_p * largest] if options.min_p else kept
-    return kept.item(_pick(weights[kept], uniform))
+    return int(kept[_pick(weights[kept], uniform)])
 
 
 def _nucleus(weights: Array, largest: float, top_p: float) -> Array:
@@ -176,7 +177,7 @@ class Sampler:
             self.adjust(by_id, reply, may_hold_back_end=True)
             scores = by_id[ids]
         if has_top_k or not self._random:
-            return ids.item(self.choose(scores))
+            return int(ids[self.choose(scores)])
         best = _best_of(scores)
         weights, reference = logits.weights(scores.item(best), options.temperature)
         if changed is not None:

@@ -9,41 +9,45 @@ from axllm.runtime.runner import CorruptCacheError, Runner
 from axllm.runtime.slot import common_prefix
 from axllm.scheduler.admission import Admission, Admitted, Placement, slots_of
 from axllm.scheduler.planner import Member, Plan, Planner
-from axllm.scheduler.task import Ended, Output, Sequence, Task
+from axllm.scheduler.task import AnyTask, Ended, Output, Sequence
 
 
-class Suspects:
-    """A shared pass that fails may be any member's fault, and a NaN that of anybody who has written a row.
+class Retries:
+    """Finds out which task a failure belongs to.
 
-    So the suspects run again, each alone, until they get a result or fail with nobody else to blame.
+    A shared pass may fail because of any member, and a NaN may come from any task that has written a row.
+    So those tasks run again one at a time, until each gets a result or fails alone.
     """
 
     def __init__(self) -> None:
-        self._waiting: list[Task] = []
+        self._queue: list[AnyTask] = []
         self._writers: set[int] = set()  # the numbers of the first two tasks to write rows since they were zeroed
 
-    def may_run(self, tasks: list[Task]) -> list[Task]:
-        """The one suspect that runs now, or else all of these tasks."""
-        return [task for task in self._waiting if task in tasks and not task.paused][:1] or tasks
+    def may_run(self, tasks: list[AnyTask]) -> list[AnyTask]:
+        """The one task that is being retried, or else all of these."""
+        for task in self._queue:
+            if task in tasks and not task.paused:
+                return [task]
+        return tasks
 
-    def note_pass(self, tasks: list[Task]) -> None:
+    def note_pass(self, tasks: list[AnyTask]) -> None:
         if len(self._writers) < 2:
             self._writers.update(task.number for task in tasks[:2])
 
-    def blame(self, involved: list[Task], in_corrupt_cache: list[Task] | None) -> Task | None:
-        """The task that caused a failure, if that is clear. A corrupt cache is about to be zeroed."""
+    def note_failure(self, involved: list[AnyTask], in_corrupt_cache: list[AnyTask] | None) -> AnyTask | None:
+        """Returns the task that caused it, if that is clear. A corrupt cache is about to be zeroed."""
         is_clear = len(involved) == 1
         if in_corrupt_cache is not None:
             is_clear = is_clear and self._writers <= {involved[0].number}
             self._writers = set()
         if is_clear:
             return involved[0]
-        self._waiting = list(dict.fromkeys(involved + (in_corrupt_cache or []) + self._waiting))
+        self._queue = list(dict.fromkeys(involved + (in_corrupt_cache or []) + self._queue))
         return None
 
-    def release(self, task: Task) -> None:
-        if task in self._waiting:
-            self._waiting.remove(task)
+    def discard(self, task: AnyTask) -> None:
+        if task in self._queue:
+            self._queue.remove(task)
 
 
 class Scheduler:
@@ -55,13 +59,13 @@ class Scheduler:
         self._admission = Admission(runner, cache, self.masks, parallel)
         self._placement = Placement(runner, cache, self.masks)
         self._planner = Planner(runner, self.masks)
-        self._suspects = Suspects()
+        self._retries = Retries()
         runner.states.live_slots = lambda: slots_of(self._sequences())
         runner.before_device_call = self._deliver
-        self._tasks: list[Task] = []  # oldest first
-        self._involved: list[Task] = []  # those that the work in hand is for: they share its time and its blame
+        self._tasks: list[AnyTask] = []  # oldest first
+        self._involved: list[AnyTask] = []  # those that the work in hand is for: its time and its errors are theirs
 
-    def add(self, task: Task) -> None:
+    def add(self, task: AnyTask) -> None:
         self._deliver()
         self._tasks.append(task)
         try:
@@ -71,39 +75,35 @@ class Scheduler:
             self._recover(error, [task])
 
     def step(self) -> bool:
-        """Plan a pass, run it and hand out the results. Returns False if every task waits for its caller."""
+        """Make one pass. Returns False if there is nothing to do until a caller acts."""
         self._retire()
         if not self._tasks:
             return False
         began, device_began = perf_counter(), self._runner.stack.device_time
         try:
-            if not self._run_next_pass():
-                self._involved = []
-                return False
+            admitted = self._admit()
+            ready = [sequence for sequence in admitted.sequences if sequence.is_ready]
+            if ready:
+                plan, first_row = self._plan(ready, admitted)
+                self._run(plan, first_row)
+                self._hand_out(plan)
+            elif not admitted.new_slots:
+                self._deliver()
+                return any(task.cancelled for task in self._tasks)
         except BaseException as error:
             self._recover(error, self._involved or self._tasks[:1])
         self._account(began, device_began)
         return True
 
-    def _run_next_pass(self) -> bool:
-        """Returns whether there was anything to do."""
-        self._deliver()  # restoring or moving rows may take long
-        admitted = self._admit()
-        ready = [x for x in admitted.sequences if x.wants_pass and not x.finished and not x.task.in_callback]
-        if any(sequence.task.cancelled for sequence in ready):
-            return True  # a progress callback may have cancelled it, and returned, since this step began
-        if ready:
-            self._run(*self._plan(ready, admitted))
-        return bool(ready or admitted.new_slots)
-
     def _deliver(self) -> None:
+        """Wake the callers that have events. That is put off until the device is busy, since they take the GIL."""
         for task in self._tasks:
             if task.outbox:
                 task.deliver()
 
     def _admit(self) -> Admitted:
         """Choose who runs, and give the newcomers as much of their prompts as is cached anywhere."""
-        tasks = self._suspects.may_run(self._foremost())
+        tasks = self._retries.may_run(self._foremost())
         self._involved = [task for task in tasks if not task.paused]  # zeroing the cache or checking masks may fail
         self._cache.repair()
         self._runner.states.trim()
@@ -119,7 +119,7 @@ class Scheduler:
         self._involved = _tasks_of(admitted.sequences)
         return admitted
 
-    def _foremost(self) -> list[Task]:
+    def _foremost(self) -> list[AnyTask]:
         """The tasks that may run. Work ahead gives up the device, and its rows, to any other."""
         requests = [task for task in self._tasks if not task.works_ahead]
         if len(requests) == len(self._tasks) or all(task.paused for task in requests):
@@ -131,7 +131,7 @@ class Scheduler:
         """Rewind a sequence to where it can go on from."""
         slot, states = sequence.live_slot, self._runner.states
         states.settle(slot)
-        if sequence.picture_tokens:  # which that rewind may have made pending again
+        if sequence.picture_tokens:  # the rewind may have gone back into a picture
             slot.truncate(self._runner.costs.last_prefill_start)
             states.settle(slot)
 
@@ -139,6 +139,7 @@ class Scheduler:
         def allocate(count: int) -> int:
             return self._placement.allocate(count, admitted.sequences, self._waiting(admitted))
 
+        self._deliver()  # restoring may take long
         slot, task = sequence.live_slot, sequence.task
         cached = self._cache.restore(slot, sequence.reusable_keys, allocate)
         if len(admitted.sequences) == 1 and self._planner.is_quicker_afresh(sequence):
@@ -150,10 +151,8 @@ class Scheduler:
         task.report_progress(sequence)
         if not sequence.pending:
             sequence.wants_pass = False
-            self._advance(
-                sequence,
-                Output(self._runner, 0, known_logits=slot.prompt_logits.logits if slot.prompt_logits else None),
-            )
+            known_logits = slot.prompt_logits.logits if slot.prompt_logits else None
+            self._advance(sequence, Output(self._runner, 0, known_logits))
 
     def _plan(self, ready: list[Sequence], admitted: Admitted) -> tuple[Plan, int]:
         """The next pass, and the first of the cache rows that it will write."""
@@ -171,14 +170,13 @@ class Scheduler:
     def _run(self, plan: Plan, first_row: int) -> None:
         self._planner.note_turn(plan)
         self._involved = _tasks_of([member.sequence for member in plan.members])
-        self._suspects.note_pass(self._involved)
+        self._retries.note_pass(self._involved)
         segments = [member.sequence.segment(member.count, member.draft) for member in plan.members]
         self._runner.run(plan.shape, segments, first_row)
         for member, segment in zip(plan.members, segments, strict=True):
             member.sequence.task.meter.encoder_time += segment.encoder_time
         for task in self._involved:
             task.meter.count_pass(plan.shape.rows)
-        self._hand_out(plan)
 
     def _hand_out(self, plan: Plan) -> None:
         first_row = 0
@@ -219,14 +217,14 @@ class Scheduler:
             raise
         except Exception as error:  # its own grammar or options, which concern nobody else
             sequence.task.error = error
-        self._suspects.release(sequence.task)
+        self._retries.discard(sequence.task)
 
-    def _recover(self, error: BaseException, involved: list[Task]) -> None:
-        """Fail the task that is to blame. If that is not clear, the suspects run again one by one."""
+    def _recover(self, error: BaseException, involved: list[AnyTask]) -> None:
+        """Fail the task that caused the error. If it is not clear which did, they run again one by one."""
         corrupt = isinstance(error, CorruptCacheError)
         in_cache = _tasks_of([sequence for sequence in self._sequences() if sequence.slot is not None])
-        if culprit := self._suspects.blame(involved, in_cache if corrupt else None):
-            culprit.error = error
+        if cause := self._retries.note_failure(involved, in_cache if corrupt else None):
+            cause.error = error
         for sequence in self._sequences():
             if corrupt:
                 sequence.slot = None
@@ -247,7 +245,6 @@ class Scheduler:
 
     def _retire(self) -> None:
         """Let go of what has ended. Its rows stay in the cache for later prompts."""
-        self._involved = []
         for task in self._tasks.copy():
             is_over = task.error is not None or task.cancelled
             for sequence in [x for x in task.sequences if is_over or x.finished]:
@@ -256,16 +253,17 @@ class Scheduler:
                     self._cache.retain(sequence.slot, len(sequence.prompt))
             if not task.sequences:
                 self._tasks.remove(task)
-                self._suspects.release(task)
+                self._involved = []
+                self._retries.discard(task)
                 task.send(Ended(task.error))
 
     def vacate(self) -> None:
         """Empty the device's cache, for a caller that needs it all. Sequences in progress find their rows again."""
         self._placement.release(self._sequences())
-        self._cache.park_all([])
+        self._cache.offload_idle([])
         self._cache.repair()
 
-    def end_all(self, message: str, unstarted: list[Task]) -> None:
+    def end_all(self, message: str, unstarted: list[AnyTask]) -> None:
         self._retire()
         self._tasks += unstarted
         for task in self._tasks:
@@ -280,7 +278,7 @@ class Scheduler:
         return [x for x in self._sequences() if x.slot is not None and x not in running]
 
 
-def _tasks_of(sequences: list[Sequence]) -> list[Task]:
+def _tasks_of(sequences: list[Sequence]) -> list[AnyTask]:
     return list(dict.fromkeys(sequence.task for sequence in sequences))
 
 

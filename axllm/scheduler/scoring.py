@@ -7,12 +7,13 @@ import numpy as np
 from axllm.base.tensors import Array
 from axllm.model.adapters import Adapter
 from axllm.runtime.slot import Prompt
-from axllm.scheduler.task import Output, Progressed, Sequence, Task
+from axllm.scheduler.task import Output, Sequence, Task
 
 _END = -1  # stands for all the tokens that end a turn
+_PASSES_AHEAD = 2  # so that the planner has short texts to fill a pass's last rows with
 
 
-class Classification(Task):
+class Classification(Task[dict[str, float]]):
     """The labels' tokens form a tree. A token without siblings is certain, so only a fork needs the model's logits."""
 
     def __init__(
@@ -57,10 +58,7 @@ class Classification(Task):
         self.sequences.append(sequence)
 
 
-_PASSES_AHEAD = 2  # so that the planner has short texts to fill a pass's last rows with
-
-
-class Pooling(Task):
+class Pooling(Task[Array]):
     """Only the next few texts are sequences at any time, so memory does not grow with their number."""
 
     reads_once = True
@@ -89,8 +87,7 @@ class Pooling(Task):
         self._tokens_ahead -= len(sequence)
         self._take_texts()
         if self.wants_progress:
-            self.progress_sent += 1
-            self.send(Progressed(self.done, len(self.result)))
+            self.send_progress(self.done, len(self.result))
 
     def report_progress(self, sequence: Sequence) -> None:
         """Its progress counts texts, not tokens, so `advance` reports it."""

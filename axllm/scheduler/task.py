@@ -5,7 +5,7 @@ import math
 import threading
 from collections.abc import Callable
 from queue import SimpleQueue
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -15,8 +15,9 @@ from axllm.model.adapters import Adapter
 from axllm.runtime.logits import Logits
 from axllm.runtime.runner import Runner
 from axllm.runtime.slot import Prompt, Segment, Slot
+from axllm.scheduler.drafts import DraftCost
 
-DraftCost = Callable[[int], float]  # what a pass costs in decode steps, by its real rows
+T = TypeVar("T")
 
 _numbers = itertools.count()
 
@@ -33,7 +34,7 @@ class Ended(NamedTuple):
 class Sequence:
     """A prompt and the tokens after it. Its slot holds a prefix of them, and the rest is pending."""
 
-    def __init__(self, task: "Task", prompt: Prompt, tokens: list[int], slot: Slot | None = None) -> None:
+    def __init__(self, task: "AnyTask", prompt: Prompt, tokens: list[int], slot: Slot | None = None) -> None:
         self.task, self.prompt, self.tokens = task, prompt, tokens
         self.slot = slot  # None until it is admitted, and again when its rows are taken from it
         self.wants_pass = True  # False for a beam that waits for the others
@@ -50,6 +51,11 @@ class Sequence:
     def live_slot(self) -> Slot:
         assert self.slot is not None, "only an admitted sequence is run"
         return self.slot
+
+    @property
+    def is_ready(self) -> bool:
+        """For a pass. A progress callback may cancel its task before it returns, so the order of the two matters."""
+        return self.wants_pass and not (self.finished or self.task.in_callback or self.task.cancelled)
 
     @property
     def pending(self) -> int:
@@ -105,13 +111,14 @@ class Output(NamedTuple):
         return self.runner.hidden(self.row)
 
 
-class Task:
+class Task(Generic[T]):
     """One request. The scheduler's thread runs it, and tells its caller about it through `events`.
 
     The two threads share no lock, so an interrupt in the caller's can leave nothing half done.
     Each attribute is written by one of them only.
     """
 
+    result: T  # once it has ended without an error, unless it was cancelled
     keeps_prompt_logits = False  # a repeat of its prompt takes the logits again, without a pass
     works_ahead = False  # it only fills the cache, so it needs no output and yields to all other tasks
     reads_once = False  # its sequences are separate texts that get no reply, so no cache is searched or filled
@@ -132,7 +139,6 @@ class Task:
         # The scheduler's side
         self.sequences: list[Sequence] = []
         self.meter = Meter(setup_time)
-        self.result: Any = None  # of a task that is no reply
         self.error: BaseException | None = None
         self.progress_sent = 0
         self.chunks_sent = 0
@@ -146,11 +152,6 @@ class Task:
     def paused(self) -> bool:
         """Its reader has fallen behind."""
         return self.chunks_sent >= self.chunks_allowed
-
-    @property
-    def must_stop(self) -> bool:
-        """For good, or until its reader has caught up."""
-        return self.error is not None or self.cancelled or self.paused
 
     @property
     def in_callback(self) -> bool:
@@ -189,14 +190,20 @@ class Task:
     def report_progress(self, sequence: Sequence) -> None:
         if self.wants_progress and not self.meter.tokens:
             total = len(sequence.prompt)
-            self.progress_sent += 1
-            self.send(Progressed(min(len(sequence.live_slot), total), total))
+            self.send_progress(min(len(sequence.live_slot), total), total)
+
+    def send_progress(self, done: int, total: int) -> None:
+        self.progress_sent += 1
+        self.send(Progressed(done, total))
 
 
-class Prefill(Task):
+AnyTask = Task[Any]
+
+
+class Prefill(Task[T]):
     """Read a prompt, and then call a function with its slot and its last output."""
 
-    def __init__(self, prompt: Prompt, adapter: Adapter | None, then: Callable[[Slot, Output], Any]) -> None:
+    def __init__(self, prompt: Prompt, adapter: Adapter | None, then: Callable[[Slot, Output], T]) -> None:
         super().__init__(adapter)
         self.sequences = [Sequence(self, prompt, [])]
         self._then = then
@@ -206,7 +213,7 @@ class Prefill(Task):
         sequence.finished = True
 
 
-class WorkAhead(Task):
+class WorkAhead(Task[int]):
     """Read the start of a prompt that is still to come, while the device has nothing else to do."""
 
     works_ahead = True
@@ -221,10 +228,10 @@ class WorkAhead(Task):
         sequence.finished = True
 
 
-class FunctionCall(Task):
+class FunctionCall(Task[T]):
     """A function that needs the device or the caches to itself, between two passes."""
 
-    def __init__(self, function: Callable[[], Any]) -> None:
+    def __init__(self, function: Callable[[], T]) -> None:
         super().__init__()
         self._function = function
 

@@ -13,7 +13,7 @@ from axllm.base.errors import AxllmError
 from axllm.device.drivers.library import inside_driver
 from axllm.device.drivers.signals import release_postponed
 from axllm.scheduler.scheduler import Scheduler
-from axllm.scheduler.task import Task
+from axllm.scheduler.task import AnyTask
 
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 
@@ -23,7 +23,7 @@ class Worker:
 
     def __init__(self, scheduler: Scheduler, release_device: Callable[[], None]) -> None:
         self._scheduler, self._release_device = scheduler, release_device
-        self._inbox: SimpleQueue[Sequence[Task]] = SimpleQueue()
+        self._inbox: SimpleQueue[Sequence[AnyTask]] = SimpleQueue()
         self._closed = False
         self._process = os.getpid()
         self._thread = threading.Thread(target=self._run, name="axllm-scheduler", daemon=True)
@@ -47,7 +47,7 @@ class Worker:
         if self._closed:
             raise AxllmError("This model is closed.")
 
-    def submit(self, tasks: Sequence[Task]) -> None:
+    def submit(self, tasks: Sequence[AnyTask]) -> None:
         """Tasks that are submitted together are planned together. Each is sent `Ended`, unless this raises."""
         self.check_usable()
         for task in tasks:
@@ -84,12 +84,12 @@ class Worker:
             self._closed = True
             self._shut_down()
 
-    def _accept(self, tasks: Sequence[Task]) -> None:
+    def _accept(self, tasks: Sequence[AnyTask]) -> None:
         for task in tasks:
             self._scheduler.add(task)
 
     def _shut_down(self) -> None:
-        unstarted: list[Task] = []
+        unstarted: list[AnyTask] = []
         while not self._inbox.empty():
             unstarted += self._inbox.get()
         try:

@@ -1,4 +1,4 @@
-"""Stored and parked prefixes: reused when they are right, and never otherwise."""
+"""Stored and offloaded prefixes: reused when they are right, and never otherwise."""
 
 import errno
 import json
@@ -238,7 +238,7 @@ def test_a_chat_survives_side_requests(backend, cold, budget):
     reply = first_token(llm, messages)
     assert reply.usage.cached_tokens >= turn > reply.stats.cached_in_memory > 100
     assert_close(llm.logits(llm.render(messages)), cold(llm.render(messages)))
-    assert llm.engine.cache.parking.free_bytes >= 0
+    assert llm.engine.cache.host.free_bytes >= 0
     assert not files()
 
 

@@ -49,7 +49,7 @@ class Watch:
         llm.engine.call(lambda: masks.gaps and masks.branches)
         llm.reset()
         self.passes = []  # the positions of each one's real rows
-        self.uploads = 0  # of cache rows that were parked or are being moved
+        self.uploads = 0  # of cache rows that were offloaded or are being moved
         stack = llm.engine.runner.stack
         run, write_rows = stack.run, stack.write_rows
 
@@ -131,7 +131,7 @@ def test_one_at_a_time_gives_the_order_and_the_rounding_of_separate_calls(open_l
     assert waits[0] < waits[1] < waits[2]
 
 
-@pytest.mark.parametrize("cache_memory", [64, 0], ids=["parked", "computed again"])
+@pytest.mark.parametrize("cache_memory", [64, 0], ids=["offloaded", "computed again"])
 def test_replies_that_outgrow_the_cache_together_all_finish(open_llm, cold, cache_memory):
     llm, prompts = open_llm(cache_memory=cache_memory), [tiny.prompt(10, seed) for seed in range(4)]
     replies = [stream.result() for stream in together(llm, prompts, max_tokens=90)]
@@ -174,7 +174,7 @@ def test_requests_that_wait_for_room_are_not_looked_up_at_every_step(llm, monkey
     monkeypatch.setattr(cache, "match", lambda *given, **named: lookups.append(1) or match(*given, **named))
     for stream in together(llm, [tiny.prompt(140, seed) for seed in range(4)], max_tokens=12):
         stream.result()
-    assert len(lookups) <= 8  # each once to begin, and once to be parked
+    assert len(lookups) <= 8  # each once to begin, and once to be offloaded
 
 
 def test_a_reader_is_woken_only_when_the_next_pass_is_ready(llm, monkeypatch):

@@ -64,10 +64,12 @@ def walk(open_llm, driver, cold, folder, examples, with_adapters=True):
     class Walk(RuleBasedStateMachine):
         llm = None
 
-        @initialize(parallel=st.sampled_from([16, 2]), parking=st.sampled_from([64, 0]))
-        def load(self, parallel, parking):
+        @initialize(parallel=st.sampled_from([16, 2]), cache_memory=st.sampled_from([64, 0]))
+        def load(self, parallel, cache_memory):
             cache_dir = tempfile.mkdtemp(dir=folder)
-            self.llm = with_cheap_chunks(open_llm(rank=4, cache_dir=cache_dir, parallel=parallel, cache_memory=parking))
+            self.llm = with_cheap_chunks(
+                open_llm(rank=4, cache_dir=cache_dir, parallel=parallel, cache_memory=cache_memory)
+            )
             self.earlier = [tiny.prompt(40), self.llm.render([{"role": "system", "content": SYSTEM}])]
             self.unread = []
             self.faults = 0
