@@ -2,20 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from axllm.api.stream import Stream, on_reply
 from axllm.base.errors import InputError
-from axllm.base.messages import (
-    Message,
-    ToolCall,
-    check_messages,
-    count_instructions,
-    is_list,
-    map_pictures,
-    with_preface,
-    with_system,
-)
+from axllm.base.messages import Message, ToolCall, is_list, parse_messages, with_system
 from axllm.base.options import check_options, with_defaults
 from axllm.base.parameters import read_switch
 from axllm.base.pictures import Picture
@@ -24,7 +16,7 @@ from axllm.base.results import Reply
 if TYPE_CHECKING:
     from axllm.api.llm import LLM
 
-Turn = str | Mapping[str, Any] | Sequence[Mapping[str, Any]]
+Turn = str | Mapping[str, Any] | Sequence[Mapping[str, Any] | Message]
 Images = Sequence[Any] | None
 
 _MAX_TOOL_ROUNDS = 5
@@ -34,10 +26,10 @@ class Conversation:
     """Made by `LLM.conversation`. `messages` is the whole history, and may be edited between turns."""
 
     def __init__(self, llm: "LLM", system: str | None, options: dict[str, Any]) -> None:
-        self.messages: list[Message] = with_system([], system)
+        self.messages = [message.as_dict() for message in with_system([], system)]
         self._llm, self._options = llm, options
         self._stream: Stream | None = None
-        self._answers: list[Message] = []  # the assistant's messages of the last turn that joined the history
+        self._answers: list[dict[str, Any]] = []  # the assistant's messages of the last turn that joined the history
 
     @overload
     def send(self, turn: Turn, *, images: Images = None, stream: Literal[False] = False, **options: Any) -> Reply: ...
@@ -72,7 +64,7 @@ class Conversation:
     def prefill(self, turn: Turn, *, images: Images = None, **options: Any) -> int:
         """`LLM.prefill` for a turn that is still growing. The history does not change."""
         said, _, options = self._prepare(turn, images, options)
-        return self._llm.prefill(self.messages + said, **options)
+        return self._llm.prefill([*self.messages, *said], **options)
 
     def cut(self, spoken: str) -> None:
         """Keep only this beginning of the last reply's text. Spacing may differ, and tool calls stay."""
@@ -89,7 +81,7 @@ class Conversation:
             answer["content"] = answer["content"][: ends[kept]]
             remaining -= kept
 
-    def undo(self) -> list[Message]:
+    def undo(self) -> list[dict[str, Any]]:
         """Remove and return the last question with all that followed it."""
         self._settle()
         self._answers = []
@@ -101,7 +93,7 @@ class Conversation:
         """Forget all but the system prompt."""
         self._settle()
         self._answers = []
-        del self.messages[count_instructions(self.messages) :]
+        self.messages[:] = takewhile(lambda message: message["role"] in ("system", "developer"), self.messages)
 
     def _settle(self) -> None:
         """A reply that was left half read ends where its reader stopped."""
@@ -113,12 +105,12 @@ class Conversation:
         facts, max_tool_rounds, options = split_options(with_defaults(given, self._options))
         check_options(request_options(options), {})
         said = _check_turn(turn, images)
-        questions = [at for at, message in enumerate(said) if message["role"] == "user"]
+        questions = [at for at, message in enumerate(said) if message.role == "user"]
         if not questions and given.get("facts"):
             raise InputError("facts go with a user's message, and this turn has none.")
         # They stay in the history. Taking them out again would change the prefix that the next turn reuses.
         if questions and (text := _facts_as_text(facts() if callable(facts) else facts)):
-            said[questions[-1]] = with_preface(said[questions[-1]], text)
+            said[questions[-1]] = said[questions[-1]].with_preface(text)
         return said, max_tool_rounds, options
 
 
@@ -130,18 +122,18 @@ class _Exchange:
     """
 
     llm: "LLM"
-    history: list[Message]
+    history: list[dict[str, Any]]
     unrecorded: list[Message]  # what was said, until the first reply ends
-    answers: list[Message]  # the conversation's
+    answers: list[dict[str, Any]]  # the conversation's
 
     def start(self, options: dict[str, Any]) -> Stream:
-        return self.llm.chat(self.history + self.unrecorded, stream=True, **options)
+        return self.llm.chat([*self.history, *self.unrecorded], stream=True, **options)
 
-    def record(self, reply: Reply, written: list[Message]) -> None:
+    def record(self, reply: Reply, written: list[dict[str, Any]]) -> None:
         """`written` is the assistant's message, and after it the results of its calls."""
         if self.unrecorded:
             # A picture is kept at the size at which the model saw it.
-            self.history += [map_pictures(message, Picture.shrunk) for message in self.unrecorded]
+            self.history += [message.as_dict(Picture.shrunk) for message in self.unrecorded]
             self.unrecorded = []
             self.answers.clear()
         if reply.token_ids:  # else it was cancelled before it began
@@ -179,7 +171,7 @@ def _without_spaces(text: str) -> str:
 
 def _check_turn(turn: Turn, images: Images) -> list[Message]:
     if isinstance(turn, str):
-        return check_messages([{"role": "user", "content": turn, "images": images}])
+        return parse_messages([{"role": "user", "content": turn, "images": images}])
     if images is not None:
         raise InputError("images= goes with a text. A message holds its own pictures, in 'images' or 'content'.")
-    return check_messages([turn] if isinstance(turn, Mapping) else turn)
+    return parse_messages([turn] if isinstance(turn, Mapping) else turn)

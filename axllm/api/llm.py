@@ -12,7 +12,7 @@ from axllm.api.precompute import store_opening
 from axllm.api.settings import SETTINGS, PathLike
 from axllm.api.stream import Stream
 from axllm.base.errors import ContextOverflowError, InputError
-from axllm.base.messages import check_messages, count_instructions, is_list, with_system
+from axllm.base.messages import Message, count_instructions, is_list, parse_messages, with_system
 from axllm.base.options import Options
 from axllm.base.parameters import read_switch
 from axllm.base.results import Reply
@@ -34,7 +34,7 @@ def classification(engine: Engine, messages: Any, labels: Any, options: Mapping[
         raise InputError("classify reads the label at the start of the reply, so the model cannot think first.")
     if engine.layout.head is not OutputHead.LOGITS:
         raise InputError("This build was compiled with --post_topk and gives no logits, so it cannot classify.")
-    request = engine.requests.chat(check_messages(messages), engine.options(given | {"enable_thinking": False}))
+    request = engine.requests.chat(parse_messages(messages), engine.options(given | {"enable_thinking": False}))
     tokens = _label_tokens(engine, request, labels)
     longest = len(request.prompt) + max(map(len, tokens.values()))
     if longest > engine.layout.limit:
@@ -65,7 +65,7 @@ def _label_tokens(engine: Engine, request: Request, labels: Any) -> dict[str, li
     return {label: list(ids) for ids, label in label_of.items()}
 
 
-Messages = Sequence[Mapping[str, Any]]
+Messages = Sequence[Mapping[str, Any] | Message]
 Prompt = str | Sequence[int] | Array
 
 
@@ -87,7 +87,7 @@ class LLM(LoadedModel):
     def chat(self, messages: Messages, *, stream: bool = False, **options: Any) -> Reply | Stream:
         """Answer a conversation. Bad input raises here, before any work, also with `stream`."""
         stream = read_switch("stream", stream)
-        started = self._start(self.engine.prepare_chat, check_messages(messages), **options)
+        started = self._start(self.engine.prepare_chat, parse_messages(messages), **options)
         return started if stream else started.result()
 
     def chat_many(self, chats: Sequence[Messages], *, progress: Progress | None = None, **options: Any) -> list[Reply]:
@@ -95,7 +95,7 @@ class LLM(LoadedModel):
         check_callbacks(progress, None)
         if not is_list(chats) or not all(map(is_list, chats)):
             raise InputError("chat_many takes a list of conversations, each a list of messages.")
-        streams = [self._start(self.engine.prepare_chat, check_messages(messages), **options) for messages in chats]
+        streams = [self._start(self.engine.prepare_chat, parse_messages(messages), **options) for messages in chats]
         replies = []
         try:
             self.engine.start(streams)
@@ -194,7 +194,7 @@ class LLM(LoadedModel):
         """
         check_callbacks(progress, None)
         checked = self.engine.options({"tools": tools, **options})
-        examples = check_messages(messages) if messages else []
+        examples = parse_messages(messages) if messages else []
         if system is not None and count_instructions(examples):
             raise InputError("The example messages begin with a system prompt of their own. Give only one.")
         path = store_opening(self.engine, with_system(examples, system), checked, metadata, progress=progress)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from axllm.api.engine import Engine
 from axllm.base.errors import ContextOverflowError, InputError
-from axllm.base.messages import Message, count_instructions, plain_json, text_of, with_system
+from axllm.base.messages import Message, count_instructions, plain_json, with_system
 from axllm.base.options import Options
 from axllm.cache.disk import CHANGING_END
 from axllm.cache.store import StoreBusyError
@@ -87,7 +87,7 @@ def store_opening(
     """An entry that is not `pinned` may be evicted, and is skipped if one much like it exists or the store is busy."""
     metadata = plain_json(metadata or {}, "metadata")
     messages = engine.requests.with_system(messages, options.cache_salt)
-    system = text_of(messages[0]) if messages and messages[0]["role"] == "system" else ""
+    system = messages[0].text if messages and messages[0].role == "system" else ""
     opening = engine.requests.prompts.opening(messages, options)
     if system not in opening.text:  # some templates trim it
         system = system.strip()

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from numbers import Integral
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from axllm.base.errors import ContextOverflowError, InputError
-from axllm.base.messages import Message, count_instructions, is_list, pictures_of, text_of
+from axllm.base.messages import Message, Part, count_instructions, is_list
 from axllm.base.options import Options
 from axllm.base.parameters import read_switch
 from axllm.base.tensors import BF16, Array
@@ -19,7 +19,7 @@ from axllm.runtime.runner import Runner
 from axllm.runtime.slot import Prompt, common_prefix
 from axllm.tokenizer.tokenizer import Tokenizer
 from axllm.vision.families import Tile
-from axllm.vision.reader import Part, PictureReader
+from axllm.vision.reader import PictureReader
 
 _CHARACTERS_PER_TOKEN = 16  # only padding has more on average, and it is the slowest text to tokenise
 _PIECE = 4096  # characters that are tokenised in one go
@@ -101,7 +101,7 @@ class PromptBuilder:
         if len(messages) > self.limit and not any_length:  # each takes a token, and some templates take quadratic time
             raise ContextOverflowError(len(messages), self.limit, exact=False)
         encode = self._encode if any_length else self._encode_unless_oversized
-        parts = _picture_parts(messages)
+        parts = [part for message in messages for part in message.media]
         marks = self._pictures().marks if parts else {}
         text = self._text(messages, options, marks)
         if not parts:
@@ -109,7 +109,7 @@ class PromptBuilder:
         reader = self._pictures()
         text, tiles = reader.expand(text, parts)
         ids, placed = reader.place(encode(text), tiles)
-        reader.check_fits(len(ids), placed, sum(len(pictures_of(message)) for message in messages))
+        reader.check_fits(len(ids), placed, sum(len(message.pictures) for message in messages))
         return Rendered(text, ids, placed)
 
     def _text(self, messages: list[Message], options: Options, marks: Mapping[str, str]) -> str:
@@ -119,7 +119,7 @@ class PromptBuilder:
         if options.constrained:
             raise InputError("The assistant's last message cannot be continued under a schema or a required call.")
         *earlier, last = messages
-        text = render([*earlier, last | {"content": last["content"] + _GOES_ON}], open_reply=False)
+        text = render([*earlier, replace(last, content=last.text + _GOES_ON)], open_reply=False)
         return text.rpartition(_GOES_ON)[0]
 
     def prompt(self, chat: Rendered, salt: str | None) -> Prompt:
@@ -131,7 +131,7 @@ class PromptBuilder:
 
         Two are rendered and compared, since a template may not render a system message alone.
         """
-        one, other = (self.render([*messages, {"role": "user", "content": word}], options) for word in ("Ask", "7"))
+        one, other = (self.render([*messages, Message("user", word)], options) for word in ("Ask", "7"))
         ids = one.ids[: common_prefix(one.ids, other.ids)]
         if len(ids) > self.limit:
             raise ContextOverflowError(len(ids), self.limit)
@@ -144,7 +144,7 @@ class PromptBuilder:
         *earlier, last = messages
         length = len(chat.ids)
         for ending in ("", "7"):  # a template may trim the first, and the second may be what is there
-            variant = self.render([*earlier, last | {"content": _with_ending(last["content"], ending)}], options)
+            variant = self.render([*earlier, replace(last, content=_with_ending(last.content, ending))], options)
             length = min(length, common_prefix(chat.ids, variant.ids))
         return length
 
@@ -156,7 +156,7 @@ class PromptBuilder:
         """
         opening = len(self.opening(messages[: count_instructions(messages)], options).ids)
         after_pictures = self._pictures().end_of(chat.tiles) if chat.tiles else 0
-        question = [{"role": "user", "content": "Ask"}]
+        question = [Message("user", "Ask")]
         with_reply = self.template.render(question, None, options.enable_thinking)
         without = self.template.render(question, None, options.enable_thinking, open_reply=False)
         ids = self._tokenizer.encode(with_reply)
@@ -167,12 +167,12 @@ class PromptBuilder:
 
     def reach(self, messages: list[Message]) -> int:
         """The part of the context that these messages' pictures must lie within."""
-        return self._pictures().reach if _picture_parts(messages) else self.limit
+        return self._pictures().reach if any(message.media for message in messages) else self.limit
 
     def size_of(self, message: Message) -> int:
         """About how many tokens a message takes. One that is longer than the context is not counted to its end."""
-        text = enough_of(self._tokenizer, text_of(message) + str(message.get("tool_calls", "")), self.limit)
-        in_pictures = sum(self._pictures().size_of(part) for part in _picture_parts([message]))
+        text = enough_of(self._tokenizer, message.text + str(message.as_dict().get("tool_calls", "")), self.limit)
+        in_pictures = sum(self._pictures().size_of(part) for part in message.media)
         return len(self._tokenizer.encode(text)) + in_pictures + _TOKENS_AROUND_MESSAGE
 
     def forget_pictures(self) -> None:
@@ -230,23 +230,16 @@ def is_continued(messages: list[Message], options: Options) -> bool:
     """Whether the reply goes on with the last message. One that ends in tool calls is complete."""
     if not (options.continue_final_message and messages):
         return False
-    return messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
+    return messages[-1].role == "assistant" and not messages[-1].tool_calls
 
 
 def _last(items: Any, count: int | None) -> Any:
     return items if count is None else items[-count:]
 
 
-def _with_ending(content: str | list[Part], ending: str) -> str | list[Part]:
+def _with_ending(content: str | tuple[Part, ...], ending: str) -> str | tuple[Part, ...]:
     """With another last word, since one that is half typed splits into other tokens than the whole."""
     if isinstance(content, str):
         return _LAST_WORD.sub(ending, content, count=1)
     *parts, last = content
-    if last["type"] == "text":
-        return [*parts, {"type": "text", "text": _with_ending(last["text"], ending)}]
-    return [*content, {"type": "text", "text": ending}]
-
-
-def _picture_parts(messages: list[Message]) -> list[Part]:
-    contents = [message["content"] for message in messages if not isinstance(message["content"], str)]
-    return [part for content in contents for part in content if part["type"] != "text"]
+    return (*parts, _LAST_WORD.sub(ending, last, count=1)) if isinstance(last, str) else (*content, ending)

@@ -12,7 +12,7 @@ import numpy as np
 
 from axllm.api.prompts import PromptBuilder, Rendered, is_continued
 from axllm.base.errors import AxllmError, ContextOverflowError, InputError
-from axllm.base.messages import Message, check_messages, count_instructions, with_system
+from axllm.base.messages import Message, count_instructions, parse_messages, with_system
 from axllm.base.options import Options, check_options
 from axllm.chat.constraint import Constraint, Grammars
 from axllm.chat.reply_formats import REPLY_FORMATS, ReplyFormat
@@ -66,7 +66,7 @@ def trim(prompts: PromptBuilder, messages: list[Message], options: Options) -> t
 
 
 def _starting_at(messages: list[Message], start: int) -> list[Message]:
-    return [message for message in messages[:start] if message["role"] == "system"] + messages[start:]
+    return [message for message in messages[:start] if message.role == "system"] + messages[start:]
 
 
 def _render(prompts: PromptBuilder, messages: list[Message], options: Options) -> Rendered:
@@ -78,7 +78,7 @@ def _render(prompts: PromptBuilder, messages: list[Message], options: Options) -
 
 def _turn_starts(messages: list[Message]) -> list[int]:
     """A turn is a user's message with all that answers it."""
-    questions = (at for at, message in enumerate(messages) if message["role"] == "user")
+    questions = (at for at, message in enumerate(messages) if message.role == "user")
     return sorted({count_instructions(messages), *questions})
 
 
@@ -182,7 +182,7 @@ class RequestBuilder:
 
     def render(self, messages: Any, options: Options) -> Rendered:
         """Callers count a chat's tokens with this, so its text need not fit in the context."""
-        checked = self.with_system(check_messages(messages), options.cache_salt)
+        checked = self.with_system(parse_messages(messages), options.cache_salt)
         if options.trim:
             return trim(self.prompts, checked, options)[0]
         return self.prompts.render(checked, options, any_length=True)
@@ -201,7 +201,7 @@ class RequestBuilder:
 
     def ahead(self, messages: Any, options: Options) -> Request | None:
         """`chat` without what may still change: the last word, and the template's tail. None if nothing is left."""
-        checked = self.with_system(check_messages(messages), options.cache_salt)
+        checked = self.with_system(parse_messages(messages), options.cache_salt)
         chat, kept = fit(self.prompts, checked, options)
         if not (length := self.prompts.settled_length(kept, options, chat)):
             return None
@@ -231,10 +231,10 @@ class RequestBuilder:
         It is spelt as in the cache that was built from it, so that the same file hits however it was read.
         """
         messages = with_system(messages, self._model.system_prompt)
-        if not messages or messages[0]["role"] != "system":
+        if not messages or messages[0].role != "system":
             return messages
-        system = self._spelling(messages[0]["content"], salt)
-        return [messages[0] | {"content": system}, *messages[1:]]
+        system = self._spelling(messages[0].text, salt)
+        return [replace(messages[0], content=system), *messages[1:]]
 
     def _request(self, prompt: Prompt, options: Options, in_thought: bool) -> Request:
         if options.may_call_tools and not self._format.has_calls and not options.constrained:
@@ -262,9 +262,9 @@ class RequestBuilder:
         """Every call of a strict tool is checked once it is written. A grammar, where possible, makes it pass."""
         from axllm.grammar.validation import require_checkable
 
-        for function in (tool["function"] for tool in options.tools or () if tool["function"].get("strict")):
-            with naming_tool(function["name"]):
-                require_checkable(json.dumps(function.get("parameters") or {}))
+        for tool in (tool for tool in options.tools or () if tool.strict):
+            with naming_tool(tool.name):
+                require_checkable(json.dumps(tool.parameters))
         if self._layout.head is OutputHead.BEST_TOKEN:
             return None
         try:

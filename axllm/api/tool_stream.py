@@ -16,7 +16,7 @@ from pydantic_core import to_jsonable_python
 
 from axllm.api.stream import Stream
 from axllm.base.errors import ContextOverflowError, InputError, ResultOverflowError, ToolError
-from axllm.base.messages import Message, Part, ToolCall, check_tools, map_pictures
+from axllm.base.messages import ToolCall, parse_messages, parse_tools
 from axllm.base.options import check_options
 from axllm.base.pictures import Picture, open_picture
 from axllm.base.results import Choice, Chunk, Reply
@@ -28,8 +28,8 @@ log = logging.getLogger(__name__)
 
 class Toolbox:
     def __init__(self, tools: Sequence[Any]) -> None:
-        self.descriptions = check_tools(tools)
-        self._names = [tool["function"]["name"] for tool in self.descriptions]
+        self.descriptions = parse_tools(tools)
+        self._names = [tool.name for tool in self.descriptions]
         self._functions = {tool.name: tool for tool in map(FunctionTool, filter(callable, tools))}
         self.errors: list[tuple[ToolCall, Exception]] = []
 
@@ -85,7 +85,7 @@ def _wait_for(awaitable: Awaitable[Any]) -> Any:
     return asyncio.run(wait())
 
 
-def as_content(result: Any) -> str | list[Part]:
+def as_content(result: Any) -> str | list[dict[str, Any]]:
     """A function's result as text, or as parts if it is a picture or a list with pictures."""
     items = result if isinstance(result, list | tuple) else [result]
     if any(map(_is_picture, items)):
@@ -100,7 +100,7 @@ def _is_picture(value: Any) -> bool:
     return isinstance(value, bytes | bytearray | memoryview) or (pillow is not None and isinstance(value, pillow.Image))
 
 
-def _picture_part(source: Any) -> Part:
+def _picture_part(source: Any) -> dict[str, Any]:
     return {"type": "image", "image": open_picture(source, name="it as a picture")}
 
 
@@ -136,7 +136,7 @@ class ToolStream(Stream):
     def __init__(
         self,
         start: Callable[[dict[str, Any]], Stream],
-        record: Callable[[Reply, list[Message]], None],
+        record: Callable[[Reply, list[dict[str, Any]]], None],
         options: dict[str, Any],
         max_rounds: int,
     ) -> None:
@@ -226,7 +226,7 @@ class ToolStream(Stream):
         shown = Chunk(0, text, chunk.reasoning, left, logprobs=chunk.logprobs)
         return None if shown == Chunk(0) else shown
 
-    def _record_round(self) -> list[tuple[ToolCall, Message]]:
+    def _record_round(self) -> list[tuple[ToolCall, dict[str, Any]]]:
         """Returns the calls to run, each with the message for its result.
 
         Those messages are in the history already, so however the turn ends, no call there lacks its result.
@@ -241,7 +241,7 @@ class ToolStream(Stream):
         self._record(reply, [replace(reply, tool_calls=own + left).message, *results])
         return list(zip(own, results, strict=True))
 
-    def _record_result(self, message: Message, result: Any, began: float) -> None:
+    def _record_result(self, message: dict[str, Any], result: Any, began: float) -> None:
         """A result that the model cannot read must not stay in the history, or every later turn would fail on it."""
         self._function_time += perf_counter() - began
         try:
@@ -254,7 +254,7 @@ class ToolStream(Stream):
         except InputError as error:
             message["content"] = _UNUSABLE
             raise InputError(f"The model cannot be given the result of the tool {message['name']}. {error}") from error
-        message |= map_pictures(message, Picture.shrunk)
+        message |= parse_messages([message])[0].as_dict(Picture.shrunk)
 
     def _go_on(self) -> Chunk | None:
         """Start the next round, or end the turn and return its last chunk."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from axllm.base.errors import InputError
-from axllm.base.messages import Tool, check_tools, is_list, plain_json
+from axllm.base.messages import Tool, is_list, parse_tools, plain_json
 from axllm.base.parameters import Parameter, declare, parameters_of
 from axllm.grammar.limits import MAX_TOOLS, SchemaBudget, check_length, naming_tool
 
@@ -40,9 +40,7 @@ class Options:
     best_of: int | None = declare(None, int, "Sample this many, and keep the n likeliest.", 1, MAX_CHOICES)
     beam_width: int | None = declare(None, int, "Search with this many beams.", 1, MAX_CHOICES)
     length_penalty: float = declare(1.0, float, "For beams.", -10, 10)
-    tools: list[dict[str, Any]] | None = declare(
-        None, str, "A JSON list of functions, from a file or inline.", metavar="FILE"
-    )
+    tools: list[Tool] | None = declare(None, str, "A JSON list of functions, from a file or inline.", metavar="FILE")
     # Once checked, it is 'auto', 'none', 'required', or {'name': ...}.
     tool_choice: Any = declare("auto", str, "Whether to call a tool, or which.", metavar="auto|none|required|NAME")
     parallel_tool_calls: bool = declare(True, bool, "Allow several calls in one reply (on).")
@@ -85,7 +83,7 @@ class Options:
 
     @property
     def has_strict_tools(self) -> bool:
-        return self.may_call_tools and any(tool["function"].get("strict") for tool in self.tools or ())
+        return self.may_call_tools and any(tool.strict for tool in self.tools or ())
 
 
 OPTIONS = parameters_of(Options)
@@ -150,7 +148,7 @@ def check_options(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Opti
     if options.n > options.width:
         raise InputError(f"n ({options.n}) cannot be more than best_of or beam_width ({options.width}).")
     if options.must_call_tool:
-        names = [tool["function"]["name"] for tool in options.tools or ()]
+        names = [tool.name for tool in options.tools or ()]
         if not names or (options.tool_choice != "required" and options.tool_choice["name"] not in names):
             raise InputError(f"tool_choice asks for a tool that is not among the tools: {names}.")
     return options
@@ -199,11 +197,11 @@ def _json_schema(value: Any) -> dict[str, Any]:
 def _tools(value: Any) -> list[Tool]:
     if is_list(value) and len(value) > MAX_TOOLS:
         raise InputError(f"There are {len(value):,} tools, and the limit is {MAX_TOOLS}.")
-    tools, budget = check_tools(value), SchemaBudget(enforced=False)
-    check_length(tools, "tools")
+    tools, budget = parse_tools(value), SchemaBudget(enforced=False)
+    check_length([tool.listing for tool in tools], "tools")
     for tool in tools:
-        with naming_tool(tool["function"]["name"]):
-            budget.spend(tool["function"].get("parameters") or {})
+        with naming_tool(tool.name):
+            budget.spend(tool.parameters)
     return tools
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from axllm.base.messages import ToolCall
+from axllm.base.messages import Message, ToolCall
 from axllm.base.stats import Stats, Usage
 
 
@@ -33,12 +33,7 @@ class Choice:
     @property
     def message(self) -> dict[str, Any]:
         """This choice as the assistant's turn in a list of messages."""
-        calls = [
-            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-            for call in self.tool_calls
-        ]
-        extras = {"reasoning_content": self.reasoning, "tool_calls": calls}
-        return {"role": "assistant", "content": self.text} | {key: value for key, value in extras.items() if value}
+        return Message("assistant", self.text, self.reasoning, tool_calls=tuple(self.tool_calls)).as_dict()
 
 
 @dataclass(frozen=True)

@@ -1,21 +1,33 @@
 """A typed Python function as a tool: its description for the model, and the check of the model's arguments."""
 
+import dataclasses
 import inspect
 import json
 import re
-from collections.abc import Callable
+import sys
+import typing
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from enum import Enum
 from functools import partial
 from types import SimpleNamespace
-from typing import Annotated, Any, get_type_hints
+from typing import Annotated, Any, get_args, get_origin
 
-from pydantic import Field
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
-from typing_extensions import NotRequired
+from pydantic.json_schema import GenerateJsonSchema
+from typing_extensions import NotRequired, Required, TypedDict, get_type_hints, is_typeddict
 
-from axllm.base.errors import InputError
-from axllm.base.function_arguments import Arguments
+from axllm.base.errors import InputError, ToolError
+
+Schema = dict[str, Any]
+
+# A pydantic model keeps its own settings. These apply to all else.
+_CONFIG = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
+# Models are trained on schemas that begin with the type. The order is also part of a stored prompt cache's text.
+_FIRST_KEYS = ("type", "enum", "anyOf", "items", "properties", "required", "additionalProperties")
+_LAST_KEYS = ("description", "default")
+_MOST_PROBLEMS = 5  # that a model is told of at once
 
 _HEADINGS = "Args|Arguments|Parameters|Keyword Args|Returns?|Yields|Raises|Examples?"
 # Google's "Args:", NumPy's underlined "Parameters", or Sphinx's first ":param room:"
@@ -117,3 +129,133 @@ def _read_docstring(text: str) -> tuple[str, dict[str, str]]:
             continue
         notes |= {name: " ".join(note.split()) for _, name, note in re.findall(_ENTRIES[style], body, re.MULTILINE)}
     return summary.strip(), notes
+
+
+class Arguments:
+    """A function's arguments, by way of pydantic: their JSON schema, and the check of what a model gives."""
+
+    def __init__(self, types: Mapping[str, Any]) -> None:
+        """`types` has each parameter's annotation, inside `NotRequired` if it may be left out."""
+        whole = _typed_dict("Arguments", types)
+        _admit_typed_dicts(whole, set())
+        self._adapter: TypeAdapter[dict[str, Any]] = TypeAdapter(whole)
+        schema = self._adapter.json_schema(schema_generator=_SchemaGenerator)
+        definitions = schema.pop("$defs", {})
+        del schema["additionalProperties"]  # it goes without saying for a tool
+        self.schema = _for_templates({"required": []} | schema, definitions)
+
+    def check(self, given: dict[str, Any]) -> dict[str, Any]:
+        """The arguments as values of their types. A `ToolError` tells the model what does not fit."""
+        try:
+            return self._adapter.validate_json(json.dumps(given))
+        except ValidationError as error:
+            problems = " ".join(map(_in_words, error.errors()[:_MOST_PROBLEMS]))
+            raise ToolError(problems) from error
+
+
+def _in_words(problem: Mapping[str, Any]) -> str:
+    where = ".".join(map(str, problem["loc"])) or "The arguments"
+    # These two quote an exception from the program's own validator, which is not meant for the model.
+    is_private = problem["type"] in ("value_error", "assertion_error")
+    return f"{where}: {'Input is not valid' if is_private else problem['msg']}."
+
+
+def _typed_dict(name: str, types: Mapping[str, Any]) -> Any:
+    make: Any = TypedDict  # mypy takes only a literal name and fields
+    kind = make(name, dict(types))
+    kind.__pydantic_config__ = _CONFIG
+    return kind
+
+
+def _admit_typed_dicts(annotation: Any, seen: set[type]) -> None:
+    """Before Python 3.12, pydantic refuses a `typing.TypedDict`. Point each at its twin from typing_extensions."""
+    if sys.version_info >= (3, 12):
+        return
+    for argument in get_args(annotation):
+        _admit_typed_dicts(argument, seen)
+    has_fields = isinstance(annotation, type) and (is_typeddict(annotation) or dataclasses.is_dataclass(annotation))
+    if not has_fields or annotation in seen:
+        return
+    seen.add(annotation)
+    hints = get_type_hints(annotation, include_extras=True)
+    for hint in hints.values():
+        _admit_typed_dicts(hint, seen)
+    if typing.is_typeddict(annotation):
+        for key in annotation.__optional_keys__:
+            if get_origin(hints[key]) not in (Required, NotRequired):
+                hints[key] = NotRequired[hints[key]]
+        twin = _typed_dict(annotation.__name__, hints)
+        annotation.__get_pydantic_core_schema__ = lambda source, handler: handler.generate_schema(twin)
+
+
+class _SchemaGenerator(GenerateJsonSchema):
+    """Also takes the text in `Annotated[int, "text"]` as a field's description."""
+
+    ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}  # noqa: RUF012
+
+    def dataclass_schema(self, schema: Any) -> Schema:
+        described = super().dataclass_schema(schema)
+        described.setdefault("additionalProperties", False)  # pydantic 2.11 checks this, but leaves it out
+        for field in dataclasses.fields(schema["cls"]):
+            if not field.init:  # pydantic lists it, and then refuses it
+                described.get("properties", {}).pop(field.name, None)
+        return _with_notes(described, schema["cls"])
+
+    def typed_dict_schema(self, schema: Any) -> Schema:
+        return _with_notes(super().typed_dict_schema(schema), schema["cls"])
+
+
+def _with_notes(schema: Schema, owner: type) -> Schema:
+    for name, hint in get_type_hints(owner, include_extras=True).items():
+        if (note := _note_in(hint)) and name in schema.get("properties", {}):
+            schema["properties"][name].setdefault("description", note)
+    return schema
+
+
+def _note_in(hint: Any) -> str:
+    own = [x for x in hint.__metadata__ if isinstance(x, str)] if get_origin(hint) is Annotated else []
+    return " ".join(own or filter(None, map(_note_in, get_args(hint))))
+
+
+def _for_templates(schema: Any, definitions: Schema, within: tuple[str, ...] = ()) -> Any:
+    """The same schema in the plain form that chat templates can show. Gemma's knows no `$ref`, `anyOf` or `const`."""
+    if isinstance(schema, list):
+        return [_for_templates(part, definitions, within) for part in schema]
+    if not isinstance(schema, dict):
+        return schema
+    schema = {key: value for key, value in schema.items() if key not in ("title", "discriminator")}
+    if "$ref" in schema:
+        name = schema.pop("$ref").rpartition("/")[2]
+        if name in within:
+            raise TypeError(f"{name} holds itself")
+        return _for_templates(definitions[name] | schema, definitions, (*within, name))
+
+    for key in schema.keys() & {"items", "prefixItems", "additionalProperties", "propertyNames", "anyOf", "oneOf"}:
+        schema[key] = _for_templates(schema[key], definitions, within)
+    for key in schema.keys() & {"properties", "patternProperties"}:
+        schema[key] = {name: _for_templates(part, definitions, within) for name, part in schema[key].items()}
+    if "const" in schema:
+        schema["enum"] = [schema.pop("const")]
+    if schema.get("type") == "object":
+        schema.setdefault("properties", {})  # else Gemma's template would show "additionalProperties" as one
+    schema = _optional_as_one_type(schema)
+    middle = [key for key in schema if key not in _FIRST_KEYS + _LAST_KEYS]
+    return {key: schema[key] for key in (*_FIRST_KEYS, *middle, *_LAST_KEYS) if key in schema}
+
+
+def _optional_as_one_type(schema: Schema) -> Schema:
+    """A value that is None when left out needs no null at all."""
+    none_by_default = schema.get("default", ...) is None
+    if none_by_default:
+        del schema["default"]
+    choices = schema.get("anyOf", [])
+    others = [choice for choice in choices if choice != {"type": "null"}]
+    if len(choices) != 2 or len(others) != 1 or not isinstance(others[0].get("type"), str):
+        return schema
+    del schema["anyOf"]
+    schema = others[0] | schema
+    if not none_by_default:
+        schema["type"] = [schema["type"], "null"]
+        if "enum" in schema:
+            schema["enum"] = [*schema["enum"], None]
+    return schema

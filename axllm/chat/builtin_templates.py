@@ -7,10 +7,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from axllm.base.messages import Message, Tool
 from axllm.chat import chatml
 from axllm.chat import gemma4 as gemma4_chat
-from axllm.chat.chatml import to_json
+from axllm.chat.chatml import Listing, Turn, to_json
 
 _QWEN_TOOLS = """# Tools
 
@@ -65,8 +64,8 @@ _REPLY_OPENINGS = {True: "<think>\n", False: chatml.think_block(""), None: ""}  
 
 
 def qwen3_5(
-    messages: list[Message],
-    tools: list[Tool] | None,
+    messages: list[Turn],
+    tools: list[Listing] | None,
     add_generation_prompt: bool,
     enable_thinking: bool = False,
     **unused: Any,
@@ -79,7 +78,7 @@ def qwen3_5(
     return opening + _turns(turns, _qwen_answer) + _reply_opening(add_generation_prompt, enable_thinking)
 
 
-def _turns(turns: list[Message], write_answer: Callable[[Message, bool], str]) -> str:
+def _turns(turns: list[Turn], write_answer: Callable[[Turn, bool], str]) -> str:
     """`write_answer` takes an assistant's turn, and whether it comes after the last question."""
     question, text = chatml.last_question(turns), ""
     for index, turn in enumerate(turns):
@@ -92,7 +91,7 @@ def _reply_opening(add_generation_prompt: bool, enable_thinking: bool | None) ->
     return chatml.OPEN_REPLY + _REPLY_OPENINGS[enable_thinking] if add_generation_prompt else ""
 
 
-def _qwen_answer(turn: Message, is_current: bool) -> str:
+def _qwen_answer(turn: Turn, is_current: bool) -> str:
     reasoning, answer = chatml.split_reasoning(turn)
     calls = "\n".join(_qwen_call(**call["function"]) for call in turn.get("tool_calls", ()))
     thought = chatml.think_block(reasoning.strip()) if is_current else ""
@@ -113,8 +112,8 @@ def _qwen_call(name: str, arguments: dict[str, Any]) -> str:
 
 
 def minicpm5(
-    messages: list[Message],
-    tools: list[Tool] | None,
+    messages: list[Turn],
+    tools: list[Listing] | None,
     add_generation_prompt: bool,
     enable_thinking: bool | None = None,
     **unused: Any,
@@ -126,7 +125,7 @@ def minicpm5(
     return "<s>" + _turns(turns, _minicpm_answer) + _reply_opening(add_generation_prompt, enable_thinking)
 
 
-def _minicpm_answer(turn: Message, is_current: bool) -> str:
+def _minicpm_answer(turn: Turn, is_current: bool) -> str:
     reasoning, answer = chatml.split_reasoning(turn)
     calls = "\n".join(_minicpm_call(**call["function"]) for call in turn.get("tool_calls", ()))
     content = answer
@@ -135,7 +134,7 @@ def _minicpm_answer(turn: Message, is_current: bool) -> str:
     return content + (f"\n{calls}" if answer and calls else calls)
 
 
-def _minicpm_system(system: str | None, tools: list[Tool]) -> str:
+def _minicpm_system(system: str | None, tools: list[Listing]) -> str:
     listing = _MINICPM_TOOLS.format(chatml.list_tools(tools))
     if system is None:
         return listing
@@ -158,7 +157,7 @@ _HUNYUAN_END_OF_SYSTEM = "<｜hy_place▁holder▁no▁3｜>"
 _HUNYUAN_END_OF_CHAT = "<｜hy_place▁holder▁no▁8｜>"
 
 
-def gemma3(messages: list[Message], add_generation_prompt: bool, **unused: Any) -> str:
+def gemma3(messages: list[Turn], add_generation_prompt: bool, **unused: Any) -> str:
     """Gemma has no system role: that text opens the first turn."""
     system, turns = chatml.split_system(messages)
     opening = "" if system is None else f"{system}\n\n"
@@ -170,7 +169,7 @@ def gemma3(messages: list[Message], add_generation_prompt: bool, **unused: Any) 
     return text + "<start_of_turn>model\n" if add_generation_prompt else text
 
 
-def hunyuan(messages: list[Message], add_generation_prompt: bool, **unused: Any) -> str:
+def hunyuan(messages: list[Turn], add_generation_prompt: bool, **unused: Any) -> str:
     system, turns = chatml.split_system(messages)
     text = "<｜hy_begin▁of▁sentence｜>"
     if system is not None:
@@ -183,7 +182,7 @@ def hunyuan(messages: list[Message], add_generation_prompt: bool, **unused: Any)
     return text + ("<｜hy_Assistant｜>" if add_generation_prompt else _HUNYUAN_END_OF_CHAT)
 
 
-def smolvlm(messages: list[Message], add_generation_prompt: bool, **unused: Any) -> str:
+def smolvlm(messages: list[Turn], add_generation_prompt: bool, **unused: Any) -> str:
     text = "<|im_start|>"
     for message in messages:
         space = "" if message["content"].startswith("<image>") else " "

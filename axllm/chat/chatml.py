@@ -9,9 +9,10 @@ from functools import partial
 from typing import Any
 
 from axllm.base.errors import InputError
-from axllm.base.messages import Message, Tool
 from axllm.tokenizer.tokenizer import END_THINK, END_TOOL_CALL, THINK, TOOL_CALL
 
+Turn = dict[str, Any]  # a message, as a template takes it
+Listing = dict[str, Any]  # a tool, likewise
 Source = dict[str, str] | Callable[..., str]  # Jinja templates by name, or a function with their variables
 Content = str | list[dict[str, str]]  # a list of parts only for a template that takes them
 
@@ -42,7 +43,7 @@ def think_block(reasoning: str) -> str:
     return f"{THINK}\n{reasoning}\n{END_THINK}\n\n"
 
 
-def list_tools(tools: list[Tool]) -> str:
+def list_tools(tools: list[Listing]) -> str:
     return "\n".join(map(to_json, tools))
 
 
@@ -55,7 +56,7 @@ def join(separator: str, contents: list[Content]) -> Content:
     return "".join(part["text"] for part in parts) if all(isinstance(x, str) for x in contents) else parts
 
 
-def split_system(messages: list[Message]) -> tuple[str | None, list[Message]]:
+def split_system(messages: list[Turn]) -> tuple[str | None, list[Turn]]:
     if any(message["role"] == "system" for message in messages[1:]):
         raise InputError("This model takes one system message, at the start of the chat.")
     if messages[0]["role"] == "system":
@@ -63,7 +64,7 @@ def split_system(messages: list[Message]) -> tuple[str | None, list[Message]]:
     return None, messages
 
 
-def split_reasoning(message: Message) -> tuple[str, str]:
+def split_reasoning(message: Turn) -> tuple[str, str]:
     """An assistant's reasoning and answer, whether they came apart or in one text."""
     content = message["content"]
     if "reasoning_content" in message or END_THINK not in content:
@@ -72,15 +73,15 @@ def split_reasoning(message: Message) -> tuple[str, str]:
     return reasoning.strip("\n"), content.rpartition(END_THINK)[2].lstrip("\n")
 
 
-def last_question(turns: list[Message]) -> int:
+def last_question(turns: list[Turn]) -> int:
     """Only the turns after this one keep their reasoning. Without a question, none does."""
     questions = [index for index, x in enumerate(turns) if x["role"] == "user" and not x.get("from_tool")]
     return questions[-1] if questions else len(turns)
 
 
-def results_as_user_turns(messages: list[Message]) -> list[Message]:
+def results_as_user_turns(messages: list[Turn]) -> list[Turn]:
     """Each run of tool results becomes one user turn, marked `from_tool`."""
-    turns: list[Message] = []
+    turns: list[Turn] = []
     for message in messages:
         if message["role"] != "tool":
             turns.append(message)
@@ -93,9 +94,9 @@ def results_as_user_turns(messages: list[Message]) -> list[Message]:
     return turns
 
 
-def inline_tools(messages: list[Message], tools: list[Tool] | None) -> list[Message]:
+def inline_tools(messages: list[Turn], tools: list[Listing] | None) -> list[Turn]:
     """The same chat in plain system, user and assistant turns."""
-    turns: list[Message] = []
+    turns: list[Turn] = []
     for message in results_as_user_turns(messages):
         calls = [f"{TOOL_CALL}\n{to_json(x['function'])}\n{END_TOOL_CALL}" for x in message.get("tool_calls", ())]
         plain = {key: value for key, value in message.items() if key != "tool_calls"}
@@ -107,7 +108,7 @@ def inline_tools(messages: list[Message], tools: list[Tool] | None) -> list[Mess
 
 
 def render(
-    messages: list[Message],
+    messages: list[Turn],
     add_generation_prompt: bool,
     thinks: bool = False,
     bos_token: str = "",

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from axllm.base.errors import InputError, import_extra
+from axllm.base.messages import Tool
 from axllm.base.options import Options
 from axllm.base.tensors import Array
 from axllm.chat.reply_formats import ReplyFormat
@@ -183,9 +184,9 @@ class Grammars:
         try:
             return self._compile(Rules(self._controls), SchemaBudget(), options, reply_format, in_thought)
         except _LlguidanceError:
-            for function in _callable(options):  # llguidance does not know which tool is at fault
-                alone = replace(options, tools=[{"function": function}], tool_choice="required")
-                with naming_tool(function["name"]):
+            for tool in _callable(options):  # llguidance does not know which tool is at fault
+                alone = replace(options, tools=[tool], tool_choice="required")
+                with naming_tool(tool.name):
                     self._check_grammar(alone, reply_format)
             raise
 
@@ -194,14 +195,14 @@ class Grammars:
         with suppress(InputError):
             return self.compile(options, reply_format, in_thought)
         budget, tools = SchemaBudget(), []
-        for function in (tool["function"] for tool in options.tools or ()):
-            alone = replace(options, tools=[{"function": function}], tool_choice="required")
+        for tool in options.tools or ():
+            alone = replace(options, tools=[tool], tool_choice="required")
             try:
-                if function.get("strict"):
+                if tool.strict:
                     self._compile(Rules(self._controls), budget, alone, reply_format, in_thought=False)
             except InputError:
-                function = function | {"strict": False}
-            tools.append({"function": function})
+                tool = replace(tool, strict=False)
+            tools.append(tool)
         return self.compile(replace(options, tools=tools), reply_format, in_thought)
 
     def _check_grammar(self, options: Options, reply_format: ReplyFormat) -> None:
@@ -221,7 +222,7 @@ class Grammars:
         if options.may_call_tools:
             answers.append(_calls(rules, budget, options, reply_format))
         if not options.constrained:  # the grammar is only there for strict tools
-            names = [function["name"] for function in _callable(options)]
+            names = [tool.name for tool in _callable(options)]
             answers = [text_and_calls(rules, reply_format, answers[0], names, reply_format.end_think in self._controls)]
         thought = self._thought(rules, options, reply_format, in_thought)
         grammar = rules.grammar(f"{thought} {rules.either(answers)}")
@@ -254,25 +255,25 @@ def _json_reply(rules: Rules, schema: dict[str, Any]) -> str:
         raise refusal("it is malformed, or nested too deeply") from error
 
 
-def _callable(options: Options) -> list[dict[str, Any]]:
-    """The functions that the reply may call."""
+def _callable(options: Options) -> list[Tool]:
+    """The tools that the reply may call."""
     named = options.tool_choice["name"] if isinstance(options.tool_choice, dict) else None
-    functions = [tool["function"] for tool in options.tools or ()] if options.may_call_tools else []
+    tools = list(options.tools or ()) if options.may_call_tools else []
     if not options.constrained:  # only the strict ones are held to their schemas
-        functions = [x if x.get("strict") else x | {"parameters": {"type": "object"}} for x in functions]
-    return [function for function in functions if named in (None, function["name"])]
+        tools = [tool if tool.strict else replace(tool, parameters={"type": "object"}) for tool in tools]
+    return [tool for tool in tools if named in (None, tool.name)]
 
 
 def _calls(rules: Rules, budget: SchemaBudget, options: Options, reply_format: ReplyFormat) -> str:
     named = isinstance(options.tool_choice, dict)
-    call = rules.either(_call(rules, budget, function, reply_format) for function in _callable(options))
+    call = rules.either(_call(rules, budget, tool, reply_format) for tool in _callable(options))
     if named or not (options.parallel_tool_calls and reply_format.parallel):
         return call
     return f"{call} ({rules.markup(reply_format.between_calls)} {call})*"
 
 
-def _call(rules: Rules, budget: SchemaBudget, function: dict[str, Any], reply_format: ReplyFormat) -> str:
-    name, schema = function["name"], function.get("parameters") or {"properties": {}}
+def _call(rules: Rules, budget: SchemaBudget, tool: Tool, reply_format: ReplyFormat) -> str:
+    name, schema = tool.name, tool.parameters or {"properties": {}}
     with naming_tool(name):
         budget.spend(schema)
         schema = enforceable(schema)

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from axllm.base.errors import InputError
-from axllm.base.messages import Message, Tool
+from axllm.chat.chatml import Listing, Turn
 
 _QUOTE = '<|"|>'
 _END_OF_TURN = "<turn|>\n"
@@ -18,8 +18,8 @@ _SCHEMA_WORDS = ("description", "type", "properties", "required", "nullable")
 
 
 def render(
-    messages: list[Message],
-    tools: list[Tool] | None,
+    messages: list[Turn],
+    tools: list[Listing] | None,
     add_generation_prompt: bool,
     enable_thinking: bool = False,
     **unused: Any,
@@ -41,9 +41,9 @@ def render(
     return text + _OPEN_THOUGHT if steps[-1]["results"] and enable_thinking else text
 
 
-def _with_results(messages: list[Message]) -> list[Message]:
+def _with_results(messages: list[Turn]) -> list[Turn]:
     """The messages, with those from tools moved into the `results` of the one that made the calls."""
-    steps: list[Message] = []
+    steps: list[Turn] = []
     for message in messages:
         if message["role"] != "tool":
             steps.append(message | {"results": []})
@@ -54,7 +54,7 @@ def _with_results(messages: list[Message]) -> list[Message]:
     return steps
 
 
-def _turns(steps: list[Message]) -> str:
+def _turns(steps: list[Turn]) -> str:
     roles = ["model" if step["role"] == "assistant" else step["role"] for step in steps]
     question = max((index for index, role in enumerate(roles) if role == "user"), default=-1)
     text = ""
@@ -85,7 +85,7 @@ def _call(name: str, arguments: dict[str, Any]) -> str:
     return f"<|tool_call>call:{name}{_value(arguments)}<tool_call|>"
 
 
-def _result(result: Message, calls: list[dict[str, Any]]) -> str:
+def _result(result: Turn, calls: list[dict[str, Any]]) -> str:
     names = {call["id"]: call["function"]["name"] for call in calls}
     name = names.get(result.get("tool_call_id"), result.get("name", "unknown"))
     return f"<|tool_response>response:{name}{_value({'value': result['content']})}<tool_response|>"

@@ -7,8 +7,7 @@ import json
 from collections.abc import Collection
 from typing import Any
 
-from axllm.base.messages import Tool
-from axllm.chat.chatml import to_json
+from axllm.chat.chatml import Listing, to_json
 from axllm.grammar.limits import References, Schema
 from axllm.grammar.schema import JSON_TYPES
 
@@ -17,7 +16,7 @@ _UNSAID = ("title", "$schema", *_DEFINITIONS)
 _DEEPEST, _MOST_GROWTH = 8, 20  # references within references; times the schema's own length
 
 
-def plain_tool(tool: Tool, hidden_names: Collection[str]) -> Tool:
+def plain_tool(tool: Listing, hidden_names: Collection[str]) -> Listing:
     """The template takes a property with one of the `hidden_names` for a keyword, and skips it."""
     function = tool["function"]
     if not (schema := function.get("parameters")):

@@ -61,8 +61,8 @@ class ReplyStream:
         Unless the model `knows_thoughts`, their tags are ordinary text once its answer has begun.
         """
         self._format, self._parallel, self._enforced, self._required = reply_format, parallel, enforced, required
-        self._schemas = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in tools}
-        self._strict = [tool["function"] for tool in tools if tool["function"].get("strict")]
+        self._schemas = {tool.name: tool.parameters for tool in tools}
+        self._strict = [tool for tool in tools if tool.strict]
         self._call_tags = (reply_format.opening, reply_format.closing)  # of the call that is being read
         self._closings = dict(filter(None, [self._call_tags, reply_format.inner_tags]))  # by opening
         thought_tags = (reply_format.think, reply_format.end_think) if chat and knows_thoughts and not enforced else ()
@@ -265,7 +265,7 @@ class ReplyStream:
 
     def _keeps_to_schema(self, name: str, arguments: dict[str, Any]) -> bool:
         """Only a strict tool has to. It is checked even under a grammar, which may not cover this tool."""
-        schemas = [function.get("parameters") or {} for function in self._strict if function["name"] == name]
+        schemas = [tool.parameters for tool in self._strict if tool.name == name]
         if not schemas:
             return True
         from axllm.grammar.validation import fits

@@ -6,25 +6,25 @@ Each rewrite keeps every text and call, in its order. None looks at what a text 
 from collections.abc import Callable
 from itertools import groupby
 
-from axllm.base.messages import Message, count_instructions
 from axllm.chat import chatml
+from axllm.chat.chatml import Turn
 
-Rewrite = Callable[[list[Message]], list[Message]]
+Rewrite = Callable[[list[Turn]], list[Turn]]
 
 
-def _one_system_message(messages: list[Message]) -> list[Message]:
-    count = count_instructions(messages)
+def _one_system_message(messages: list[Turn]) -> list[Turn]:
+    count = _count_instructions(messages)
     return [_joined(messages[:count]), *messages[count:]] if count > 1 else messages
 
 
-def _later_systems_as_user(messages: list[Message]) -> list[Message]:
+def _later_systems_as_user(messages: list[Turn]) -> list[Turn]:
     """They stay in their place, so what comes before them is still cached."""
-    count = count_instructions(messages)
+    count = _count_instructions(messages)
     return messages[:count] + [_as_user(x) if x["role"] == "system" else x for x in messages[count:]]
 
 
-def _stray_results_as_user(messages: list[Message]) -> list[Message]:
-    turns: list[Message] = []
+def _stray_results_as_user(messages: list[Turn]) -> list[Turn]:
+    turns: list[Turn] = []
     for are_results, group in groupby(messages, lambda message: message["role"] == "tool"):
         run = list(group)
         stray = are_results and not (turns and "tool_calls" in turns[-1])
@@ -32,23 +32,23 @@ def _stray_results_as_user(messages: list[Message]) -> list[Message]:
     return turns
 
 
-def _instructions_as_user(messages: list[Message]) -> list[Message]:
-    count = count_instructions(messages)
+def _instructions_as_user(messages: list[Turn]) -> list[Turn]:
+    count = _count_instructions(messages)
     if count == len(messages):  # the model would answer them as a question
         return messages
     return [*map(_as_user, messages[:count]), *messages[count:]]
 
 
-def _user_first(messages: list[Message]) -> list[Message]:
+def _user_first(messages: list[Turn]) -> list[Turn]:
     """For a chat that opens with the assistant's greeting."""
-    count = count_instructions(messages)
+    count = _count_instructions(messages)
     if count == len(messages) or messages[count]["role"] != "assistant":
         return messages
     return [*messages[:count], {"role": "user", "content": ""}, *messages[count:]]
 
 
-def _alternating(messages: list[Message]) -> list[Message]:
-    runs: list[list[Message]] = []
+def _alternating(messages: list[Turn]) -> list[Turn]:
+    runs: list[list[Turn]] = []
     for message in messages:
         previous = runs[-1][-1] if runs else {}
         if previous.get("role") == message["role"] in ("user", "assistant") and "tool_calls" not in previous:
@@ -58,9 +58,9 @@ def _alternating(messages: list[Message]) -> list[Message]:
     return [_joined(run) if len(run) > 1 else run[0] for run in runs]
 
 
-def _one_call_a_turn(messages: list[Message]) -> list[Message]:
+def _one_call_a_turn(messages: list[Turn]) -> list[Turn]:
     """Each call is followed by its result. Calls that lack results stay together."""
-    turns: list[Message] = []
+    turns: list[Turn] = []
     at = 0
     while at < len(messages):
         message, at = messages[at], at + 1
@@ -76,8 +76,8 @@ def _one_call_a_turn(messages: list[Message]) -> list[Message]:
     return turns
 
 
-def _text_before_calls(messages: list[Message]) -> list[Message]:
-    turns: list[Message] = []
+def _text_before_calls(messages: list[Turn]) -> list[Turn]:
+    turns: list[Turn] = []
     for message in messages:
         if message["content"] and "tool_calls" in message:
             turns.append({key: value for key, value in message.items() if key != "tool_calls"})
@@ -87,11 +87,15 @@ def _text_before_calls(messages: list[Message]) -> list[Message]:
     return turns
 
 
-def _as_user(message: Message) -> Message:
+def _count_instructions(messages: list[Turn]) -> int:
+    return next((at for at, message in enumerate(messages) if message["role"] != "system"), len(messages))
+
+
+def _as_user(message: Turn) -> Turn:
     return message | {"role": "user"}
 
 
-def _joined(messages: list[Message]) -> Message:
+def _joined(messages: list[Turn]) -> Turn:
     first, *others = messages
     # Templates take all that stands before the end of a thought for reasoning, and drop it.
     later = [
@@ -114,13 +118,13 @@ REWRITES: tuple[Rewrite, ...] = (
 )
 
 
-def rewrite(messages: list[Message], rewrites: list[Rewrite]) -> list[Message]:
+def rewrite(messages: list[Turn], rewrites: list[Rewrite]) -> list[Turn]:
     for change in rewrites:
         messages = change(messages)
     return messages
 
 
-def needed_rewrites(messages: list[Message], accepted: Callable[[list[Message]], bool]) -> list[Rewrite] | None:
+def needed_rewrites(messages: list[Turn], accepted: Callable[[list[Turn]], bool]) -> list[Rewrite] | None:
     """Rewrites that make the chat accepted, none of which could be left out. None if they do not help."""
     chosen: list[Rewrite] = []
     changed, untried = messages, iter(REWRITES)

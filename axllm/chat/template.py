@@ -6,15 +6,16 @@ Looking for the texts themselves would prove nothing: templates trim and quote t
 import inspect
 import re
 import secrets
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from datetime import date, datetime
 from functools import cached_property
 from typing import Any
 
 from axllm.base.errors import AxllmError, InputError, ModelError
-from axllm.base.messages import Message, Tool, check_messages, check_tools
+from axllm.base.messages import Message, Tool, parse_messages, parse_tools
 from axllm.chat import chatml
+from axllm.chat.chatml import Listing, Turn
 from axllm.chat.plain_tools import plain_tool
 from axllm.chat.reply_formats import QWEN_JSON, REPLY_FORMATS, ReplyFormat
 from axllm.chat.reply_parser import ReplyStream
@@ -28,7 +29,7 @@ _TAG = re.compile(rf"{_PREFIX}\d{{8}}")
 class TaggedChat:
     """Reasoning gets no tag, since models are trained without that of their earlier turns."""
 
-    def __init__(self, messages: list[Message], tools: list[Tool] | None) -> None:
+    def __init__(self, messages: list[Turn], tools: list[Listing] | None) -> None:
         self._originals: dict[str, tuple[str, str]] = {}  # by tag: what it stands for, and that thing's text or name
         self.messages = [self._message(message) for message in messages]
         self.tools = tools and [self._tool(tool) for tool in tools]
@@ -43,7 +44,7 @@ class TaggedChat:
         self._originals[tag] = (what, text)
         return tag
 
-    def _message(self, message: Message) -> Message:
+    def _message(self, message: Turn) -> Turn:
         def tag(text: str) -> str:
             return self._tag(f"the {message['role']} message", text) if text.strip() else text
 
@@ -64,7 +65,7 @@ class TaggedChat:
         arguments = {"value": tag} if isinstance(function["arguments"], dict) else [tag]
         return call | {"function": function | {"arguments": arguments}}
 
-    def _tool(self, tool: Tool) -> Tool:
+    def _tool(self, tool: Listing) -> Listing:
         function = tool["function"]
         return tool | {"function": function | {"name": self._tag("the tool", function["name"])}}
 
@@ -96,19 +97,24 @@ class ChatTemplate:
 
     def render(
         self,
-        messages: list[Message],
-        tools: list[Tool] | None = None,
+        chat: Sequence[Message],
+        tools: Sequence[Tool] | None = None,
         thinking: bool | None = None,
         *,
         open_reply: bool = True,
         marks: Mapping[str, str] | None = None,
     ) -> str:
-        """Text for `Tokenizer.encode`. The messages have been through `check_messages`.
+        """Text for `Tokenizer.encode`.
 
         A chat that the template refuses, or renders only in part, is rewritten until all of it shows, or refused.
         `marks` has the text that stands for an "image" and a "video", where the template does not write its own.
         """
-        messages = [self._escape_message(message, marks or {}) for message in _name_results(messages)]
+        messages = [self._escape_message(x, marks or {}) for x in _name_results([x.as_dict() for x in chat])]
+        return self._render(messages, [tool.listing for tool in tools or ()], thinking, open_reply)
+
+    def _render(
+        self, messages: list[Turn], tools: list[Listing] | None, thinking: bool | None, open_reply: bool
+    ) -> str:
         if tools and self._abridges_schemas:
             tools = [plain_tool(tool, self._hidden_names) for tool in tools]
         tools = self._escape(tools) or None
@@ -116,10 +122,10 @@ class ChatTemplate:
         messages, tools = self._inline(messages, tools)
         tagged_messages, tagged_tools = self._inline(tagged.messages, tagged.tools)
 
-        def write(messages: list[Message], tools: list[Tool] | None) -> str:
+        def write(messages: list[Turn], tools: list[Listing] | None) -> str:
             return self._run(self._with_parts(messages), tools, thinking, open_reply)
 
-        def shows_all(messages: list[Message]) -> bool:
+        def shows_all(messages: list[Turn]) -> bool:
             try:
                 return not tagged.missing_from(write(messages, tagged_tools))
             except InputError:
@@ -131,7 +137,7 @@ class ChatTemplate:
         what, text = tagged.missing_from(write(tagged_messages, tagged_tools))[0]
         raise InputError(f"The model's chat template has no place for {what} {self._tokenizer.unescape(text)[:60]!r}.")
 
-    def _inline(self, messages: list[Message], tools: list[Tool] | None) -> tuple[list[Message], list[Tool] | None]:
+    def _inline(self, messages: list[Turn], tools: list[Listing] | None) -> tuple[list[Turn], list[Listing] | None]:
         """Tools, calls and results that the template cannot write become text, in Qwen's format."""
         has_calls = any(message["role"] == "tool" or "tool_calls" in message for message in messages)
         if (tools or has_calls) and not self._lists_tools:
@@ -140,7 +146,7 @@ class ChatTemplate:
             return chatml.inline_tools(messages, None), tools
         return messages, tools
 
-    def _run(self, messages: list[Message], tools: list[Tool] | None, thinking: bool | None, open_reply: bool) -> str:
+    def _run(self, messages: list[Turn], tools: list[Listing] | None, thinking: bool | None, open_reply: bool) -> str:
         render = self._function(bool(tools))
         variables = {"messages": messages, "tools": tools, "documents": None, "add_generation_prompt": open_reply}
         if thinking is not None:
@@ -155,7 +161,7 @@ class ChatTemplate:
     @property
     def thinks_by_default(self) -> bool:
         """False if the template has a switch for thinking that is off until it is set."""
-        unset, on, off = (self.render([_GREETING], None, x) for x in (None, True, False))
+        unset, on, off = (self.render([Message("user", "Hi")], None, x) for x in (None, True, False))
         return unset == on or unset != off
 
     @cached_property
@@ -199,13 +205,13 @@ class ChatTemplate:
             self._calls_written[with_tools] = "Old Quay" in text
         return self._calls_written[with_tools]
 
-    def _try(self, messages: list[Message], tools: list[Tool] | None) -> str:
+    def _try(self, messages: list[Turn], tools: list[Listing] | None) -> str:
         try:
             return self._run(self._with_parts(messages), tools, None, open_reply=True)
         except AxllmError:
             return ""
 
-    def _with_parts(self, messages: list[Message]) -> list[Message]:
+    def _with_parts(self, messages: list[Turn]) -> list[Turn]:
         if not self._needs_parts:
             return messages
         return [message | {"content": chatml.as_parts(message["content"])} for message in messages]
@@ -226,7 +232,7 @@ class ChatTemplate:
             return False
         return _PROBE in text and str(chatml.as_parts(_PROBE)) not in text
 
-    def _escape_message(self, message: Message, marks: Mapping[str, str]) -> Message:
+    def _escape_message(self, message: Turn, marks: Mapping[str, str]) -> Turn:
         if isinstance(message["content"], str):
             # An assistant's earlier turns may hold the tags that the model itself writes.
             return self._escape(message, REPLY_TAGS if message["role"] == "assistant" else ())
@@ -264,7 +270,7 @@ class ChatTemplate:
         return [self._escape(item) for item in value] if isinstance(value, list) else value
 
 
-def _name_results(messages: list[Message]) -> list[Message]:
+def _name_results(messages: list[Turn]) -> list[Turn]:
     """Some templates print which function a result is from. One with neither id nor name answers the calls in order."""
     named, unanswered = [], []
     for message in messages:
@@ -283,7 +289,7 @@ _PROPERTIES = {
     "seats": {"type": "integer", "description": "How many"},
 }
 _SCHEMA = {"type": "object", "properties": _PROPERTIES, "required": ["harbour"]}
-_TOOLS = check_tools([{"name": _NAME, "description": "Finds a ferry", "parameters": _SCHEMA}])
+_TOOLS = parse_tools([{"name": _NAME, "description": "Finds a ferry", "parameters": _SCHEMA}])
 _QUESTION = {"role": "user", "content": "When is the ferry?"}
 _ANSWER = {"role": "assistant", "content": "At nine"}
 
@@ -325,21 +331,21 @@ def find_turn_ends(template: ChatTemplate, tokenizer: Tokenizer, reply_format: R
     }
 
 
-def _calling(count: int) -> Message:
+def _calling(count: int) -> Turn:
     calls = [{"id": f"call0000{index}", "name": _NAME, "arguments": _ARGUMENTS} for index in range(count)]
     return {"role": "assistant", "tool_calls": calls}
 
 
 def _render(
     template: ChatTemplate,
-    messages: list[Message],
+    messages: list[Turn],
     *,
     tools: bool = True,
     open_reply: bool = False,
     thinking: bool | None = None,
 ) -> str:
     try:
-        return template.render(check_messages(messages), _TOOLS if tools else None, thinking, open_reply=open_reply)
+        return template.render(parse_messages(messages), _TOOLS if tools else None, thinking, open_reply=open_reply)
     except AxllmError:  # a missing or broken template is reported when somebody chats
         return ""
 

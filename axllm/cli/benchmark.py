@@ -20,7 +20,7 @@ from axllm.api.pictures import with_pictures
 from axllm.api.precompute import store_tokens
 from axllm.base.errors import InputError, import_extra
 from axllm.base.files import naming_full_disk
-from axllm.base.messages import with_system
+from axllm.base.messages import Message, with_system
 from axllm.base.pictures import Picture
 from axllm.base.results import Reply
 from axllm.base.stats import Totals, percentiles
@@ -183,9 +183,7 @@ class Bench:
     def _describe_pictures(self, progress: Progress) -> dict[str, Any]:
         """The same question in every run, with nothing remembered of the run before."""
         plan = self._plan
-        messages = with_pictures(
-            with_system([{"role": "user", "content": _PICTURE_QUESTION}], self._system), self._pictures
-        )
+        messages = with_pictures(with_system([Message("user", _PICTURE_QUESTION)], self._system), self._pictures)
         options = self._fixed_length(plan.output_tokens)
         replies, seconds = [], []
         with self._empty_store():

@@ -10,6 +10,7 @@ from axllm.base.errors import InputError
 from axllm.cli import flags
 
 if TYPE_CHECKING:
+    from axllm.base.messages import Message
     from axllm.base.pictures import Picture
     from axllm.cache.store import Store
 
@@ -55,14 +56,15 @@ def build(
             say(f"{path}\n")
 
 
-def _examples(path: Path | None, pictures: list["Picture"], encoding: str | None) -> list[dict[str, Any]]:
+def _examples(path: Path | None, pictures: list["Picture"], encoding: str | None) -> list["Message"]:
     """The turns that follow the system prompt. Pictures without any begin the user's first."""
     from axllm.api.pictures import with_pictures
+    from axllm.base.messages import Message
     from axllm.cli.repl import load_chat
 
     examples = load_chat(path, encoding) if path else []
     if pictures and not examples:
-        examples = [{"role": "user", "content": ""}]
+        examples = [Message("user", "")]
     return with_pictures(examples, pictures)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from axllm.api.engine import Engine
 from axllm.api.settings import Settings
 from axllm.base.errors import CacheError, InputError
-from axllm.base.messages import check_tools, with_system
+from axllm.base.messages import Message, parse_tools, with_system
 from axllm.base.options import Options
 from axllm.cache.disk import tidy_system_prompt
 from axllm.cache.file import Entry, read_entry
@@ -123,8 +123,8 @@ def _why_stale(entry: Entry, tokenizer: Tokenizer, template: ChatTemplate, think
     """Whether chats with its system prompt still begin with its tokens. It may have been built with any tools."""
 
     def render(system: str, tool: str) -> list[int]:
-        messages = with_system([{"role": "user", "content": "Ask"}], system)
-        tools = check_tools([{"name": tool, "description": tool, "parameters": {}}]) if tool else None
+        messages = with_system([Message("user", "Ask")], system)
+        tools = parse_tools([{"name": tool, "description": tool, "parameters": {}}]) if tool else None
         return tokenizer.encode(template.render(messages, tools, thinking))
 
     if not entry.system:

@@ -15,7 +15,7 @@ from axllm.api.pictures import check_pictures, with_pictures
 from axllm.api.precompute import store_opening
 from axllm.base.errors import AxllmError, CacheError, InputError
 from axllm.base.files import atomic_write, encode_json, parse_json, read_json, stdin_lines, user_path
-from axllm.base.messages import Message, check_messages, count_instructions, pictures_of, plain_messages, with_system
+from axllm.base.messages import Message, count_instructions, parse_messages, with_system
 from axllm.base.options import OPTION_NAMES, with_defaults
 from axllm.base.pictures import Picture, open_picture
 from axllm.cli.chat_input import QUOTES, Keyboard, ReadAhead, read_entries
@@ -26,8 +26,9 @@ _MAX_BYTES = 256 << 20
 
 
 def save_chat(path: Path, messages: list[Message]) -> None:
-    version = _WITH_PICTURES if any(map(pictures_of, messages)) else _TEXT_ONLY
-    data = encode_json({"format": "axllm-chat", "version": version, "messages": plain_messages(messages)}, indent=1)
+    version = _WITH_PICTURES if any(message.pictures for message in messages) else _TEXT_ONLY
+    plain = [message.as_dict(Picture.data_url) for message in messages]
+    data = encode_json({"format": "axllm-chat", "version": version, "messages": plain}, indent=1)
     if len(data) > _MAX_BYTES:
         raise InputError(f"The chat is larger than the {_MAX_BYTES >> 20} MiB that /load reads, so it was not saved.")
     with atomic_write(path) as file:
@@ -42,7 +43,7 @@ def load_chat(path: Path, encoding: str | None = None) -> list[Message]:
                 encoding = None
     saved = read_json(path, limit=_MAX_BYTES, encoding=encoding)
     messages = saved.get("messages") if isinstance(saved, dict) else saved
-    return [] if messages == [] else check_messages(messages, folder=path.parent, max_pictures=math.inf)
+    return [] if messages == [] else parse_messages(messages, folder=path.parent, max_pictures=math.inf)
 
 
 _VENDORS = {"q": "quit", "exit": "quit", "dd": "undo", "pp": "history"}
@@ -131,7 +132,7 @@ class Repl:
             self._attached = []
 
     def _turn(self, text: str) -> list[Message]:
-        return with_pictures([{"role": "user", "content": text}], self._attached)
+        return with_pictures([Message("user", text)], self._attached)
 
     def _prefill(self, text: str, cancel: threading.Event) -> None:
         if text.strip() != "/":  # a command is about to follow
@@ -154,7 +155,11 @@ class Repl:
         return bool(reply.token_ids)
 
     def _system(self) -> list[Message]:
-        return self._talk.messages[: count_instructions(self._talk.messages)]
+        history = self._history()
+        return history[: count_instructions(history)]
+
+    def _history(self) -> list[Message]:
+        return parse_messages(self._talk.messages) if self._talk.messages else []
 
     def _store_system(self) -> None:
         """So that the next start need not compute it."""
@@ -209,7 +214,7 @@ class Repl:
             raise InputError("There is nothing to retry.")
         answered = False
         try:
-            answered = self._ask(removed[:1])
+            answered = self._ask(parse_messages(removed[:1]))
         finally:
             if not answered:
                 self._talk.messages[:] = history
@@ -223,12 +228,12 @@ class Repl:
         """[TEXT]: show or replace the system prompt"""
         if not argument:
             system = self._engine.requests.with_system(self._system())
-            note(system[0]["content"] if system else "There is no system prompt.")
+            note(system[0].text if system else "There is no system prompt.")
             return
         new = with_system([], argument)
         requests = self._engine.requests
         requests.prompts.opening(new, requests.options(self._options))  # refuses one that is too long
-        self._talk.messages[: len(self._system())] = new
+        self._talk.messages[: len(self._system())] = [message.as_dict() for message in new]
         note("The system prompt was replaced.")
 
     def do_set(self, argument: str) -> None:
@@ -264,12 +269,13 @@ class Repl:
 
     def do_save(self, argument: str) -> None:
         """FILE: save the chat as JSON"""
-        save_chat(_path(argument, "/save chat.json"), self._talk.messages)
+        save_chat(_path(argument, "/save chat.json"), self._history())
         note(f"Saved {len(self._talk.messages)} messages.")
 
     def do_load(self, argument: str) -> None:
         """FILE: go on with a saved chat"""
-        self._talk.messages[:] = load_chat(_path(argument, "/load chat.json"), self._encoding)
+        loaded = load_chat(_path(argument, "/load chat.json"), self._encoding)
+        self._talk.messages[:] = [message.as_dict() for message in loaded]
         note(f"Loaded {len(self._talk.messages)} messages.")
 
     def do_quit(self, argument: str) -> None:

@@ -22,7 +22,7 @@ from axllm.api.pictures import with_pictures
 from axllm.api.stream import Stream
 from axllm.base.errors import InputError
 from axllm.base.files import MAX_TEXT_BYTES, check_encoding, naming_full_disk, open_text, parse_json
-from axllm.base.messages import check_messages, pictures_of, with_system
+from axllm.base.messages import parse_messages, with_system
 from axllm.base.options import OPTION_NAMES, Options, with_defaults
 from axllm.base.pictures import Picture
 
@@ -89,7 +89,7 @@ class Row:
             return llm.generate(prompt, stream=True, **options)
         if prompt is not None:
             messages = [{"role": "user", "content": prompt}]
-        checked = with_pictures(check_messages(messages, folder=self.folder), pictures)
+        checked = with_pictures(parse_messages(messages, folder=self.folder), pictures)
         return llm.chat(with_system(checked, system if own_system is None else own_system), stream=True, **options)
 
     def _pictures(self, fields: dict[str, Any], llm: LLM) -> list[Picture]:
@@ -102,7 +102,7 @@ class Row:
                     "Use a vision-language model, or rename the key if it holds something else."
                 )
             sources += fields[key] if isinstance(fields[key], list) else [fields[key]]
-        return pictures_of(check_messages([{"role": "user", "content": "", "images": sources}], folder=self.folder)[0])
+        return parse_messages([{"role": "user", "content": "", "images": sources}], folder=self.folder)[0].pictures
 
 
 def is_absent(value: Any) -> bool:

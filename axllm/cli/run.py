@@ -51,7 +51,7 @@ def generate(model: str, prompt: str, raw: bool, as_json: bool, **given: Any) ->
     from axllm.api.pictures import with_pictures
     from axllm.api.reply_log import log_reply
     from axllm.base.files import read_stdin
-    from axllm.base.messages import with_system
+    from axllm.base.messages import Message, with_system
     from axllm.cli import terminal
     from axllm.cli import terminal as replies
 
@@ -64,7 +64,7 @@ def generate(model: str, prompt: str, raw: bool, as_json: bool, **given: Any) ->
         if raw:
             stream = llm.generate(prompt, stream=True, progress=progress, **options)
         else:
-            messages = with_system(with_pictures([{"role": "user", "content": prompt}], pictures), system)
+            messages = with_system(with_pictures([Message("user", prompt)], pictures), system)
             stream = llm.chat(messages, stream=True, progress=progress, **options)
         if as_json:
             log_reply(stream.result())

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from axllm.api.engine import Engine
 from axllm.api.prompts import is_continued
-from axllm.base.messages import Message, pictures_of
+from axllm.base.messages import Message
 from axllm.base.options import Options
 from axllm.chat.template import can_think
 
@@ -65,4 +65,4 @@ TOOLS = Condition("the request has tools", lambda value, situation: situation.op
 NEW_TURN = Condition(
     "the reply is a new turn", lambda value, situation: not is_continued(situation.messages, situation.options)
 )
-PICTURES = Condition("the request has pictures", lambda value, situation: any(map(pictures_of, situation.messages)))
+PICTURES = Condition("the request has pictures", lambda value, situation: any(x.pictures for x in situation.messages))

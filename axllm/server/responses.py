@@ -9,7 +9,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from axllm.base.messages import Message, ToolCall
+from axllm.base.messages import ToolCall
 from axllm.base.results import Choice, Chunk, Reply
 from axllm.server.answers import sse, timings
 from axllm.server.field_tables import Api
@@ -18,11 +18,11 @@ from axllm.server.protocol import ApiError, EventWriter, Json, Shape, arguments_
 from axllm.server.service import Ask, service_of
 
 
-def read_input(given: Any, instructions: str | None) -> list[Message]:
+def read_input(given: Any, instructions: str | None) -> list[Json]:
     items = [{"role": "user", "content": given}] if isinstance(given, str) else given or []
     if not isinstance(items, list) or not (items or instructions):
         raise ApiError(400, "input must be text or a list of items, and not empty.", param="input")
-    messages: list[Message] = [{"role": "system", "content": instructions}] if instructions else []
+    messages: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
     for at, item in enumerate(items):
         _add(messages, as_object(f"input[{at}]", item), f"input[{at}]")
     for message in messages:
@@ -31,7 +31,7 @@ def read_input(given: Any, instructions: str | None) -> list[Message]:
     return messages
 
 
-def _add(messages: list[Message], item: Json, where: str) -> None:
+def _add(messages: list[Json], item: Json, where: str) -> None:
     kind = item.get("type") or ("item_reference" if item.keys() <= {"id", "type"} else "message")
     if kind == "message":
         _add_message(messages, item, where)
@@ -52,7 +52,7 @@ def _add(messages: list[Message], item: Json, where: str) -> None:
         )
 
 
-def _add_message(messages: list[Message], item: Json, where: str) -> None:
+def _add_message(messages: list[Json], item: Json, where: str) -> None:
     """The library reads or refuses what it has beside its content, such as `images`."""
     rest = dict(item)
     for key in ("tool_calls", "reasoning_content"):
@@ -67,7 +67,7 @@ def _add_message(messages: list[Message], item: Json, where: str) -> None:
         messages.append({"role": None} | rest | {"content": content})
 
 
-def _assistant_turn(messages: list[Message]) -> Message:
+def _assistant_turn(messages: list[Json]) -> Json:
     """A thought, text and calls are items of their own, but one turn to a chat template."""
     if not messages or messages[-1]["role"] != "assistant":
         messages.append({"role": "assistant", "content": []})

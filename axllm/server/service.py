@@ -17,7 +17,7 @@ from axllm.api.llm import LLM
 from axllm.api.pictures import check_pictures, with_pictures
 from axllm.api.stream import Stream
 from axllm.base.errors import AxllmError, ContextOverflowError, ModelError
-from axllm.base.messages import Message, check_messages, pictures_of, with_system
+from axllm.base.messages import Message, parse_messages, with_system
 from axllm.base.options import Options, with_defaults
 from axllm.base.pictures import Picture
 from axllm.base.tensors import Array
@@ -117,7 +117,7 @@ class Service:
 
     def _prepare(self, llm: LLM, ask: Ask, given: Json, waited: float) -> Stream:
         engine, messages = llm.engine, self._messages(ask)
-        if (vision := engine.model.vision) and vision.problem and any(map(pictures_of, messages)):
+        if (vision := engine.model.vision) and vision.problem and any(message.pictures for message in messages):
             raise ModelError(vision.problem)  # its files are at fault, not the request
         options = engine.options(given)
         refuse_what_matters(ask.body, ask.api, Situation(engine, options, messages, ask.prompt))
@@ -138,7 +138,7 @@ class Service:
         """The whole chat, or nothing for a raw prompt."""
         if ask.prompt is not None:
             return []
-        messages = check_messages(ask.messages, allow_paths=False)  # a client must not make the server open its files
+        messages = parse_messages(ask.messages, allow_paths=False)  # a client must not make the server open its files
         own = with_system([], ask.body.get("system") or None)
         if own and own[0] not in messages:  # some clients send it in both places
             messages = own + messages

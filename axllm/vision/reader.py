@@ -11,12 +11,13 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, cached_property, partial
-from typing import Any
 
 import numpy as np
 import xxhash
 
 from axllm.base.errors import InputError, ModelError, PictureOverflowError
+from axllm.base.messages import Clip
+from axllm.base.pictures import Picture
 from axllm.base.tensors import BF16, Array
 from axllm.device.encoder import Encoder
 from axllm.device.layout import Layout
@@ -86,7 +87,7 @@ def mrope_positions(length: int, tiles: Mapping[int, Tile], grid: tuple[int, int
     return positions
 
 
-Part = Mapping[str, Any]  # an image or a video of a checked message
+Part = Picture | Clip
 
 _POSITIONS_PER_SECOND = 2  # as in the published Qwen2.5-VL checkpoints
 
@@ -115,7 +116,7 @@ class PictureReader:
         kind_of = dict.fromkeys(family.image_marks, "image") | {family.video_mark: "video"}
         before, *rest = re.split(f"({'|'.join(map(re.escape, kind_of))})", text)
         marks, texts_after = rest[::2], rest[1::2]
-        if [kind_of[mark] for mark in marks] != [part["type"] for part in parts]:
+        if [kind_of[mark] for mark in marks] != ["video" if isinstance(part, Clip) else "image" for part in parts]:
             raise InputError(
                 f"The messages have {len(parts)} images and videos, but the model's chat template shows {len(marks)}. "
                 "Put them in user messages, or point --tokenizer at this model's original checkpoint."
@@ -123,7 +124,7 @@ class PictureReader:
         expanded, tiles = [before], []
         for part, text_after in zip(parts, texts_after, strict=True):
             pieces = self._pieces(part)
-            placeholder = family.image_token if part["type"] == "image" else family.video_token
+            placeholder = family.video_token if isinstance(part, Clip) else family.image_token
             tiles += [piece for piece in pieces if isinstance(piece, Tile)]
             expanded += [placeholder if isinstance(piece, Tile) else piece for piece in pieces]
             expanded.append(text_after)
@@ -184,10 +185,10 @@ class PictureReader:
 
     def _pieces(self, part: Part) -> Pieces:
         tiler = Tiler(self._geometry.width, self._geometry.height, self._family.resample)
-        if part["type"] == "image":
-            return self._family.image(part["image"], tiler)
+        if isinstance(part, Picture):
+            return self._family.image(part, tiler)
         rate = self._files.tokens_per_second or _POSITIONS_PER_SECOND
-        return self._family.video(Video(part["video"], part["fps"], rate), tiler)
+        return self._family.video(Video(part.frames, part.fps, rate), tiler)
 
     @cached_property
     def _geometry(self) -> Geometry:

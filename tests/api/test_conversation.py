@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from axllm import ContextOverflowError, InputError, Stream
-from axllm.base.messages import with_preface
+from axllm.base.messages import Message
 from tests.support import tiny
 
 BUILD = "128:2559:0,512,1024,2048"
@@ -185,9 +185,8 @@ def test_working_ahead_uses_the_conversations_facts_and_tools(talking):
 
 
 def test_facts_go_between_a_picture_and_its_question():
-    picture, question = {"type": "image", "image": object()}, {"type": "text", "text": "Who?"}
-    message = with_preface({"role": "user", "content": [picture, question]}, "Late.")
-    assert message["content"] == [picture, {"type": "text", "text": "Late.\n\n"}, question]
+    picture = object()
+    assert Message("user", (picture, "Who?")).with_preface("Late.").content == (picture, "Late.\n\n", "Who?")
 
 
 @pytest.mark.parametrize("refused", [{"turn": "x" * 3000}, {"turn": "Go", "top_p": 7}, {"turn": 3}])

@@ -4,6 +4,7 @@ import logging
 
 import pytest
 
+from axllm.base.messages import parse_messages
 from axllm.base.options import Options
 from tests.support import axllm, tiny, user
 from tests.support.emulator.models import compile_model
@@ -22,7 +23,7 @@ def system_prompt(llm, tokens):
     """One whose stored opening has this many tokens."""
     prompts = llm.engine.requests.prompts
     texts = ("7" * length for length in range(1, 200))
-    opening = lambda text: prompts.opening([{"role": "system", "content": text}], Options()).ids  # noqa: E731
+    opening = lambda text: prompts.opening(parse_messages([{"role": "system", "content": text}]), Options()).ids  # noqa: E731
     return next(text for text in texts if len(opening(text)) == tokens)
 
 

@@ -14,7 +14,7 @@ from pydantic import BaseModel
 
 import axllm
 from axllm import ContextOverflowError, InputError
-from axllm.base.messages import pictures_of
+from axllm.base.messages import parse_messages
 from tests.support.scenes import scene
 from tests.support.vision_builds import vision_build
 
@@ -103,7 +103,7 @@ def test_a_picture_reaches_a_vision_model(card, load, checkpoint, tmp_path, make
     llm = load(vision_build(checkpoint, tmp_path / "vlm", "InternVL3", groups=BUILD))
     talk = llm.conversation(tools=[returning(make())], max_tokens=80)
     reply = talk.send("Go", tool_choice="look")
-    [picture] = pictures_of(talk.messages[2])
+    [picture] = parse_messages(talk.messages)[2].pictures
     assert picture.size == scene().shape[1::-1]
     assert reply.stats.encoder_time > 0
 

@@ -15,7 +15,7 @@ from pydantic import BaseModel, Field, field_validator
 from typing_extensions import NotRequired
 
 from axllm import InputError, ToolError
-from axllm.base.messages import check_tools
+from axllm.base.messages import parse_tools
 from axllm.base.tools import FunctionTool
 from tests.support import user
 
@@ -184,7 +184,7 @@ def test_docstrings(notes):
     def dim(room: str, level: int): ...
 
     dim.__doc__ = f"Dim it.\n\nNote: slowly.\n\n{notes}"
-    function = check_tools([dim])[0]["function"]
+    function = parse_tools([dim])[0].listing["function"]
     assert (function["name"], function["description"]) == ("dim", "Dim it.\n\nNote: slowly.")
     assert [x["description"] for x in function["parameters"]["properties"].values()] == [
         "Which one: any.",
@@ -211,13 +211,13 @@ def test_methods_decorators_and_partials():
 def test_what_cannot_be_described_is_refused_by_name(parameter):
     exec(f"def tool({parameter}): ...", namespace := {"Node": Node})
     with pytest.raises(InputError, match="'bad' of the tool tool"):
-        check_tools([namespace["tool"]])
+        parse_tools([namespace["tool"]])
 
 
 @pytest.mark.parametrize("tools", [[lambda: 1], [Step], [light, {"name": "light"}]])
 def test_a_tool_needs_a_name_of_its_own(tools):
     with pytest.raises(InputError, match="name"):
-        check_tools(tools)
+        parse_tools(tools)
 
 
 def test_functions_are_enforced_and_precomputed(load, checkpoint):

@@ -19,8 +19,8 @@ from PIL import Image, ImageDraw, ImageFile, ImageOps, JpegImagePlugin
 
 from axllm import Conversation, InputError
 from axllm.api.stream import TaskStream
-from axllm.base.messages import check_messages, pictures_of, plain_messages, text_of
-from axllm.base.pictures import BICUBIC, LANCZOS, open_picture
+from axllm.base.messages import parse_messages
+from axllm.base.pictures import BICUBIC, LANCZOS, Picture, open_picture
 from tests.support import slow
 
 RED, GREEN, BLUE, WHITE = (200, 30, 30), (30, 200, 30), (30, 30, 200), (255, 255, 255)
@@ -160,7 +160,7 @@ def test_text_shows_on_the_background_of_a_transparent_picture(mode, kind, inks,
 
 PEAK = """import re, sys
 from concurrent.futures import ThreadPoolExecutor
-from axllm.base.pictures import open_picture
+from axllm.base.pictures import Picture, open_picture
 def peak():
     return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
 before = peak()
@@ -245,7 +245,7 @@ def test_a_large_jpeg_is_decoded_small_and_once(monkeypatch):
 def test_refusals_come_before_decoding(source, cause, monkeypatch):
     monkeypatch.setattr(ImageFile.ImageFile, "load", lambda image: pytest.fail("decoded"))
     with pytest.raises(InputError, match=rf"messages\[0\].images\[1\].*{cause}"):
-        check_messages(user(images=[saved(noise()), source]))
+        parse_messages(user(images=[saved(noise()), source]))
 
 
 def test_limits_of_bytes_and_count():
@@ -255,9 +255,9 @@ def test_limits_of_bytes_and_count():
         with pytest.raises(InputError, match="limit is 32 MiB"):
             open_picture(source)
     first = user(images=[noise()] * 100)
-    assert len(check_messages(first + user({"type": "video", "video": [noise()] * 28}))) == 2
+    assert len(parse_messages(first + user({"type": "video", "video": [noise()] * 28}))) == 2
     with pytest.raises(InputError, match=r"129 pictures.*128"):
-        check_messages(first + user({"type": "video", "video": ["missing.jpg"] * 29}))
+        parse_messages(first + user({"type": "video", "video": ["missing.jpg"] * 29}))
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF"])
@@ -283,10 +283,10 @@ def test_without_allow_paths_a_file_is_as_good_as_missing():
     for source in (path, str(path), path.name, path.as_uri(), "missing.jpg"):
         for part in ({"type": "image", "path": source}, {"type": "video", "video": [source]}):
             with pytest.raises(InputError, match="data URL") as caught:
-                check_messages(user(part), allow_paths=False)
+                parse_messages(user(part), allow_paths=False)
             errors.add(str(caught.value).partition(". ")[2])
     assert len(errors) == 1
-    assert pictures_of(check_messages(user(images=[in_base64(data)]), allow_paths=False)[0]) == [open_picture(data)]
+    assert parse_messages(user(images=[in_base64(data)]), allow_paths=False)[0].pictures == [open_picture(data)]
 
 
 def test_parts_keep_their_order_through_checking_and_saving():
@@ -299,12 +299,15 @@ def test_parts_keep_their_order_through_checking_and_saving():
         {"type": "text", "text": "Yard:"},
         {"type": "video", "video": np.stack([three, one]), "fps": 5},
     ]
-    checked = check_messages(user(*parts, images=["one.png"]), folder=Path("rows"))
-    assert check_messages(checked, allow_paths=False) == checked
-    for [message] in (checked, check_messages(json.loads(json.dumps(plain_messages(checked))), allow_paths=False)):
+    checked = parse_messages(user(*parts, images=["one.png"]), folder=Path("rows"))
+    assert parse_messages(checked, allow_paths=False) == checked
+    for [message] in (
+        checked,
+        parse_messages(json.loads(json.dumps([checked[0].as_dict(Picture.data_url)])), allow_paths=False),
+    ):
         assert [part["type"] for part in message["content"]] == ["image", "text", "image", "text", "video"]
-        assert (text_of(message), message["content"][-1]["fps"]) == ("Door:\nYard:", 5)
-        assert np.array_equal([whole(picture) for picture in pictures_of(message)], [one, two, three, one])
+        assert (message.text, message.content[-1].fps) == ("Door:\nYard:", 5)
+        assert np.array_equal([whole(picture) for picture in message.pictures], [one, two, three, one])
 
 
 @pytest.mark.parametrize(
@@ -329,7 +332,7 @@ def test_parts_keep_their_order_through_checking_and_saving():
 )
 def test_no_media_is_dropped(messages, cause):
     with pytest.raises(InputError, match=cause):
-        check_messages(messages)
+        parse_messages(messages)
 
 
 @pytest.mark.parametrize("asks_for_pixels", [True, False])
@@ -339,14 +342,14 @@ def test_a_history_keeps_only_what_the_model_saw(asks_for_pixels):
             stream._on_reply(SimpleNamespace(token_ids=[1], message={"role": "assistant"}, dropped_messages=0))
 
         if asks_for_pixels:
-            pictures_of(messages[-1])[0].pixels(64, 64)
+            parse_messages(messages)[-1].pictures[0].pixels(64, 64)
         stream = Mock(spec=TaskStream, result=result)
         return stream
 
     frame = noise(2560, 1440)
     talk = Conversation(SimpleNamespace(chat=chat), None, {})
     talk.send("Who is it?", images=[frame])
-    [kept] = pictures_of(talk.messages[0])
+    [kept] = parse_messages(talk.messages)[0].pictures
     assert len(pickle.dumps(talk.messages)) < (20_000 if asks_for_pixels else frame.nbytes / 3)
     assert kept == open_picture(frame)
     difference = np.abs(kept.pixels(64, 64).astype(int) - open_picture(frame).pixels(64, 64))
@@ -356,9 +359,9 @@ def test_a_history_keeps_only_what_the_model_saw(asks_for_pixels):
 def test_text_needs_no_pillow_and_a_picture_says_how_to_get_it():
     code = """import sys
 sys.modules["PIL"] = None
-from axllm.base.messages import check_messages
-print(check_messages([{"role": "user", "content": "Hello", "images": []}]))
-check_messages([{"role": "user", "images": [b"GIF89a"]}])"""
+from axllm.base.messages import parse_messages
+print(parse_messages([{"role": "user", "content": "Hello", "images": []}]))
+parse_messages([{"role": "user", "images": [b"GIF89a"]}])"""
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "'content': 'Hello'" in done.stdout
     assert "pip install pillow" in done.stderr

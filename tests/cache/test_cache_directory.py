@@ -11,6 +11,7 @@ from click.testing import CliRunner
 
 from axllm import CacheError, InputError
 from axllm.api.precompute import store_opening
+from axllm.base.messages import parse_messages
 from axllm.base.options import Options
 from axllm.cache.file import read_entry
 from axllm.cli.cache import cache
@@ -25,7 +26,7 @@ def run(*arguments):
 
 
 def implicit(llm):
-    return store_opening(llm.engine, [{"role": "system", "content": SYSTEM}], Options(), pinned=False)
+    return store_opening(llm.engine, parse_messages([{"role": "system", "content": SYSTEM}]), Options(), pinned=False)
 
 
 def mode(path):

@@ -12,6 +12,7 @@ from safetensors import safe_open
 
 from axllm import CacheError
 from axllm.api.precompute import store_opening
+from axllm.base.messages import parse_messages
 from axllm.base.options import Options
 from axllm.base.tensors import BF16
 from axllm.cache.file import read_entry, write_entry
@@ -76,7 +77,7 @@ def test_a_prompt_that_is_stored_already_costs_a_new_chat_no_pass(load, hybrid):
     load(hybrid).precompute(SYSTEM)
     engine = load(hybrid).engine
     engine.runner.stack.trace = []
-    assert store_opening(engine, chat()[:1], Options(), pinned=False) is None
+    assert store_opening(engine, parse_messages(chat()[:1]), Options(), pinned=False) is None
     assert engine.runner.stack.trace == []
 
 

@@ -15,6 +15,7 @@ from click.testing import CliRunner
 from axllm import CacheError, DeviceError
 from axllm.api.precompute import export_vendor, store_opening
 from axllm.api.settings import Settings
+from axllm.base.messages import parse_messages
 from axllm.base.options import Options
 from axllm.base.tensors import BF16
 from axllm.cache import identity, store
@@ -44,7 +45,7 @@ def from_disk(llm, system=SYSTEM, **options):
 
 
 def implicit(llm, system):
-    return store_opening(llm.engine, chat(system)[:1], Options(), pinned=False)
+    return store_opening(llm.engine, parse_messages(chat(system)[:1]), Options(), pinned=False)
 
 
 def files():

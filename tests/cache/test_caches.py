@@ -17,6 +17,7 @@ from safetensors import safe_open
 
 from axllm import CacheError, InputError
 from axllm.api.precompute import store_opening
+from axllm.base.messages import parse_messages
 from axllm.base.tensors import BF16
 from axllm.cache import identity, store
 from axllm.cache.file import read_entry
@@ -164,7 +165,7 @@ def test_a_directory_that_cannot_be_written(sim, load, checkpoint, monkeypatch):
     done = axllm("chat", checkpoint, "--system", SYSTEM, "--max-tokens", 2, "--cache-dir", "a file/kv", stdin="Hi\n")
     assert "not saved" in done.stderr
     assert "first token" in done.stderr
-    store_opening(sim.engine, chat()[:1], sim.engine.options({}), pinned=False)
+    store_opening(sim.engine, parse_messages(chat()[:1]), sim.engine.options({}), pinned=False)
 
     def read_only(*arguments, **keywords):
         raise OSError(errno.EROFS, "Read-only file system")
@@ -216,7 +217,7 @@ def test_the_stored_prefix_suits_templates_that_merge_the_system_prompt_or_print
 def test_implicit_entries_are_evicted_by_use_and_built_ones_never(sim, monkeypatch):
     def implicit(system):
         time.sleep(0.01)
-        return store_opening(sim.engine, chat(system)[:1], sim.engine.options({}), pinned=False)
+        return store_opening(sim.engine, parse_messages(chat(system)[:1]), sim.engine.options({}), pinned=False)
 
     built, first, second = sim.precompute("x" * 100), implicit("a" * 100), implicit("b" * 100)
     assert implicit("b" * 97 + "new") is None  # only a clock line has changed

@@ -5,7 +5,7 @@ from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast
 
 from axllm import InputError
-from axllm.base.messages import check_messages
+from axllm.base.messages import parse_messages, parse_tools
 from axllm.chat.loading import load_text
 from axllm.chat.template import ChatTemplate
 from axllm.model.config import Config, LayerKind
@@ -32,7 +32,7 @@ def load_small(family, folder, **more):
 
 def ids_of(loaded, messages, tools=None, thinking=None):
     tokenizer, template, _ = loaded
-    return tokenizer.encode(template.render(check_messages(messages), tools, thinking))
+    return tokenizer.encode(template.render(parse_messages(messages), parse_tools(tools or []), thinking))
 
 
 @pytest.fixture
@@ -54,7 +54,10 @@ def test_a_text_file_gives_the_tokenizer_and_what_the_real_template_rendered(fam
     assert stop_ids == set(map(true.token_to_id, STOPS[family]))
     assert all(tokenizer.encode(line) == true.encode(line).ids for line in [TELLING, *corpus()[::10]])
     for name, (messages, tools, thinking) in CHATS.items():
-        assert tokenizer.unescape(template.render(check_messages(messages), tools, thinking)) == RECORDED[family][name]
+        assert (
+            tokenizer.unescape(template.render(parse_messages(messages), parse_tools(tools or []), thinking))
+            == RECORDED[family][name]
+        )
         assert ids_of(loaded, messages, tools, thinking) == true.encode(RECORDED[family][name]).ids
 
 
@@ -65,10 +68,10 @@ def test_a_text_file_gives_the_tokenizer_and_what_the_real_template_rendered(fam
 def test_qwen3_5_thinks_by_default_from_4b(family, layers, opening, tmp_path):
     path = write_vendor_file(tmp_path / "tokenizer.txt", small_tokenizer("Qwen3_5"))
     template = load_path(path, family, layers)[1]
-    assert template.render(user("a")).endswith(opening)
+    assert template.render(parse_messages(user("a"))).endswith(opening)
     assert template.thinks_by_default == (opening == "<think>\n")
-    assert template.render(user("a"), None, True).endswith("<think>\n")
-    assert template.render(user("a"), None, False).endswith("</think>\n\n")
+    assert template.render(parse_messages(user("a")), None, True).endswith("<think>\n")
+    assert template.render(parse_messages(user("a")), None, False).endswith("</think>\n\n")
 
 
 def chat_full_of(text):
@@ -84,7 +87,7 @@ def check_that_text_stays_text(loaded):
 
     def controls_in(text):
         messages, tools = chat_full_of(text)
-        rendered = template.render(check_messages(messages), tools)
+        rendered = template.render(parse_messages(messages), parse_tools(tools or []))
         return [token for token in tokenizer.encode(rendered) if token in tokenizer.controls.values()]
 
     expected = controls_in("word")
@@ -109,7 +112,7 @@ def test_two_messages_in_one_turn_cannot_join_into_a_control_token(tmp_path):
 def test_results_without_ids_answer_the_calls_in_order(tmp_path):
     calling = assistant("", tool_calls=[{"name": "light"}, {"name": "time"}])
     messages = [*user("a"), calling, *({"role": "tool", "content": text} for text in "12")]
-    text = load_small("Gemma4", tmp_path)[1].render(check_messages(messages))
+    text = load_small("Gemma4", tmp_path)[1].render(parse_messages(messages))
     assert 'response:light{value:<|"|>1' in text
     assert 'response:time{value:<|"|>2' in text
 
@@ -122,7 +125,7 @@ def test_results_without_ids_answer_the_calls_in_order(tmp_path):
     ],
 )
 def test_a_message_that_has_no_place_becomes_the_users(family, message, turn, tmp_path):
-    assert turn in load_small(family, tmp_path)[1].render(check_messages([*user("a"), message]))
+    assert turn in load_small(family, tmp_path)[1].render(parse_messages([*user("a"), message]))
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from axllm.base.messages import check_tools
+from axllm.base.messages import parse_tools
 from axllm.chat.reply_formats import GEMMA, QWEN_JSON, QWEN_XML
 from tests.support import user
 from tests.support.call_templates import TEMPLATES
@@ -30,7 +30,7 @@ def some_calls(choose):
 @each_format
 def test_a_dropped_or_damaged_tag_never_gives_another_value(family):
     types = {"room": "string", "level": "integer", "on": "boolean", "gain": "number", "note": "string"}
-    tools = check_tools([{"name": "f", "parameters": {"properties": {k: {"type": x} for k, x in types.items()}}}])
+    tools = parse_tools([{"name": "f", "parameters": {"properties": {k: {"type": x} for k, x in types.items()}}}])
     choose, refused = random.Random(family), 0
     for _ in range(25):
         calls = some_calls(choose)
@@ -86,7 +86,7 @@ def test_a_blank_optional_argument_is_left_out_unless_it_may_be_text(family):
 
 
 @pytest.mark.parametrize("reply_format", [QWEN_JSON, GEMMA], ids=["qwen", "gemma"])
-@pytest.mark.parametrize("tools", [[], check_tools([{"name": "f"}])], ids=["chat", "tools"])
+@pytest.mark.parametrize("tools", [[], parse_tools([{"name": "f"}])], ids=["chat", "tools"])
 @pytest.mark.parametrize(
     ("raw", "reasoning", "text"),
     [

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from axllm import InputError
-from axllm.base.messages import check_tools
+from axllm.base.messages import parse_tools
 from axllm.chat.builtin_templates import CHAT_FORMATS
 from axllm.chat.reply_formats import GEMMA, LLAMA, MINICPM, QWEN_JSON, QWEN_XML
 from axllm.chat.template import ChatTemplate, find_reply_format
@@ -113,7 +113,7 @@ def test_a_valid_value_keeps_its_type(family):
         "huge": {},
     }
     given = {"pair": [1, "2"], "by_key": {"n": 1}, "code": "12", "size": "10", "huge": "1e999"}
-    tools = check_tools([{"name": "f", "parameters": {"properties": properties}}])
+    tools = parse_tools([{"name": "f", "parameters": {"properties": properties}}])
     assert read(FORMATS[family], written(TEMPLATES[family], [("f", given)]), tools=tools)[2] == [("f", given)]
 
 
@@ -121,7 +121,7 @@ def test_a_valid_value_keeps_its_type(family):
     "odd", [{"type": [{}]}, {"anyOf": 3}, {"$ref": 3}, {"$ref": "#/no"}, {"properties": []}, {"enum": 3}, "text"]
 )
 def test_a_malformed_schema_does_not_keep_a_call_from_being_read(odd):
-    tools = check_tools([{"name": "f", "parameters": {"properties": {"a": odd}}}])
+    tools = parse_tools([{"name": "f", "parameters": {"properties": {"a": odd}}}])
     calls = [("f", {"a": {"b": [1]}})]
     assert read(QWEN_JSON, written(TEMPLATES["qwen_json"], calls), tools=tools)[2] == calls
 
@@ -265,7 +265,7 @@ def test_whatever_the_grammar_allows_is_a_valid_call(family, spare):
         "steps": {"type": "array", "items": {"type": "integer", "minimum": 0, "maximum": 9}, "maxItems": 2},
     } | {f"flag{index}": {"type": "boolean"} for index in range(spare)}
     schema = {"type": "object", "properties": properties, "required": ["code", "steps"]}
-    tools = check_tools([{"name": "f", "parameters": schema}])
+    tools = parse_tools([{"name": "f", "parameters": schema}])
     tokenizer, start = constraint(family, tools, enable_thinking=False, parallel_tool_calls=False)
     noise = np.random.default_rng(0)
     for _ in range(15):

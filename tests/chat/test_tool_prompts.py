@@ -9,7 +9,7 @@ import ollama
 import pytest
 from pydantic import BaseModel, Field
 
-from axllm.base.messages import check_messages, check_tools
+from axllm.base.messages import parse_messages, parse_tools
 from axllm.chat.builtin_templates import CHAT_FORMATS
 from axllm.chat.template import ChatTemplate
 from axllm.tokenizer.tokenizer import Tokenizer
@@ -32,13 +32,13 @@ def calling(*rooms):
 def test_results_follow_their_calls_order(name, key, label):
     for order in itertools.permutations("abc"):
         results = [{"role": "tool", key: label.format(x), "content": f"seen_{x}"} for x in order]
-        prompt = built_in(name).render(check_messages([*user("Look"), calling(*"abc"), *results]))
+        prompt = built_in(name).render(parse_messages([*user("Look"), calling(*"abc"), *results]))
         assert re.findall("seen_(.)", prompt) == [*"abc"]
 
 
 def test_a_call_without_a_result_does_not_get_the_next_ones():
     messages = [*user("Look"), calling(*"ab"), {"role": "tool", "tool_call_id": "b", "content": "seen_b"}]
-    prompt = built_in("chatml").render(check_messages(messages))
+    prompt = built_in("chatml").render(parse_messages(messages))
     assert re.findall("(?:look|seen)_.", prompt) == ["look_b", "look_a", "seen_b"]
     assert messages[1] == calling(*"ab")
 
@@ -65,8 +65,8 @@ class Lamp(BaseModel):
 @pytest.mark.parametrize("source", ["built-in", "gemma4/gemma4_v5.jinja", "gemma4/chat_template.jinja"])
 def test_gemma_is_told_the_whole_schema(source):
     template = built_in("gemma4") if source == "built-in" else chat_template((samples() / source).read_text())
-    tools = check_tools([{"name": "lamp", "description": "Sets it.", "parameters": Lamp.model_json_schema()}])
-    prompt = template.render(user("Hello"), tools).replace('<|"|>', "'")
+    tools = parse_tools([{"name": "lamp", "description": "Sets it.", "parameters": Lamp.model_json_schema()}])
+    prompt = template.render(parse_messages(user("Hello")), tools).replace('<|"|>', "'")
     assert "type:''" not in prompt
     for expected in (
         "colour:{description:'Its tint.',enum:['amber','azure'],type:'STRING'}",
@@ -83,13 +83,13 @@ def test_gemma_is_told_the_whole_schema(source):
 
 def test_definitions_that_double_at_each_step_do_not_swell_the_prompt():
     steps = {str(n): {"properties": {key: {"$ref": f"#/$defs/{n + 1}"} for key in "abcdef"}} for n in range(20)}
-    tools = check_tools([{"name": "f", "parameters": {"$ref": "#/$defs/0", "$defs": steps | {"20": {}}}}])
-    assert len(built_in("gemma4").render(user("Hello"), tools)) < 100 * len(str(tools))
+    tools = parse_tools([{"name": "f", "parameters": {"$ref": "#/$defs/0", "$defs": steps | {"20": {}}}}])
+    assert len(built_in("gemma4").render(parse_messages(user("Hello")), tools)) < 100 * len(str(tools))
 
 
 def test_a_template_that_prints_whole_schemas_gets_them_as_they_are():
-    tools = check_tools([{"name": "lamp", "parameters": Lamp.model_json_schema()}])
-    assert '"colour": {"$ref": "#/$defs/Colour"' in built_in("qwen3_5").render(user("Hello"), tools)
+    tools = parse_tools([{"name": "lamp", "parameters": Lamp.model_json_schema()}])
+    assert '"colour": {"$ref": "#/$defs/Colour"' in built_in("qwen3_5").render(parse_messages(user("Hello")), tools)
 
 
 @each_format
@@ -97,7 +97,7 @@ def test_a_union_as_ollamas_client_writes_it_gives_numbers(family):
     def dim(level: int | float):
         """Dim it."""
 
-    tools = check_tools([ollama._utils.convert_function_to_tool(dim).model_dump(exclude_none=True)])
-    assert tools[0]["function"]["parameters"]["properties"]["level"]["type"] == ["integer", "number"]
+    tools = parse_tools([ollama._utils.convert_function_to_tool(dim).model_dump(exclude_none=True)])
+    assert tools[0].parameters["properties"]["level"]["type"] == ["integer", "number"]
     calls = [("dim", {"level": 2.5})]
     assert read(FORMATS[family], written(TEMPLATES[family], calls), tools=tools)[2] == calls

@@ -8,7 +8,7 @@ import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from axllm import InputError
-from axllm.base.messages import check_messages, check_tools
+from axllm.base.messages import Message, parse_messages, parse_tools
 from axllm.chat.builtin_templates import CHAT_FORMATS
 from axllm.chat.reply_formats import QWEN_JSON
 from axllm.chat.template import ChatTemplate, find_reply_format
@@ -61,7 +61,7 @@ def chat_template(source, tokenizer=TOKENIZER):
 
 
 def render(source, messages, tools=None):
-    return chat_template(source).render(check_messages(messages), tools and check_tools(tools))
+    return chat_template(source).render(parse_messages(messages), tools and parse_tools(tools))
 
 
 def system(content):
@@ -96,7 +96,7 @@ def random_chat(choose):
     )
     schema = {"type": "object", "properties": {"at": {"type": "string", "description": "Where"}}, "required": ["at"]}
     tools = [{"name": word(), "description": "Looks", "parameters": schema} for _ in range(choose.choice([0, 1, 2]))]
-    return check_messages(opening + messages), check_tools(tools) or None, words
+    return parse_messages(opening + messages), parse_tools(tools) or None, words
 
 
 def outcomes(source, count):
@@ -104,7 +104,7 @@ def outcomes(source, count):
     template, choose, counts = chat_template(source), random.Random(0), Counter()
     for _ in range(count):
         messages, tools, words = random_chat(choose)
-        whole = not callable(source) and all(map(by_transformers(source, messages, tools).count, words))
+        whole = not callable(source) and all(map(by_transformers(source, *as_dicts(messages, tools)).count, words))
         try:
             prompt = template.render(messages, tools)
         except InputError:
@@ -115,6 +115,10 @@ def outcomes(source, count):
             assert "<|im_end|>word" not in prompt
             counts["whole anyway" if whole else "made whole"] += 1
     return counts
+
+
+def as_dicts(messages, tools):
+    return [message.as_dict() for message in messages], tools and [tool.listing for tool in tools]
 
 
 def by_transformers(source, messages, tools):
@@ -236,17 +240,21 @@ def test_other_clients_spellings_reach_the_prompt(message):
 @pytest.mark.parametrize("key", ["image_url", "image_urls", "attachments", "documents", "parts", "tools", "toolCalls"])
 def test_what_a_message_carries_beside_its_content_is_refused(key):
     with pytest.raises(InputError, match=key):
-        check_messages([{"role": "user", "content": "a", key: ["porch"]}])
+        parse_messages([{"role": "user", "content": "a", key: ["porch"]}])
     with pytest.raises(InputError, match=key):
-        check_messages(read_input([{"role": "user", "content": "a", key: ["porch"]}], None))
+        parse_messages(read_input([{"role": "user", "content": "a", key: ["porch"]}], None))
     for nothing in ([], {}, "", False):
-        assert check_messages([{"role": "user", "content": "a", key: nothing, "images": nothing}]) == user("a")
+        assert parse_messages([{"role": "user", "content": "a", key: nothing, "images": nothing}]) == [
+            Message("user", "a")
+        ]
 
 
 def test_text_under_another_name_is_refused_unless_content_has_it():
     with pytest.raises(InputError, match="'text'"):
-        check_messages([{"role": "assistant", "text": "a"}])
-    assert check_messages([{"role": "user", "content": "a", "parts": [{"type": "text", "text": "a"}]}]) == user("a")
+        parse_messages([{"role": "assistant", "text": "a"}])
+    assert parse_messages([{"role": "user", "content": "a", "parts": [{"type": "text", "text": "a"}]}]) == [
+        Message("user", "a")
+    ]
 
 
 def test_a_chats_calls_are_refused_in_a_responses_input():
@@ -256,4 +264,7 @@ def test_a_chats_calls_are_refused_in_a_responses_input():
 
 def test_a_template_gets_the_switch_for_thinking_under_either_name():
     template = chat_template(TURNS + "{{ '<think>' if thinking }}")
-    assert [template.render(user("a"), thinking=x) for x in (True, False)] == ["[user]a<think>", "[user]a"]
+    assert [template.render(parse_messages(user("a")), thinking=x) for x in (True, False)] == [
+        "[user]a<think>",
+        "[user]a",
+    ]

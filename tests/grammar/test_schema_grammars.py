@@ -12,7 +12,7 @@ import pydantic
 import pytest
 
 from axllm import InputError
-from axllm.base.messages import check_tools
+from axllm.base.messages import parse_tools
 from tests.support import user
 from tests.support.call_templates import TEMPLATES
 from tests.support.calls import FORMATS, accepts, constraint, read, written
@@ -39,7 +39,7 @@ def grammar(family, schema):
 
 def received(family, schema, start, value):
     """The arguments that the caller gets if the model writes these, or None if it cannot."""
-    said, tools = spelled(family, value), check_tools([{"name": "lamp", "parameters": schema}])
+    said, tools = spelled(family, value), parse_tools([{"name": "lamp", "parameters": schema}])
     if not accepts(*start, said):
         return None
     ((_, arguments),) = read(FORMATS[family], said, tools=tools, enforced=True, required=True)[2]

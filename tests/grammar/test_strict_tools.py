@@ -8,7 +8,7 @@ import jsonschema
 import pytest
 
 from axllm import InputError
-from axllm.base.messages import check_tools
+from axllm.base.messages import parse_tools
 from axllm.base.options import check_options
 from tests.support import tiny, user
 from tests.support.call_templates import TEMPLATES
@@ -112,11 +112,11 @@ def test_without_the_schema_extra_a_call_is_checked(house, monkeypatch):
 def test_a_call_without_its_outer_tag_is_checked_too():
     for state, expected in (("on", [("light", {"state": "on"})]), ("dim", [])):
         text = call("qwen_xml", "light", state=state).removeprefix("<tool_call>\n")
-        assert read(FORMATS["qwen_xml"], text, tools=check_tools(TOOLS))[2] == expected
+        assert read(FORMATS["qwen_xml"], text, tools=parse_tools(TOOLS))[2] == expected
 
 
 def is_a_call(schema, value, family="qwen_json"):
-    return bool(read(FORMATS[family], call(family, "tag", a=value), tools=check_tools([tag(schema)]))[2])
+    return bool(read(FORMATS[family], call(family, "tag", a=value), tools=parse_tools([tag(schema)]))[2])
 
 
 @each_format

@@ -9,7 +9,7 @@ from openai.types import completion_create_params, embedding_create_params
 from openai.types.chat import completion_create_params as chat_create_params
 from openai.types.responses import response_create_params
 
-from axllm.base.messages import check_messages
+from axllm.base.messages import parse_messages
 from axllm.base.options import OPTION_NAMES, check_options
 from axllm.server.field_conditions import Situation
 from axllm.server.field_tables import EMPTY, EVERY, HARMLESS, HONOURED, REFUSED, TEXT, Api
@@ -141,7 +141,7 @@ def test_some_fields_are_refused_only_where_they_would_change_the_answer(sim, lo
     tokenizer = tiny.tokenizer()
     start_texts_with(tokenizer, ["<|im_start|>"])
     tokenizer.save(str(folder / "tokenizer.json"))
-    with_picture = check_messages([{"role": "user", "content": "Who?", "images": [scene()]}])
+    with_picture = parse_messages([{"role": "user", "content": "Who?", "images": [scene()]}])
     plain, rich = situation(sim), situation(load(folder), with_picture, tools=[{"name": "f"}])
     fields = {
         "chat_template_kwargs": {"enable_thinking": True, "persona": "pirate"},

@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 import pytest
 
-from axllm.base.messages import check_messages, check_tools
+from axllm.base.messages import parse_messages, parse_tools
 from axllm.base.options import check_options
 from axllm.chat.constraint import Grammars
 from axllm.chat.jinja import compile_template
@@ -32,7 +32,7 @@ SCHEMA = {
     "required": ["room"],
     "$defs": {"Scene": {"properties": {"title": {"type": "string"}, "next": {"$ref": "#/$defs/Scene"}}}},
 }
-TOOLS = check_tools([{"name": "lamp.set", "parameters": SCHEMA}, {"name": "time"}])
+TOOLS = parse_tools([{"name": "lamp.set", "parameters": SCHEMA}, {"name": "time"}])
 PORCH = ("lamp.set", {"room": "porch"})
 each_format = pytest.mark.parametrize("family", FORMATS)
 compiled = cache(compile_template)
@@ -52,7 +52,10 @@ def written(source, calls):
     """The assistant's turn with these calls, as Jinja alone renders it."""
     turn = {"role": "assistant", "tool_calls": [{"name": name, "arguments": given} for name, given in calls]}
     text = compiled(source)(
-        messages=check_messages([*user("Hello"), turn]), tools=TOOLS, bos_token="", strftime_now=str
+        messages=[message.as_dict() for message in parse_messages([*user("Hello"), turn])],
+        tools=[tool.listing for tool in TOOLS],
+        bos_token="",
+        strftime_now=str,
     ).partition("Hello")[2]
     for header in ("assistant\n", "<|turn>model\n", "assistant<|end_header_id|>\n\n"):
         text = text.split(header, 1)[-1]

@@ -7,7 +7,7 @@ import pytest
 import transformers
 
 from axllm import AxllmError, ModelError
-from axllm.base.messages import check_messages
+from axllm.base.messages import parse_messages, parse_tools
 from axllm.tokenizer import vendor as vendor_tokenizer
 from tests.support import samples, tiny, user
 from tests.support.texts import corpus, load_file
@@ -66,13 +66,13 @@ def test_the_vendors_own_files_equal_qwens_tokenizer_and_template(name, tmp_path
                     "add_generation_prompt": True,
                     "return_dict": False,
                 }
-                ours = tokenizer.encode(template.render(check_messages(chat), tools, thinking))
+                ours = tokenizer.encode(template.render(parse_messages(chat), parse_tools(tools or []), thinking))
                 assert ours == true.apply_chat_template(chat, **given)
 
 
 def test_our_template_writes_qwens_format(tmp_path):
     template = load_file(tiny.write_vendor_tokenizer(tmp_path / "tokenizer.txt", 3), "Qwen3")[1]
-    assert template.render(check_messages(CHATS[3][:3]), None, False) == (
+    assert template.render(parse_messages(CHATS[3][:3]), None, False) == (
         "<|im_start|>user\na<|im_end|>\n<|im_start|>assistant\n<think>\nwhy\n</think>\n\nSure.\n<tool_call>\n"
         '{"name": "light", "arguments": {"room": "客厅"}}\n</tool_call><|im_end|>\n<|im_start|>user\n<tool_response>\n'
         '{"on": true}\n</tool_response><|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n'
