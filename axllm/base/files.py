@@ -283,26 +283,3 @@ def sample_digest(path: Path) -> str:
             file.seek(sample * size // _SAMPLES)
             state.update(file.read(_SAMPLE_BYTES))
     return state.hexdigest()
-
-
-__all__ = [
-    "MAX_TEXT_BYTES",
-    "Stamp",
-    "atomic_write",
-    "check_encoding",
-    "encode_json",
-    "file_digest",
-    "file_stamp",
-    "json_line",
-    "naming_full_disk",
-    "open_text",
-    "parse_json",
-    "read_json",
-    "read_prompt",
-    "read_stdin",
-    "read_text",
-    "sample_digest",
-    "stdin_lines",
-    "user_cache_dir",
-    "user_path",
-]

@@ -59,7 +59,7 @@ def list_models(as_json: bool) -> None:
 def rm(models: tuple[str, ...], yes: bool) -> int:
     """Delete downloaded models, after asking. Your own files stay."""
     from axllm.cli import terminal
-    from axllm.model.downloads import plan_removal, remove
+    from axllm.model.store import plan_removal, remove
 
     removals = {removal.folder: removal for removal in map(plan_removal, models)}
     if not yes and not sys.stdin.isatty():

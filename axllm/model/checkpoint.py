@@ -10,7 +10,6 @@ from axllm.model.builds import check_file
 from axllm.model.config import Config
 
 EMBEDDINGS = "model.embed_tokens.weight"
-NORM_EXCERPT = "final_norm.safetensors"  # what `pull` keeps of an embedding model's original checkpoint
 COMPARED_ROWS = 8  # of the embedding table, to tell whether a build was compiled from a checkpoint
 _TEXT_MODEL = re.compile(r"language_model\.|text_model\.")
 _WITHOUT_HEAD = re.compile(r"^(?=embed_tokens|layers\.|norm\.)")  # the start of a name that lacks `model.`

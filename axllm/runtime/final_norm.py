@@ -7,17 +7,10 @@ import numpy as np
 from axllm.base.errors import ModelError
 from axllm.base.tensors import BF16, Array, to_float32
 from axllm.device.stack import Stack
-from axllm.model.checkpoint import (
-    COMPARED_ROWS,
-    EMBEDDINGS,
-    NORM_EXCERPT,
-    embedding_tensors,
-    norm_offset,
-    read_tensors,
-    weight_files,
-)
+from axllm.model.checkpoint import COMPARED_ROWS, EMBEDDINGS, embedding_tensors, norm_offset, read_tensors, weight_files
 from axllm.model.description import Model
 from axllm.model.embeddings import Embeddings
+from axllm.model.store import NORM_EXCERPT
 from axllm.runtime.checks import similarity
 
 _IS_A_NORM = 0.99  # the correlation of a post model's output with what its weights predict

@@ -1,5 +1,7 @@
 """The heavy arithmetic in float32, with numpy alone. This is the reference."""
 
+import math
+
 import numpy as np
 
 from axllm.base.tensors import Array, to_float32
@@ -28,6 +30,10 @@ def rms_norm(x: Array, weight: Array, eps: float) -> Array:
     y = x * weight
     y *= (squares / x.shape[-1] + eps) ** -0.5
     return y
+
+
+def layer_norm(x: Array, weight: Array, bias: Array, eps: float) -> Array:
+    return rms_norm(x - x.mean(axis=1, keepdims=True), weight, eps) + bias
 
 
 def rotation_table(angles: Array) -> Array:
@@ -70,7 +76,7 @@ def attend(queries: Array, cache: tuple[Array, Array], new: tuple[Array, Array],
         scores += mask
         scores -= np.maximum.reduce(scores, 2, keepdims=True)
         np.exp(scores, out=scores)
-        return (scores @ values / np.add.reduce(scores, 2, keepdims=True)).reshape(1, -1)
+        return np.reshape(scores @ values / np.add.reduce(scores, 2, keepdims=True), (1, -1))
     # A head at a time stays in the CPU's cache, and with the columns first, sums run along whole vectors.
     y, mask, ones = np.empty(queries.shape, np.float32), mask.T.copy(), np.ones(columns, np.float32)
     for head in range(heads):
@@ -84,3 +90,25 @@ def attend(queries: Array, cache: tuple[Array, Array], new: tuple[Array, Array],
 
 def sigmoid(x: Array) -> Array:
     return _HALF + _HALF * np.tanh(x * _HALF)  # unlike exp, tanh cannot overflow
+
+
+def gelu_tanh(x: Array) -> Array:
+    return x * sigmoid(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))
+
+
+def gelu(x: Array) -> Array:
+    """The exact one. numpy has no erf, so this is slow, and suits few rows."""
+    erf: Array = np.vectorize(math.erf, otypes=[np.float32])(x / math.sqrt(2))
+    return x * _HALF * (1 + erf)
+
+
+def attend_all(queries: Array, keys: Array, values: Array) -> Array:
+    """Every row attends to every row. From (rows, heads, size) each, to (rows, heads * size)."""
+    rows, heads, size = queries.shape
+    y = np.empty(queries.shape, np.float32)
+    for head in range(heads):  # one at a time, so that the scores stay small
+        scores = (queries[:, head] * size**-0.5) @ keys[:, head].T
+        scores -= scores.max(axis=1, keepdims=True)
+        np.exp(scores, out=scores)
+        y[:, head] = scores @ values[:, head] / scores.sum(axis=1, keepdims=True)
+    return y.reshape(rows, -1)

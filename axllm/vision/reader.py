@@ -26,8 +26,7 @@ from axllm.model.description import Model
 from axllm.runtime.backends import open_encoder
 from axllm.runtime.slot import Prompt, Span, salt_digest, span_keys
 from axllm.tokenizer.tokenizer import Tokenizer
-from axllm.vision.families import FAMILIES, Pieces, Tile, Tiler, Video, VisionFamily, find_vision_family
-from axllm.vision.geometry import Geometry, read_geometry
+from axllm.vision.families import FAMILIES, Geometry, Pieces, Tile, Tiler, Video, VisionFamily, read_geometry
 
 _CACHE_BYTES = 32 << 20  # 14 pictures of Qwen3-VL-2B, which is about what its context holds
 
@@ -93,7 +92,7 @@ _POSITIONS_PER_SECOND = 2  # as in the published Qwen2.5-VL checkpoints
 
 
 def family_of(model: Model) -> VisionFamily | None:
-    return find_vision_family(model.vision.family) if model.vision else None
+    return next((family for family in FAMILIES if model.vision and family.name == model.vision.family), None)
 
 
 class PictureReader:

@@ -15,7 +15,7 @@ import pytest
 from huggingface_hub import constants
 
 from axllm import Embedder, InputError, ModelError
-from axllm.model.downloads import plan_removal
+from axllm.model.store import plan_removal
 from tests.support import COMMAND, ROOT, axllm
 from tests.support.embedding_models import TEXTS, embedding_build, write_embedding_checkpoint
 from tests.support.mock_hub import TOKEN, MockHub
