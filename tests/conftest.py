@@ -1,7 +1,9 @@
+import gc
 import json
 import os
 import signal
 import sys
+from functools import cache
 from pathlib import Path
 
 # Before numpy and huggingface_hub read them. The tests move the user's cache, but downloads should stay.
@@ -23,6 +25,10 @@ from tests.support.emulator.models import SMALL, compile_model, scripted_model
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_collection_finish():
+    gc.freeze()  # else every full collection walks all that the test files imported
+
+
 class SteadyCosts(Costs):
     def record(self, shape, seconds):
         super().record(shape, 0.06 if shape and shape.rows > 1 else 0.04)
@@ -37,9 +43,14 @@ def steady_pass_times():
 
 
 @pytest.fixture(autouse=True)
-def isolated(tmp_path, monkeypatch):
+def isolated(request, tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "user-cache"))
+    if "smol" in request.fixturenames:  # packing a real vocabulary is slow, so these tests share the result
+        packed = tmp_path_factory.getbasetemp() / "packed"
+        packed.mkdir(exist_ok=True)
+        (tmp_path / "user-cache/axllm").mkdir(parents=True)
+        (tmp_path / "user-cache/axllm/tokenizers").symlink_to(packed)
     (tmp_path / "kv").mkdir()
     monkeypatch.setenv("AXLLM_CACHE_DIR", str(tmp_path / "kv"))
     monkeypatch.setenv("AXLLM_DRIVER_DIR", str(tmp_path / "no-driver"))
@@ -60,6 +71,17 @@ def checkpoint(tmp_path_factory):
 @pytest.fixture(scope="session")
 def compiled(checkpoint, tmp_path_factory):
     return compile_model(checkpoint, tmp_path_factory.mktemp("compiled") / "tiny")
+
+
+@pytest.fixture(scope="session")
+def shared_build(tmp_path_factory):
+    """Compiles a checkpoint once for all tests, so none may change the result."""
+
+    @cache
+    def build(source, groups, rank):
+        return compile_model(source, tmp_path_factory.mktemp("shared") / "build", groups, rank=rank)
+
+    return lambda source, groups=SMALL, rank=0: build(Path(source).absolute(), groups, rank)
 
 
 @pytest.fixture(scope="session")
@@ -127,7 +149,7 @@ def load(use_driver):
 
 
 @pytest.fixture(params=["sim", "chip", "card", "axengine"])
-def backend(request, use_driver, load, checkpoint, tmp_path, monkeypatch):
+def backend(request, use_driver, load, checkpoint, shared_build, monkeypatch):
     """Opens a checkpoint on each backend in turn, compiling it where that is needed."""
     if request.param == "axengine":
         from tests.support import fake_axengine
@@ -135,14 +157,11 @@ def backend(request, use_driver, load, checkpoint, tmp_path, monkeypatch):
         monkeypatch.setitem(sys.modules, "axengine", fake_axengine)
     elif request.param != "sim":
         use_driver(request.param)
-    built = {}
 
     def open_(source=checkpoint, groups=SMALL, rank=0, **settings):
         if request.param == "sim":
             return load(source, groups=groups, **settings)
-        if (key := (source, groups, rank)) not in built:
-            built[key] = compile_model(source, tmp_path / f"build{len(built)}", groups, rank=rank)
-        return load(built[key], **settings)
+        return load(shared_build(source, groups, rank), **settings)
 
     return open_
 
