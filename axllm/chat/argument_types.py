@@ -7,9 +7,8 @@ from typing import Any
 
 from axllm.base.errors import InputError
 from axllm.base.files import parse_json
-from axllm.grammar.alternatives import Merger, has_type, single_types, within_bounds
-from axllm.grammar.limits import MALFORMED, Schema
-from axllm.grammar.schema import normalised
+from axllm.grammar.limits import MALFORMED
+from axllm.grammar.schema import Merger, Schema, has_type, normalised, single_types, within_bounds
 
 _BLANKS = " \t\r\n"  # as in JSON
 _PYTHON_WORDS = {"True": True, "False": False, "None": None}

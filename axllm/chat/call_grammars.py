@@ -11,11 +11,9 @@ from typing import Any
 
 from axllm.chat.argument_types import other_reading
 from axllm.chat.call_readers import MINICPM_TAGS, QWEN_XML_TAGS
-from axllm.grammar import limits as patterns
-from axllm.grammar.alternatives import member_schema, single_types
-from axllm.grammar.limits import Schema, refusal
-from axllm.grammar.rules import ANY, Rules, counts, json_value, member_schemas, none_of, quoted, without
-from axllm.grammar.schema import COMBINING
+from axllm.grammar.limits import pattern_pieces
+from axllm.grammar.rules import ANY, FORMATS, Rules, counts, json_value, member_schemas, none_of, quoted, without
+from axllm.grammar.schema import COMBINING, Schema, member_schema, refusal, single_types
 from axllm.tokenizer.tokenizer import END_TOOL_CALL, GEMMA_CALL, GEMMA_END_CALL, GEMMA_QUOTE, TOOL_CALL
 
 _MOST_COUNTED = 16  # characters
@@ -186,8 +184,8 @@ def _string(schema: Schema, free_text: str, brackets: str = "") -> str:
         terms.append(rf"/(.|\n){{{least},{'' if most is None else most}}}/")
     if "pattern" in schema:
         terms.append(_search(schema["pattern"]))
-    if schema.get("format") in patterns.FORMATS:
-        terms.append(f"/{patterns.FORMATS[schema['format']]}/")
+    if schema.get("format") in FORMATS:
+        terms.append(f"/{FORMATS[schema['format']]}/")
     else:
         _refuse(schema, {"format"})
     return " & ".join(terms)
@@ -196,7 +194,7 @@ def _string(schema: Schema, free_text: str, brackets: str = "") -> str:
 def _search(pattern: str) -> str:
     """A schema's pattern may match anywhere in a string, unless it is anchored."""
     branches, depth = [""], 0
-    for piece in patterns.pieces(pattern):
+    for piece in pattern_pieces(pattern):
         depth += (piece == "(") - (piece == ")")
         if piece == "|" and not depth:
             branches.append("")

@@ -15,10 +15,9 @@ from axllm.base.messages import Tool
 from axllm.base.options import Options
 from axllm.base.tensors import Array
 from axllm.chat.reply_formats import ReplyFormat
-from axllm.grammar.alternatives import type_names
-from axllm.grammar.limits import MALFORMED, SchemaBudget, naming_tool, refusal
+from axllm.grammar.limits import MALFORMED, SchemaBudget, naming_tool
 from axllm.grammar.rules import ANY, Rules, json_value, quoted, without
-from axllm.grammar.schema import COMBINING, enforceable
+from axllm.grammar.schema import COMBINING, enforceable, refusal, type_names
 from axllm.tokenizer.tokenizer import Tokenizer
 
 

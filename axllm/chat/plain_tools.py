@@ -8,8 +8,7 @@ from collections.abc import Collection
 from typing import Any
 
 from axllm.chat.chatml import Listing, to_json
-from axllm.grammar.limits import References, Schema
-from axllm.grammar.schema import JSON_TYPES
+from axllm.grammar.schema import JSON_TYPES, References, Schema
 
 _DEFINITIONS = ("$defs", "definitions")
 _UNSAID = ("title", "$schema", *_DEFINITIONS)

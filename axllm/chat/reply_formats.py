@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from axllm.chat import call_grammars, call_readers
-from axllm.grammar.limits import Schema
 from axllm.grammar.rules import Rules
+from axllm.grammar.schema import Schema
 from axllm.tokenizer.tokenizer import END_THINK, END_TOOL_CALL, GEMMA_CALL, GEMMA_END_CALL, THINK, TOOL_CALL
 
 

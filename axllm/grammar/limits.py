@@ -1,7 +1,5 @@
 """Measure a JSON schema, so that one that would take too much stack, memory or time is refused unread.
 
-A pattern is read without compiling it. Python's own parser does not know Rust's dialect.
-
 llguidance follows references by recursion, and copies whatever it merges. Its own limits cover neither.
 """
 
@@ -9,166 +7,11 @@ import json
 import math
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple
-from urllib.parse import unquote, urljoin
+from contextlib import contextmanager
+from typing import Any
 
 from axllm.base.errors import InputError
-
-# A class that is never closed takes the rest, so that no text is scanned twice.
-_PIECE = re.compile(r"\\[pPxuU]\{\w*\}|\\.|\[(?:\\.|[^\]\\])*\]?|\{[\d\s,]+\}|.", re.DOTALL)
-_IGNORES_CASE = re.compile(r"\(\?[a-zA-Z]*i")
-_HAS_COMMENTS = re.compile(r"\(\?[a-zA-Z]*x[^#]*#")
-_NESTED_CLASS = re.compile(r"\[(\^?\]|(\\.|[^\\])*\[)", re.DOTALL)
-_COUNT = re.compile(r"\{\s*(\d+)")
-_UNICODE_CLASS = re.compile(r"\\[pP]")
-_UNICODE_CLASS_COST, _CASELESS_CLASS_COST = 40, 500  # in plain characters; each walks Unicode's tables
-
-_DATE = "[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|[12][0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
-_TIME = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]+)?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
-_DAYS = "([0-9]+Y([0-9]+M([0-9]+D)?)?|[0-9]+M([0-9]+D)?|[0-9]+D)"
-_HOURS = "T([0-9]+H([0-9]+M([0-9]+S)?)?|[0-9]+M([0-9]+S)?|[0-9]+S)"
-_BYTE = "(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
-_LABEL = "[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?"
-_HEX = "[0-9a-fA-F]{1,4}"
-
-
-def _ipv6_groups(most: int) -> str:
-    return f"({_HEX}(:{_HEX}){{0,{most - 1}}})?" if most else ""
-
-
-# For the strings of a call that is not JSON. In JSON, llguidance has its own.
-FORMATS = {
-    "date": _DATE,
-    "time": _TIME,
-    "date-time": f"{_DATE}T{_TIME}",
-    "duration": f"P({_DAYS}({_HOURS})?|{_HOURS}|[0-9]+W)",
-    "uuid": "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
-    "email": r"[a-zA-Z0-9_+-]+(\.[a-zA-Z0-9_+-]+)*@[a-zA-Z0-9-]+(\.[a-zA-Z0-9-]+)+",
-    "uri": "[a-zA-Z][a-zA-Z0-9+.-]*:[!#-;=?-Z_a-z~]+",
-    "hostname": rf"{_LABEL}(\.{_LABEL})*",
-    "ipv4": rf"{_BYTE}(\.{_BYTE}){{3}}",
-    "ipv6": "|".join([f"{_HEX}(:{_HEX}){{7}}", *(f"{_ipv6_groups(n)}::{_ipv6_groups(7 - n)}" for n in range(8))]),
-}
-
-
-def pieces(pattern: str) -> list[str]:
-    """Escapes, classes, counts, and single characters."""
-    return _PIECE.findall(pattern)
-
-
-def cost(pattern: str) -> int:
-    """About how long it takes to compile, where a plain character is 1."""
-    classes = len(_UNICODE_CLASS.findall(pattern))
-    caseless = classes + pattern.count("[") if _IGNORES_CASE.search(pattern) else 0
-    return 1 + len(pattern) + classes * _UNICODE_CLASS_COST + caseless * _CASELESS_CLASS_COST
-
-
-def longest_run(pattern: str) -> float:
-    """About the most characters that it can demand: its longest branch, with each repeat at its least."""
-    if _HAS_COMMENTS.search(pattern) or any(map(_NESTED_CLASS.match, pieces(pattern))):
-        # A comment or a class in a class can hide a bracket from us, so take every repeat to hold all the others.
-        return len(pattern) * math.prod(max(float(count), 1) for count in _COUNT.findall(pattern))
-    groups: list[list[list[float]]] = [[[]]]  # those that are open, each as branches, each as its pieces' lengths
-    for piece in pieces(pattern):
-        branch = groups[-1][-1]
-        if piece == "(":
-            groups.append([[]])
-        elif piece == ")" and len(groups) > 1:
-            length = max(map(sum, groups.pop()))
-            groups[-1][-1].append(length)
-        elif piece == "|":
-            groups[-1].append([])
-        elif branch and (count := _COUNT.match(piece)):
-            branch[-1] = max(branch[-1], 1) * max(float(count[1]), 1)
-        elif piece not in "^$*+?:":
-            branch.append(1)
-    return max(map(sum, groups[0]))
-
-
-Schema = dict[str, Any]
-
-_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")  # their keys are names, not keywords
-_DATA = ("const", "enum", "default", "examples")
-_INDEX = re.compile("[0-9]{1,9}")
-_MOST_ADDRESSES, _LONGEST_ADDRESS = 1_000, 300  # joining addresses is slow
-
-
-class _Document(NamedTuple):
-    """The root, or a part that has an `$id` of its own. To the references inside it, `#` is its `top`."""
-
-    address: str | None
-    top: Schema
-    anchors: dict[str, Schema]
-
-
-class References:
-    def __init__(self, root: Schema) -> None:
-        draft = str(root.get("$schema"))
-        self._id_keyword = "id" if "draft-04" in draft else "$id"
-        self._ref_hides_id = "draft-0" in draft  # up to draft 7
-        self._root = _Document("", root, {})
-        self._by_address = {"": self._root}
-        self._around: dict[int, _Document] = {}  # by the id() of each schema that holds a reference
-        self._index(root, self._root)
-
-    def follow(self, holder: Schema) -> Any:
-        """The target of this part's `$ref`, or None if the schema does not have it."""
-        address, _, fragment = holder["$ref"].partition("#")
-        document = self._around.get(id(holder), self._root)
-        if address:
-            if (absolute := _join(document.address, address)) not in self._by_address:
-                return None
-            document = self._by_address[absolute]
-        if fragment and not fragment.startswith("/"):
-            return document.anchors.get(fragment)
-        return _descend(document.top, fragment)
-
-    def _index(self, value: Any, document: _Document) -> None:
-        if isinstance(value, list):
-            for item in value:
-                self._index(item, document)
-        elif isinstance(value, dict):
-            document = self._enter(value, document)
-            if "$ref" in value:
-                self._around[id(value)] = document
-            for keyword, inner in value.items():
-                if keyword not in _DATA:
-                    named = keyword in _BY_NAME and isinstance(inner, dict)
-                    self._index(list(inner.values()) if named else inner, document)
-
-    def _enter(self, schema: Schema, document: _Document) -> _Document:
-        """Note the schema's names, and return the document that it is in."""
-        name = None if self._ref_hides_id and "$ref" in schema else schema.get(self._id_keyword)
-        address, _, older_anchor = name.partition("#") if isinstance(name, str) else ("", "", "")
-        if address:
-            has_room = len(self._by_address) <= _MOST_ADDRESSES
-            document = _Document(_join(document.address, address) if has_room else None, schema, {})
-            if document.address:
-                self._by_address.setdefault(document.address, document)
-        for anchor in (older_anchor, schema.get("$anchor"), schema.get("$dynamicAnchor")):
-            if anchor and isinstance(anchor, str):
-                document.anchors.setdefault(anchor, schema)
-        return document
-
-
-def _join(base: str | None, address: str) -> str | None:
-    if base is not None and len(base) + len(address) <= _LONGEST_ADDRESS:
-        with suppress(ValueError):
-            return urljoin(base, address)
-    return None
-
-
-def _descend(target: Any, pointer: str) -> Any:
-    for step in unquote(pointer).split("/")[1:]:
-        if isinstance(target, dict):
-            target = target.get(step.replace("~1", "/").replace("~0", "~"))
-        elif isinstance(target, list) and _INDEX.fullmatch(step) and int(step) < len(target):
-            target = target[int(step)]
-        else:
-            return None
-    return target
-
+from axllm.grammar.schema import References, Schema, refusal
 
 MAX_CHARACTERS = 500_000  # of a schema, or of all tools together
 MAX_TOOLS = 512
@@ -185,10 +28,6 @@ _CHOICES = ("anyOf", "oneOf")
 _MERGING = ("allOf", *_CHOICES, "$ref", "enum", "const")
 _CHARACTERS_PER_PART = 64
 _KEYWORDS_PER_PART = 16
-
-
-def refusal(reason: str) -> InputError:
-    return InputError(f"The schema cannot be enforced: {reason}.")
 
 
 def check_length(value: Any, what: str) -> None:
@@ -213,7 +52,7 @@ class SchemaBudget:
         self._enforced, self._parts = enforced, 0
         self.longest_text = 1
 
-    def spend(self, schema: dict[str, Any]) -> None:
+    def spend(self, schema: Schema) -> None:
         measure = _Measure(schema, self._enforced)
         self._parts = _within_limit(self._parts + measure.total())
         self.longest_text = max(self.longest_text, measure.longest_text)
@@ -231,9 +70,9 @@ def _within_limit(parts: int) -> int:
 class _Measure:
     """One schema. A keyword with a value of the wrong type is skipped, and left for the compiler to refuse."""
 
-    def __init__(self, root: dict[str, Any], enforced: bool) -> None:
+    def __init__(self, root: Schema, enforced: bool) -> None:
         self._root, self._enforced, self._references = root, enforced, References(root)
-        self._targets: dict[int, dict[str, Any]] = {}  # by the id of the schema that holds the reference
+        self._targets: dict[int, Schema] = {}  # by the id of the schema that holds the reference
         self._sizes: dict[tuple[int, bool], int] = {}
         self.longest_text = 0
 
@@ -243,7 +82,7 @@ class _Measure:
             total = _within_limit(total + self._size(definition, merged=False))
         return total
 
-    def _definitions(self) -> list[dict[str, Any]]:
+    def _definitions(self) -> list[Schema]:
         """The root, and all that references lead to.
 
         A compiler enters each once, in an order of its own. So at worst their depths add up.
@@ -255,18 +94,15 @@ class _Measure:
             if depth > MAX_REFERENCE_DEPTH:
                 raise refusal(f"its '$ref's lead more than {MAX_REFERENCE_DEPTH} levels deep")
             for holder, _ in references:
-                if isinstance(target := self._follow(holder), dict):
+                target = self._references.follow(holder)
+                if target is None and self._enforced:
+                    raise refusal(f"the '$ref' {holder['$ref']!r:.80} cannot be followed. Write it like '#/$defs/name'")
+                if isinstance(target, dict):
                     self._targets[id(holder)] = target
                     if id(target) not in seen:
                         seen.add(id(target))
                         definitions.append(target)
         return definitions
-
-    def _follow(self, holder: dict[str, Any]) -> Any:
-        target = self._references.follow(holder)
-        if target is None and self._enforced:
-            raise refusal(f"the '$ref' {holder['$ref']!r:.80} cannot be followed. Write it like '#/$defs/name'")
-        return target
 
     def _size(self, schema: Any, merged: bool) -> int:
         """A reference is one part, unless it is `merged` with something. Then its target is copied."""
@@ -283,7 +119,7 @@ class _Measure:
             self._sizes[key] = _within_limit(max(size, members))
         return self._sizes[key]
 
-    def _sides(self, schema: dict[str, Any], merged: bool) -> Iterator[int]:
+    def _sides(self, schema: Schema, merged: bool) -> Iterator[int]:
         """The sizes of all that a value must fit at once. Merging pairs each part of one with each of another."""
         yield self._own_size(schema, merged)
         for member in _list(schema, "allOf"):
@@ -297,7 +133,7 @@ class _Measure:
         if merged and id(schema) in self._targets:
             yield self._size(self._targets[id(schema)], merged)
 
-    def _own_size(self, schema: dict[str, Any], merged: bool) -> int:
+    def _own_size(self, schema: Schema, merged: bool) -> int:
         keys = {*_dict(schema, "properties"), *(key for key in _list(schema, "required") if isinstance(key, str))}
         if len(keys) > MAX_PROPERTIES:
             raise refusal(f"an object has {len(keys):,} 'properties', and the limit is {MAX_PROPERTIES:,}")
@@ -308,7 +144,7 @@ class _Measure:
         types = _list(schema, "type")
         return size * max(1, types.count("object"), types.count("array"), types.count("string")) + len(types)
 
-    def _compiling(self, schema: dict[str, Any], keys: set[str]) -> int:
+    def _compiling(self, schema: Schema, keys: set[str]) -> int:
         """What else the compiler spends time on, in parts."""
         size = sum(map(self._text_size, keys)) + len(keys) ** 2 // 100
         if "minProperties" in schema or "maxProperties" in schema:
@@ -323,9 +159,12 @@ class _Measure:
         return size + sum(map(self._pattern_size, key_patterns)) * (5 * len(key_patterns) + len(keys))
 
     def _pattern_size(self, pattern: str) -> int:
+        """About how long it takes to compile, where a plain character is 1."""
         _within_limit(len(pattern))
         self._note_text(longest_run(pattern), f"the 'pattern' {pattern!r:.60} asks for")
-        return cost(pattern)
+        classes = len(_UNICODE_CLASS.findall(pattern))
+        caseless = classes + pattern.count("[") if _IGNORES_CASE.search(pattern) else 0
+        return 1 + len(pattern) + classes * _UNICODE_CLASS_COST + caseless * _CASELESS_CLASS_COST
 
     def _literal_size(self, value: Any) -> int:
         if isinstance(value, dict):
@@ -344,15 +183,15 @@ class _Measure:
         self.longest_text = max(self.longest_text, math.ceil(length))
 
 
-def _list(schema: dict[str, Any], keyword: str) -> list[Any]:
+def _list(schema: Schema, keyword: str) -> list[Any]:
     return value if isinstance(value := schema.get(keyword), list) else []
 
 
-def _dict(schema: dict[str, Any], keyword: str) -> dict[str, Any]:
+def _dict(schema: Schema, keyword: str) -> Schema:
     return value if isinstance(value := schema.get(keyword), dict) else {}
 
 
-def _members(schema: dict[str, Any]) -> list[Any]:
+def _members(schema: Schema) -> list[Any]:
     """The schemas of an object's values and an array's items."""
     return [
         *(schema[keyword] for keyword in _ONE_SCHEMA if isinstance(schema.get(keyword), dict)),
@@ -361,15 +200,53 @@ def _members(schema: dict[str, Any]) -> list[Any]:
     ]
 
 
-def _has_own_rules(schema: dict[str, Any]) -> bool:
+def _has_own_rules(schema: Schema) -> bool:
     rules = ("type", "required", "pattern", "format", "multipleOf", *_ONE_SCHEMA, *_LISTED, *_NAMED)
     return any(keyword in rules or keyword.startswith(("min", "max", "exclusive")) for keyword in schema)
 
 
-def _references(schema: Any, level: int) -> Iterator[tuple[dict[str, Any], int]]:
+def _references(schema: Any, level: int) -> Iterator[tuple[Schema, int]]:
     """The schemas in this one that hold a reference, each with its depth."""
     if isinstance(schema, dict):
         if isinstance(schema.get("$ref"), str):
             yield schema, level
         for inner in _members(schema) + [x for keyword in ("allOf", *_CHOICES) for x in _list(schema, keyword)]:
             yield from _references(inner, level + 1)
+
+
+# A pattern is measured without compiling it, since Python's own parser does not know Rust's dialect.
+# A class that is never closed takes the rest, so that no text is scanned twice.
+_PIECE = re.compile(r"\\[pPxuU]\{\w*\}|\\.|\[(?:\\.|[^\]\\])*\]?|\{[\d\s,]+\}|.", re.DOTALL)
+_IGNORES_CASE = re.compile(r"\(\?[a-zA-Z]*i")
+_HAS_COMMENTS = re.compile(r"\(\?[a-zA-Z]*x[^#]*#")
+_NESTED_CLASS = re.compile(r"\[(\^?\]|(\\.|[^\\])*\[)", re.DOTALL)
+_COUNT = re.compile(r"\{\s*(\d+)")
+_UNICODE_CLASS = re.compile(r"\\[pP]")
+_UNICODE_CLASS_COST, _CASELESS_CLASS_COST = 40, 500  # in plain characters; each walks Unicode's tables
+
+
+def pattern_pieces(pattern: str) -> list[str]:
+    """Escapes, classes, counts, and single characters."""
+    return _PIECE.findall(pattern)
+
+
+def longest_run(pattern: str) -> float:
+    """About the most characters that it can demand: its longest branch, with each repeat at its least."""
+    if _HAS_COMMENTS.search(pattern) or any(map(_NESTED_CLASS.match, pattern_pieces(pattern))):
+        # A comment or a class in a class can hide a bracket from us, so take every repeat to hold all the others.
+        return len(pattern) * math.prod(max(float(count), 1) for count in _COUNT.findall(pattern))
+    groups: list[list[list[float]]] = [[[]]]  # those that are open, each as branches, each as its pieces' lengths
+    for piece in pattern_pieces(pattern):
+        branch = groups[-1][-1]
+        if piece == "(":
+            groups.append([[]])
+        elif piece == ")" and len(groups) > 1:
+            length = max(map(sum, groups.pop()))
+            groups[-1][-1].append(length)
+        elif piece == "|":
+            groups[-1].append([])
+        elif branch and (count := _COUNT.match(piece)):
+            branch[-1] = max(branch[-1], 1) * max(float(count[1]), 1)
+        elif piece not in "^$*+?:":
+            branch.append(1)
+    return max(map(sum, groups[0]))

@@ -10,9 +10,8 @@ import re
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
-from axllm.grammar.alternatives import Merger, type_names
-from axllm.grammar.limits import Schema, SchemaBudget, refusal
-from axllm.grammar.schema import all_parts, parts, standing_alone
+from axllm.grammar.limits import SchemaBudget
+from axllm.grammar.schema import Merger, Schema, all_parts, parts, refusal, standing_alone, type_names
 from axllm.tokenizer.tokenizer import REPLY_TAGS
 
 ANY = "/(?s:.*)/"
@@ -24,6 +23,33 @@ _DEEPEST = 500  # rules within rules; llguidance compiles them by recursion
 _MOST_IN_ANY_ORDER = 64  # keys; a rule's parameter has a bit for each
 _RULE = re.compile(r"\brule\d+")
 _TAG = re.compile("(" + "|".join(map(re.escape, REPLY_TAGS)) + ")")
+
+_DATE = "[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|[12][0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
+_TIME = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]+)?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
+_DAYS = "([0-9]+Y([0-9]+M([0-9]+D)?)?|[0-9]+M([0-9]+D)?|[0-9]+D)"
+_HOURS = "T([0-9]+H([0-9]+M([0-9]+S)?)?|[0-9]+M([0-9]+S)?|[0-9]+S)"
+_BYTE = "(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
+_LABEL = "[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?"
+_HEX = "[0-9a-fA-F]{1,4}"
+
+
+def _ipv6_groups(most: int) -> str:
+    return f"({_HEX}(:{_HEX}){{0,{most - 1}}})?" if most else ""
+
+
+# For the strings of a call that is not JSON. In JSON, llguidance has its own.
+FORMATS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"{_DATE}T{_TIME}",
+    "duration": f"P({_DAYS}({_HOURS})?|{_HOURS}|[0-9]+W)",
+    "uuid": "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
+    "email": r"[a-zA-Z0-9_+-]+(\.[a-zA-Z0-9_+-]+)*@[a-zA-Z0-9-]+(\.[a-zA-Z0-9-]+)+",
+    "uri": "[a-zA-Z][a-zA-Z0-9+.-]*:[!#-;=?-Z_a-z~]+",
+    "hostname": rf"{_LABEL}(\.{_LABEL})*",
+    "ipv4": rf"{_BYTE}(\.{_BYTE}){{3}}",
+    "ipv6": "|".join([f"{_HEX}(:{_HEX}){{7}}", *(f"{_ipv6_groups(n)}::{_ipv6_groups(7 - n)}" for n in range(8))]),
+}
 
 
 def quoted(text: str) -> str:
@@ -41,7 +67,7 @@ def none_of(terminal: str, texts: Iterable[str]) -> str:
     return f"{terminal} & ~({excluded})" if excluded else terminal
 
 
-def counts(schema: dict[str, Any], least: str, most: str) -> tuple[int, int | None]:
+def counts(schema: Schema, least: str, most: str) -> tuple[int, int | None]:
     """They are written into the grammar, so they must be nothing but numbers."""
     for keyword in (least, most):
         if type(count := schema.get(keyword, 0)) is not int or count < 0:
@@ -116,7 +142,7 @@ class Rules:
             text = text.lower()
         return f"{text} {self.markup(end.removeprefix(spelled))}"
 
-    def items(self, schema: dict[str, Any], value: Callable[[Any], str], comma: str) -> str:
+    def items(self, schema: Schema, value: Callable[[Any], str], comma: str) -> str:
         """Those that an array's schema allows. `value` writes the rule for one item's schema."""
         least, most = counts(schema, "minItems", "maxItems")
         others = schema.get("items", True)
@@ -162,7 +188,7 @@ class Rules:
         self.define(rest, " | ".join(later), "::_")
         return self.either(first)
 
-    def json(self, schema: dict[str, Any]) -> str:
+    def json(self, schema: Schema) -> str:
         """A value as llguidance writes it, with keys in their declared order."""
         self._budget.spend(schema)
         # This replaces any x-guidance of the caller's, which could ask to skip what cannot be enforced.

@@ -1,10 +1,21 @@
-"""Bring a JSON schema into the one form that grammars are written from, and arguments are read by."""
+"""Read a JSON schema: follow its references, normalise it, and merge it into a choice of plain schemas.
 
-from collections.abc import Callable
-from itertools import chain, islice
-from typing import Any
+Grammars are written from these forms, and a call's arguments are read by them.
+"""
 
-from axllm.grammar.limits import References, Schema, refusal
+import json
+import operator
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from fractions import Fraction
+from itertools import chain, islice, product
+from typing import Any, NamedTuple
+from urllib.parse import unquote, urljoin
+
+from axllm.base.errors import InputError
+
+Schema = dict[str, Any]
 
 JSON_TYPES = {
     type(None): "null",
@@ -45,6 +56,92 @@ _NESTING = (
     *("not", "if", "then", "else", "contains", "propertyNames", "unevaluatedItems", "unevaluatedProperties"),
 )
 _NAMING = ("properties", "patternProperties", "dependencies", "dependentSchemas")
+_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")  # their keys are names, not keywords
+_DATA = ("const", "enum", "default", "examples")
+_INDEX = re.compile("[0-9]{1,9}")
+_MOST_ADDRESSES, _LONGEST_ADDRESS = 1_000, 300  # joining addresses is slow
+
+
+def refusal(reason: str) -> InputError:
+    return InputError(f"The schema cannot be enforced: {reason}.")
+
+
+class _Document(NamedTuple):
+    """The root, or a part that has an `$id` of its own. To the references inside it, `#` is its `top`."""
+
+    address: str | None
+    top: Schema
+    anchors: dict[str, Schema]
+
+
+class References:
+    """Finds what each `$ref` of one schema points to."""
+
+    def __init__(self, root: Schema) -> None:
+        draft = str(root.get("$schema"))
+        self._id_keyword = "id" if "draft-04" in draft else "$id"
+        self._ref_hides_id = "draft-0" in draft  # up to draft 7
+        self._root = _Document("", root, {})
+        self._by_address = {"": self._root}
+        self._around: dict[int, _Document] = {}  # by the id() of each schema that holds a reference
+        self._index(root, self._root)
+
+    def follow(self, holder: Schema) -> Any:
+        """The target of this part's `$ref`, or None if the schema does not have it."""
+        address, _, fragment = holder["$ref"].partition("#")
+        document = self._around.get(id(holder), self._root)
+        if address:
+            if (absolute := _join(document.address, address)) not in self._by_address:
+                return None
+            document = self._by_address[absolute]
+        if fragment and not fragment.startswith("/"):
+            return document.anchors.get(fragment)
+        return _descend(document.top, fragment)
+
+    def _index(self, value: Any, document: _Document) -> None:
+        if isinstance(value, list):
+            for item in value:
+                self._index(item, document)
+        elif isinstance(value, dict):
+            document = self._enter(value, document)
+            if "$ref" in value:
+                self._around[id(value)] = document
+            for keyword, inner in value.items():
+                if keyword not in _DATA:
+                    named = keyword in _BY_NAME and isinstance(inner, dict)
+                    self._index(list(inner.values()) if named else inner, document)
+
+    def _enter(self, schema: Schema, document: _Document) -> _Document:
+        """Note the schema's names, and return the document that it is in."""
+        name = None if self._ref_hides_id and "$ref" in schema else schema.get(self._id_keyword)
+        address, _, older_anchor = name.partition("#") if isinstance(name, str) else ("", "", "")
+        if address:
+            has_room = len(self._by_address) <= _MOST_ADDRESSES
+            document = _Document(_join(document.address, address) if has_room else None, schema, {})
+            if document.address:
+                self._by_address.setdefault(document.address, document)
+        for anchor in (older_anchor, schema.get("$anchor"), schema.get("$dynamicAnchor")):
+            if anchor and isinstance(anchor, str):
+                document.anchors.setdefault(anchor, schema)
+        return document
+
+
+def _join(base: str | None, address: str) -> str | None:
+    if base is not None and len(base) + len(address) <= _LONGEST_ADDRESS:
+        with suppress(ValueError):
+            return urljoin(base, address)
+    return None
+
+
+def _descend(target: Any, pointer: str) -> Any:
+    for step in unquote(pointer).split("/")[1:]:
+        if isinstance(target, dict):
+            target = target.get(step.replace("~1", "/").replace("~0", "~"))
+        elif isinstance(target, list) and _INDEX.fullmatch(step) and int(step) < len(target):
+            target = target[int(step)]
+        else:
+            return None
+    return target
 
 
 def _map_parts(schema: Schema, change: Callable[[Any], Any]) -> Schema:
@@ -189,3 +286,174 @@ def standing_alone(part: Schema, root: Schema) -> Schema:
                 needed[name] = root["$defs"][name]
                 waiting.append(needed[name])
     return part | {"$defs": needed} if needed else part
+
+
+ALL_TYPES = ("string", "number", "boolean", "null", "array", "object")
+_MOST_MERGED, _CHARACTERS_PER_STEP = 5_000_000, 100  # characters of JSON; a step costs as much as 100 more
+_LOWER_BOUNDS = ("minimum", "exclusiveMinimum", "minLength", "minItems", "minProperties")
+_UPPER_BOUNDS = ("maximum", "exclusiveMaximum", "maxLength", "maxItems", "maxProperties")
+_CHECKS = {
+    "minimum": operator.ge,
+    "maximum": operator.le,
+    "exclusiveMinimum": operator.gt,
+    "exclusiveMaximum": operator.lt,
+    "multipleOf": lambda number, step: step > 0 and Fraction(str(number)) % Fraction(str(step)) == 0,
+    "minLength": lambda text, least: len(text) >= least,
+    "maxLength": lambda text, most: len(text) <= most,
+}
+# The first of each pair applies to what the other leaves over, so it cannot move into a schema that holds that one.
+_LEFTOVERS = {"additionalProperties": "patternProperties", "items": "prefixItems"}
+_CONFLICT = object()
+
+
+class Merger:
+    """Resolves `$ref`, `allOf` and `anyOf` in one request's schemas. Merging can multiply, so its work has a limit."""
+
+    def __init__(self, exact: bool = True) -> None:
+        """Unless it is `exact`, what cannot be merged is left out, and the choices may then allow too much."""
+        self._exact, self._characters = exact, 0
+        self._keywords = ("$ref", "allOf", "anyOf") if exact else ("$ref", "allOf", "anyOf", "oneOf")
+
+    def choices(self, schema: Any, root: Schema) -> list[Schema]:
+        """Schemas that together allow just what this one does. A combining keyword stays if it cannot be merged."""
+        return list(self._choices(schema, root, set()))
+
+    def _choices(self, schema: Any, root: Schema, seen: set[str]) -> Iterator[Schema]:
+        if (key := self._counted(schema)) in seen or schema is False:
+            return
+        seen.add(key)
+        schema = {} if schema is True else {key: value for key, value in schema.items() if key != "$defs"}
+        keyword = next((keyword for keyword in self._keywords if keyword in schema), None)
+        rest = {key: value for key, value in schema.items() if key != keyword}
+        merged: list[Any] = [None]
+        if keyword == "$ref":
+            merged = self._pairs([rest], [root["$defs"][schema["$ref"].removeprefix(DEFINED)]])
+        elif keyword == "allOf":
+            merged = [rest]
+            for member in schema["allOf"]:
+                merged = self._pairs(merged, list(self._choices(member, root, set(seen))))
+        elif keyword:
+            merged = self._pairs([rest], schema[keyword])
+        if None in merged:
+            yield schema
+        else:
+            for option in merged:
+                yield from self._choices(option, root, seen)
+
+    def _pairs(self, lefts: list[Any], rights: list[Any]) -> list[Any]:
+        merged = []
+        for left, right in product([x for x in lefts if x is not False], rights):
+            self._counted([left, right])
+            merged.append(self._both(left, right))
+        return merged
+
+    def _both(self, left: Schema | None, right: Any) -> Any:
+        """One schema for what fits both: False if nothing does, and None if their keywords are in each other's way."""
+        if left is None or not isinstance(right, dict):
+            return left if right is True or left is None else right
+        if self._exact and (_is_in_the_way(left, right) or _is_in_the_way(right, left)):
+            return None
+        merged = left | right
+        for keyword in left.keys() & right.keys() - {"properties"}:
+            if (value := _stricter(keyword, left[keyword], right[keyword])) is not _CONFLICT:
+                merged[keyword] = value
+            elif self._exact:
+                return None
+        if "properties" in merged:
+            merged["properties"] = self._properties(left, right)
+        return False if [] in (merged.get("type"), merged.get("enum")) else merged
+
+    def _properties(self, *sides: Schema) -> Schema:
+        """To a side that does not declare a key, it is an additional one."""
+        merged = {}
+        for key in {key: None for side in sides for key in side.get("properties", ())}:
+            merged[key] = _all_of(*(member_schema(side, key) for side in sides))
+            self._counted(merged[key], step=0)
+        return merged
+
+    def _counted(self, schema: Any, step: int = _CHARACTERS_PER_STEP) -> str:
+        text = json.dumps(schema)
+        self._characters += len(text) + step
+        if self._characters > _MOST_MERGED:
+            raise refusal("its 'allOf', 'anyOf' and '$ref' make too many combinations")
+        return text
+
+
+def _stricter(keyword: str, left: Any, right: Any) -> Any:
+    """The value of a keyword that both sides set."""
+    if keyword in ("items", "additionalProperties"):
+        return _all_of(left, right)
+    if json.dumps(left) == json.dumps(right):
+        return left
+    if keyword in (*_LOWER_BOUNDS, *_UPPER_BOUNDS):
+        return max(left, right) if keyword in _LOWER_BOUNDS else min(left, right)
+    if keyword == "required":
+        return list(dict.fromkeys(left + right))
+    if keyword == "enum":
+        allowed = set(map(json.dumps, right))
+        return [value for value in left if json.dumps(value) in allowed]
+    if keyword == "type":
+        lefts, rights = _with_integer(left), _with_integer(right)
+        shared = [name for name in lefts if name in rights]
+        return [name for name in shared if name != "integer" or "number" not in shared]
+    return _CONFLICT
+
+
+def _is_in_the_way(one: Schema, other: Schema) -> bool:
+    if "patternProperties" in one and "additionalProperties" in one and "properties" in other:
+        return True
+    return any(keyword in one and claiming in other for keyword, claiming in _LEFTOVERS.items())
+
+
+def _all_of(left: Any, right: Any) -> Any:
+    if left is False or right is False:
+        return False
+    return right if left is True else left if right is True else {"allOf": [left, right]}
+
+
+def _with_integer(types: Any) -> list[str]:
+    names = type_names({"type": types})
+    return list(dict.fromkeys([*names, "integer"] if "number" in names else names))
+
+
+def member_schema(schema: Schema, key: str) -> Any:
+    """What an object's schema demands of this key's value, apart from its `patternProperties`."""
+    if key in schema.get("properties", ()):
+        return schema["properties"][key]
+    return True if "patternProperties" in schema else schema.get("additionalProperties", True)
+
+
+def type_names(schema: Schema) -> list[str]:
+    types = schema.get("type", ALL_TYPES)
+    return [types] if isinstance(types, str) else list(types)
+
+
+def single_types(choice: Schema) -> Iterator[Schema]:
+    """A plain schema as choices that each have one type, only that type's keywords, and a `const` for any `enum`."""
+
+    def of_type(name: str) -> Schema:
+        return {"type": name} | {key: choice[key] for key in KEYWORDS_OF_TYPE.get(name, ()) if key in choice}
+
+    if "const" not in choice and "enum" not in choice:
+        means_an_object = "properties" in choice and "type" not in choice
+        yield from map(of_type, ["object"] if means_an_object else type_names(choice))
+        return
+    values = choice["enum"] if "enum" in choice else [choice["const"]]
+    if "const" in choice:
+        values = _stricter("enum", values, [choice["const"]])
+    for value in values:
+        single = of_type(JSON_TYPES[type(value)])
+        if any(has_type(value, name) for name in type_names(choice)) and within_bounds(value, single):
+            yield {key: x for key, x in single.items() if key not in _CHECKS} | {"const": value}
+
+
+def has_type(value: Any, name: str) -> bool:
+    if type(value) in (int, float):
+        return name == "number" or (name == "integer" and value % 1 == 0)
+    return JSON_TYPES.get(type(value)) == name
+
+
+def within_bounds(value: Any, single: Schema) -> bool:
+    """Whether a value of this choice's type has the size or length that it asks for."""
+    bounds = {key: bound for key, bound in single.items() if key in _CHECKS and type(bound) in (int, float)}
+    return all(_CHECKS[key](value, bound) for key, bound in bounds.items())

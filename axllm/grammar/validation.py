@@ -11,10 +11,9 @@ import referencing
 import regex
 
 from axllm.base.errors import InputError
-from axllm.grammar import limits as patterns
-from axllm.grammar.alternatives import within_bounds
-from axllm.grammar.limits import Schema
-from axllm.grammar.schema import all_parts, normalised
+from axllm.grammar.limits import longest_run
+from axllm.grammar.rules import FORMATS
+from axllm.grammar.schema import Schema, all_parts, normalised, within_bounds
 
 MAX_SECONDS = 1.0  # for one call; it is checked in the scheduler's thread, where every other reply waits
 _LARGEST_PATTERN = 500_000  # its length times that of the text it demands, since compiling writes out each repeat
@@ -62,7 +61,7 @@ def _refusal(reason: str) -> InputError:
 
 
 def _compiled(pattern: str) -> regex.Pattern[str]:
-    if len(pattern) * patterns.longest_run(pattern) > _LARGEST_PATTERN:
+    if len(pattern) * longest_run(pattern) > _LARGEST_PATTERN:
         raise _refusal(f"the 'pattern' {pattern!r:.60} is too large")
     try:
         return regex.compile(pattern, cache_pattern=False)
@@ -103,8 +102,8 @@ class _Keywords:
         if name in _LIBRARY_FORMATS.checkers:
             if not _LIBRARY_FORMATS.conforms(value, name):
                 yield jsonschema.ValidationError(f"not of the format {name}")
-        elif name in patterns.FORMATS:
-            yield from self._pattern(validator, rf"(?i)^({patterns.FORMATS[name]})\Z", value, schema)
+        elif name in FORMATS:
+            yield from self._pattern(validator, rf"(?i)^({FORMATS[name]})\Z", value, schema)
 
     def _pattern(self, validator: Any, pattern: str, value: Any, schema: Schema) -> _Errors:
         if isinstance(value, str) and not self._matches(pattern, value):
