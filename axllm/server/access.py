@@ -1,26 +1,44 @@
-"""Which hosts and web pages may use the server.
+"""Who may use the server: the API key, and which hosts and web pages get in.
 
 Any page in a browser can send requests to loopback and the local network. It then names itself in `Origin`, or, if it
 has pointed its own domain at our address, in `Host`. A server without a key has only these two headers to keep it out.
 """
 
+import hmac
 import ipaddress
+import os
 import re
 import socket
 from collections.abc import Sequence
 
 from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from axllm.base.errors import InputError
-from axllm.server.answers import outcome_of
-from axllm.server.protocol import ApiError, error_response
+from axllm.server.answers import ApiError, error_response, outcome_of
 
 ANY = "*"
 _HOST = re.compile(r"(?P<name>[\w.-]+|\[[0-9a-f:.]+\])(:\d+)?")
 _ORIGIN = re.compile(rf"[a-z][a-z0-9+.-]*://(?P<host>{_HOST.pattern})")
 _LOCAL_DOMAINS = ("local", "lan", "home.arpa", "internal", "localdomain")  # nobody can register a name in them
+
+
+def behind_key(route: Route, api_key: str | None) -> Route:
+    if not api_key:
+        return route
+
+    async def check(request: Request) -> Response:
+        scheme, _, key = request.headers.get("authorization", "").partition(" ")
+        if scheme.lower() != "bearer" or not hmac.compare_digest(key.encode("latin-1"), os.fsencode(api_key)):
+            raise ApiError(401, "The API key is missing or wrong.", "invalid_api_key")
+        response: Response = await route.endpoint(request)
+        return response
+
+    return Route(route.path, check, methods=list(route.methods or ()))
 
 
 def _is_address(name: str) -> bool:

@@ -1,99 +1,84 @@
-"""Sending a reply, whole or as a stream, in the words of whichever protocol asked for it."""
+"""Sending an answer: an error, or a reply in the words of whichever protocol asked for it, whole or as a stream."""
 
 import asyncio
+import json
 import logging
-from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+import re
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from time import monotonic
-from typing import Any, Protocol
+from typing import Any
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from axllm.api.stream import Stream
+from axllm.base.errors import AxllmError, ContextOverflowError, InputError
 from axllm.base.files import encode_json
-from axllm.base.results import Chunk, Reply
-from axllm.base.stats import Totals
-from axllm.server.protocol import ApiError, error_response, json_response, shutting_down
+from axllm.base.messages import ToolCall
+from axllm.base.results import Chunk, Logprob, Reply
 
-
-class Traffic:
-    """Limits, counts and stops the requests in flight. Only the event loop uses it."""
-
-    def __init__(self, parallel: int, max_queue: int) -> None:
-        self.totals = Totals()
-        self.endings: Counter[str] = Counter()
-        self.in_flight = 0  # waiting for a model, being prepared, queued or running
-        self._parallel, self._max_queue = parallel, max_queue
-        self._stopping = False
-        self._cancels: list[Callable[[], None]] = []
-
-    @contextmanager
-    def place(self) -> Iterator[None]:
-        self.check_running()
-        if self.in_flight >= self._parallel + self._max_queue:
-            load = f"{self._parallel} running and {self._max_queue} waiting"
-            raise ApiError(429, f"The server is at its limit of requests: {load}. Try again shortly.", "queue_full")
-        self.in_flight += 1
-        try:
-            yield
-        finally:
-            self.in_flight -= 1
-
-    @contextmanager
-    def stopped_by(self, cancel: Callable[[], None]) -> Iterator[None]:
-        """`cancel` is called when the server stops, and at the block's end."""
-        self.check_running()
-        self._cancels.append(cancel)
-        try:
-            yield
-        finally:
-            self._cancels.remove(cancel)
-            cancel()
-
-    def check_running(self) -> None:
-        if self._stopping:
-            raise shutting_down()
-
-    def count(self, reply: Reply | None) -> None:
-        """None is a reply that failed."""
-        if reply:
-            self.totals.add(reply.usage, reply.stats)
-        self.endings["error" if not reply else "cancelled" if is_cancelled(reply) else reply.finish_reason] += 1
-
-    def stop(self) -> None:
-        """Refuse new requests, and end the others within one pass."""
-        self._stopping = True
-        for cancel in self._cancels:
-            cancel()
-
-
-def is_cancelled(reply: Reply) -> bool:
-    return any(choice.finish_reason == "cancelled" for choice in reply.choices)
-
+Json = dict[str, Any]
 
 KEEP_ALIVE = 2.0  # seconds of silence before a stream is sent something that means nothing
+_HEADERS = {429: {"Retry-After": "1"}, 503: {"Retry-After": "5"}, 401: {"WWW-Authenticate": "Bearer"}}
+_KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 log = logging.getLogger(__name__)
 
 
-class Writer(Protocol):
-    """One protocol's words for one reply."""
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
+        super().__init__(message)  # whole, for the log
+        self.status, self.code, self.param = status, code, param
+        self.message = _without_paths(message) if status >= 500 else message
 
-    media_type: str  # of a stream
-    keep_alive: bytes
+    @property
+    def body(self) -> dict[str, Any]:
+        """In OpenAI's shape."""
+        kind = "server_error" if self.status >= 500 else _KINDS.get(self.status, "invalid_request_error")
+        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
 
-    def whole(self, reply: Reply) -> dict[str, Any]: ...
+    @classmethod
+    def of(cls, error: Exception) -> "ApiError":
+        if isinstance(error, ApiError):
+            return error
+        if isinstance(error, ContextOverflowError):
+            return cls(400, str(error), "context_length_exceeded")
+        if isinstance(error, InputError):
+            return cls(400, str(error))
+        return cls(500, str(error) if isinstance(error, AxllmError) else "The server failed; its log says why.")
 
-    def start(self) -> Iterable[bytes]: ...
 
-    def chunk(self, chunk: Chunk) -> Iterable[bytes]: ...
+def _without_paths(message: str) -> str:
+    """A client must not learn where the server keeps its files. Whole sentences go, since a path may have spaces."""
+    sentences = re.split(r"(?<=\.)\s+", message)
+    kept = [sentence for sentence in sentences if "/" not in sentence]
+    return message if kept == sentences else " ".join([*kept, "The server's log says what failed."])
 
-    def end(self, reply: Reply) -> Iterable[bytes]: ...
 
-    def error(self, error: ApiError) -> Iterable[bytes]: ...
+def shutting_down() -> ApiError:
+    return ApiError(503, "The server is shutting down.", "shutting_down")
+
+
+def invalid(param: str, expected: str) -> ApiError:
+    return ApiError(400, f"{param} must be {expected}.", param=param)
+
+
+def unsupported(param: str, message: str) -> ApiError:
+    return ApiError(400, message, "unsupported_parameter", param)
+
+
+def json_response(value: Any, status: int = 200) -> Response:
+    return Response(encode_json(value), status, _HEADERS.get(status), "application/json")
+
+
+def error_response(path: str, error: ApiError) -> Response:
+    """Ollama's clients, under /api/, take only a message."""
+    return json_response({"error": error.message} if path.startswith("/api/") else error.body, error.status)
 
 
 @dataclass
@@ -101,19 +86,63 @@ class Outcome:
     """What became of a request, for the log and the metrics."""
 
     model: str | None = None
+    began_reply: bool = False
     reply: Reply | None = None
     error: ApiError | None = None
     prompt_tokens: int | None = None  # of texts to embed
 
 
 def outcome_of(scope: Scope) -> Outcome:
-    return scope.setdefault("state", {}).setdefault("outcome", Outcome())
+    outcome: Outcome = scope.setdefault("state", {}).setdefault("outcome", Outcome())
+    return outcome
+
+
+class Writer(ABC):
+    """One protocol's words for one reply. Unless it says otherwise, its stream is of server-sent events."""
+
+    media_type = "text/event-stream; charset=utf-8"
+    keep_alive = b": keep-alive\n\n"
+
+    @abstractmethod
+    def whole(self, reply: Reply) -> Json: ...
+
+    def start(self) -> list[bytes]:
+        return []
+
+    @abstractmethod
+    def chunk(self, chunk: Chunk) -> list[bytes]: ...
+
+    @abstractmethod
+    def end(self, reply: Reply) -> list[bytes]: ...
+
+    @abstractmethod
+    def error(self, error: ApiError) -> list[bytes]: ...
 
 
 def sse(data: Any, event: str | None = None) -> bytes:
     """One server-sent event. `data` is sent as JSON, unless it is bytes."""
     name = f"event: {event}\n".encode() if event else b""
     return name + b"data: " + (data if isinstance(data, bytes) else encode_json(data)) + b"\n\n"
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
+
+
+def ending_json(field: str, reason: str | None) -> Json:
+    """Typed clients reject a reason that their API lacks. So ours goes beside it, under vLLM's name for the detail."""
+    return {field: "length", "stop_reason": reason} if reason == "runaway" else {field: reason}
+
+
+def arguments_text(call: ToolCall) -> str:
+    return json.dumps(call.arguments, ensure_ascii=False)
+
+
+def logprob_json(item: Logprob) -> Json:
+    def token(x: Logprob) -> Json:
+        return {"token": x.token, "logprob": x.logprob, "bytes": x.bytes}
+
+    return token(item) | {"top_logprobs": list(map(token, item.top))}
 
 
 def timings(reply: Reply) -> dict[str, float]:
@@ -141,18 +170,23 @@ async def until_client_leaves(receive: Receive, cancel: Callable[[], None]) -> A
         watcher.cancel()
 
 
+def is_cancelled(reply: Reply) -> bool:
+    return any(choice.finish_reason == "cancelled" for choice in reply.choices)
+
+
 class Answer(Response):
     """No chunk is buffered here: a client that reads slowly holds up its own stream, and only that."""
 
-    def __init__(self, stream: Stream, streaming: bool, writer: Writer, traffic: Traffic, held: AsyncExitStack) -> None:
+    def __init__(self, stream: Stream, streaming: bool, writer: Writer, held: AsyncExitStack) -> None:
         """`held` is its place and its model, which it gives up when it ends."""
         super().__init__()
         self._stream, self._streaming, self._writer = stream, streaming, writer
-        self._traffic, self._held = traffic, held
+        self._held = held
         self._last_sent = monotonic()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         outcome = outcome_of(scope)
+        outcome.began_reply = True
         async with self._held, until_client_leaves(receive, self._stream.cancel):
             if self._streaming:
                 await self._send_chunks(send, outcome)
@@ -201,9 +235,8 @@ class Answer(Response):
             outcome.error = ApiError.of(error)
             if outcome.error.status >= 500:
                 log.error("A request failed.", exc_info=error)
-        self._traffic.count(outcome.reply)
 
-    async def _write(self, send: Send, parts: Iterable[bytes], more: bool = True) -> None:
+    async def _write(self, send: Send, parts: list[bytes], more: bool = True) -> None:
         if (body := b"".join(parts)) or not more:
             self._last_sent = monotonic()
             await send({"type": "http.response.body", "body": body, "more_body": more})

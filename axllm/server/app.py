@@ -1,7 +1,5 @@
-"""The routes of all protocols, put together behind the API key."""
+"""The routes of all protocols, put together behind the API key, and the chat page."""
 
-import hmac
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,14 +13,15 @@ from starlette.routing import Route
 
 from axllm.base.errors import AxllmError
 from axllm.base.pictures import Picture
-from axllm.server import ollama, ollama_models, openai, openai_embeddings, responses
-from axllm.server.answers import outcome_of
-from axllm.server.bodies import BodyBudget
-from axllm.server.connections import Connections
+from axllm.server import ollama, openai, responses
+from axllm.server.access import behind_key
+from axllm.server.answers import ApiError, error_response, json_response, outcome_of
+from axllm.server.limits import BodyBudget, Connections
 from axllm.server.metrics import Metrics, show_metrics
 from axllm.server.models import Models
-from axllm.server.protocol import ApiError, error_response, json_response
 from axllm.server.service import Service
+
+_PROTOCOLS = [*openai.ROUTES, *responses.ROUTES, *ollama.ROUTES]
 
 # Not from `mimetypes`, whose answers vary by system: a browser runs a module only if its type is right.
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -46,16 +45,6 @@ _HEADERS = {
 }
 
 
-async def _file(request: Request) -> Response:
-    path = _FILES.get(request.path_params.get("name", "index.html"))
-    if path is None:
-        raise HTTPException(404)
-    return Response(path.read_bytes(), headers=_HEADERS, media_type=_MEDIA_TYPES[path.suffix])
-
-
-ROUTES = [Route("/", _file), Route("/static/{name}", _file)]
-
-
 def create_app(
     models: Models,
     defaults: dict[str, Any],
@@ -64,15 +53,9 @@ def create_app(
     max_queue: int,
     pictures: Sequence[Picture] = (),
 ) -> Starlette:
-    guarded = [
-        *openai.ROUTES,
-        *openai_embeddings.ROUTES,
-        *responses.ROUTES,
-        *ollama.ROUTES,
-        *ollama_models.ROUTES,
-        Route("/metrics", show_metrics),
-    ]
-    routes = [*(_behind_key(route, api_key) for route in guarded), Route("/health", _health), *ROUTES]
+    guarded = [*_PROTOCOLS, Route("/metrics", show_metrics)]
+    routes = [behind_key(route, api_key) for route in guarded]
+    routes += [Route("/health", _health), Route("/", _file), Route("/static/{name}", _file)]
     handled = (ApiError, AxllmError, HTTPException, ClientDisconnect, Exception)
     budget = Middleware(BodyBudget, with_pictures=models.take_pictures)
     app = Starlette(routes=routes, middleware=[budget], exception_handlers=dict.fromkeys(handled, _error))
@@ -80,19 +63,6 @@ def create_app(
     app.state.connections = Connections(models.parallel + max_queue)
     app.state.metrics = Metrics(app.state.service.traffic, app.state.connections)
     return app
-
-
-def _behind_key(route: Route, api_key: str | None) -> Route:
-    if not api_key:
-        return route
-
-    async def check(request: Request) -> Response:
-        scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not hmac.compare_digest(key.encode("latin-1"), os.fsencode(api_key)):
-            raise ApiError(401, "The API key is missing or wrong.", "invalid_api_key")
-        return await route.endpoint(request)
-
-    return Route(route.path, check, methods=list(route.methods or ()))
 
 
 async def _error(request: Request, error: Exception) -> Response:
@@ -105,3 +75,10 @@ async def _error(request: Request, error: Exception) -> Response:
 
 async def _health(request: Request) -> Response:
     return json_response({"status": "ok"})
+
+
+async def _file(request: Request) -> Response:
+    path = _FILES.get(request.path_params.get("name", "index.html"))
+    if path is None:
+        raise HTTPException(404)
+    return Response(path.read_bytes(), headers=_HEADERS, media_type=_MEDIA_TYPES[path.suffix])

@@ -1,4 +1,4 @@
-"""/metrics, in Prometheus's text format. No label holds a client's text, so there are only so many series."""
+"""What the server tells about its requests: a line in the log for each, and sums in /metrics."""
 
 import logging
 import math
@@ -13,9 +13,13 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from axllm.api.reply_log import reply_fields
 from axllm.base.results import Reply
-from axllm.server.answers import Traffic, outcome_of
-from axllm.server.connections import Connections
+from axllm.base.stats import Totals
+from axllm.server.answers import is_cancelled, outcome_of
+from axllm.server.limits import Connections, Traffic
 
+CLIENT_LEFT = 499  # nginx's status for it
+MAX_PATH = 100  # characters
+_POLLED = ("/health", "/metrics", "/v1/models", "/api/tags", "/api/ps", "/api/version")
 _BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, math.inf)  # seconds
 _ENDINGS = ("stop", "length", "tool_calls", "runaway", "cancelled", "error")
 _IN_SECONDS = {
@@ -25,6 +29,8 @@ _IN_SECONDS = {
     "host_time": "host_seconds",
     "encoder_time": "encoder_seconds",
 }
+
+log = logging.getLogger(__name__)
 
 
 def _family(name: str, kind: str, samples: Mapping[str, float]) -> Iterator[str]:
@@ -53,17 +59,24 @@ class _Histogram:
 
 
 class Metrics:
-    """Only the event loop uses it."""
+    """In Prometheus's text format. No label holds a client's text, so there are only so many series."""
 
     def __init__(self, traffic: Traffic, connections: Connections) -> None:
         self._traffic, self._connections = traffic, connections
+        self._totals = Totals()
+        self._endings: Counter[str] = Counter()
         self._refusals: Counter[str] = Counter()  # by labels
         self._histograms = {name: _Histogram() for name in ("queue", "first_token", "output_token", "duration")}
 
     def count_refusal(self, status: int, code: str | None) -> None:
         self._refusals[f'{{status="{status}",code="{code or "other"}"}}'] += 1
 
+    def count_failure(self) -> None:
+        self._endings["error"] += 1
+
     def count_reply(self, reply: Reply, seconds: float) -> None:
+        self._totals.add(reply.usage, reply.stats)
+        self._endings["cancelled" if is_cancelled(reply) else reply.finish_reason] += 1
         self._histograms["duration"].add(seconds)
         self._histograms["queue"].add(reply.stats.queue_time)
         if reply.usage.completion_tokens:
@@ -76,11 +89,11 @@ class Metrics:
 
     def _families(self) -> Iterator[Iterable[str]]:
         traffic, connections = self._traffic, self._connections
-        endings = {f'{{finish_reason="{ending}"}}': traffic.endings[ending] for ending in _ENDINGS}
+        endings = {f'{{finish_reason="{ending}"}}': self._endings[ending] for ending in _ENDINGS}
         yield _family("requests_total", "counter", endings)
         yield _family("requests_in_flight", "gauge", {"": traffic.in_flight})
-        for key in traffic.totals.KEYS:
-            yield _family(f"{_IN_SECONDS.get(key, key)}_total", "counter", {"": traffic.totals.sums[key]})
+        for key in self._totals.KEYS:
+            yield _family(f"{_IN_SECONDS.get(key, key)}_total", "counter", {"": self._totals.sums[key]})
         yield _family("refusals_total", "counter", self._refusals)
         yield _family("connections", "gauge", {"": len(connections.open)})
         dropped = {f'{{reason="{reason}"}}': count for reason, count in connections.dropped.items()}
@@ -91,13 +104,6 @@ class Metrics:
 
 async def show_metrics(request: Request) -> Response:
     return PlainTextResponse(request.app.state.metrics.text(), media_type="text/plain; version=0.0.4")
-
-
-CLIENT_LEFT = 499  # nginx's status for it
-MAX_PATH = 100  # characters
-_POLLED = ("/health", "/metrics", "/v1/models", "/api/tags", "/api/ps", "/api/version")
-
-log = logging.getLogger(__name__)
 
 
 class RequestLog:
@@ -153,6 +159,8 @@ class RequestLog:
         if outcome.reply:
             self._metrics.count_reply(outcome.reply, seconds)
             fields |= reply_fields(outcome.reply)
+        elif outcome.began_reply:
+            self._metrics.count_failure()
         elif outcome.prompt_tokens is not None:
             fields["prompt_tokens"] = outcome.prompt_tokens
         fields["total_seconds"] = seconds

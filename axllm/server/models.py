@@ -21,7 +21,7 @@ from axllm.base.errors import AxllmError, DeviceError, DeviceMemoryError, InputE
 from axllm.base.tensors import return_free_memory
 from axllm.device.contract import check_build, model_headers
 from axllm.model.description import Progress
-from axllm.server.protocol import ApiError, shutting_down
+from axllm.server.answers import ApiError, shutting_down
 from axllm.vision.reader import input_modalities
 
 Opened = LLM | Embedder

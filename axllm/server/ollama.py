@@ -1,23 +1,120 @@
-"""Ollama's routes that run a model, translated onto the inner request."""
+"""Ollama's routes: those that run a model, and those about the models, which never touch the device."""
 
+import asyncio
+import hashlib
 import re
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timezone
-from functools import partial
-from time import perf_counter
-from typing import Any
+from functools import cache, partial
+from typing import Any, ClassVar
 
+from pydantic import Field
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from axllm import __version__
+from axllm.base.errors import AxllmError
 from axllm.base.files import encode_json
 from axllm.base.results import Chunk, Reply
-from axllm.server.answers import timings
-from axllm.server.field_tables import Api
-from axllm.server.fields import read_options
-from axllm.server.protocol import ApiError, Json, Shape, ending_json, json_response, logprob_json
-from axllm.server.service import Ask, service_of
+from axllm.chat.loading import load_text
+from axllm.chat.template import can_think, find_reply_format
+from axllm.server import fields
+from axllm.server.answers import ApiError, Json, Writer, ending_json, json_response, logprob_json, timings
+from axllm.server.fields import Body, EmbeddingBody, Refused, ReplyBody
+from axllm.server.models import Served
+from axllm.server.service import service_of
+
+# Clients compare this with Ollama's releases to choose the features that they use, so it cannot be our own number.
+_API_VERSION = "0.12.11"
+_A_CENTURY = 100 * 365 * 24 * 3600
+_NO_TIME = re.compile(r"[+-]?0[0.hmsnuµ]*")  # such as "0", "0.0s" and "0m0s"
+_template_reader = ThreadPoolExecutor(1, "axllm-show")  # one, since each reading loads a tokenizer
+
+
+class _OllamaBody(ReplyBody):
+    refused: ClassVar[list[Refused]] = [
+        *ReplyBody.refused,
+        fields.ONE_CHOICE,
+        fields.NO_INSTRUCTIONS,
+        fields.OWN_TEMPLATE,
+    ]
+
+    stream: bool = True
+    keep_alive: Any = None  # seconds, or a duration such as "5m"
+    truncate: bool | None = None
+
+    @property
+    def truncates(self) -> bool:
+        return bool(self.truncate)
+
+    def options(self) -> Json:
+        return ({} if self.truncate is None else {"trim": self.truncate}) | super().options()
+
+
+class ChatBody(_OllamaBody):
+    """Ollama drops the oldest turns of a chat that does not fit, and goes on with a last message of the assistant's."""
+
+    refused: ClassVar[list[Refused]] = [
+        *_OllamaBody.refused,
+        Refused("prompt", "Send the chat in `messages`, or the prompt to /api/generate."),
+        fields.NO_IMAGES,
+        fields.NOT_RAW,
+    ]
+
+    messages: list[Json] = Field(default_factory=list)
+    truncate: bool = True
+    continue_final_message: bool = True
+
+    def chat(self) -> list[Json]:
+        messages = list(map(_message, self.messages))
+        if len(messages) > 1 and messages[-1] == {"role": "assistant", "content": ""}:
+            messages.pop()  # a placeholder for the reply, which may still begin with a thought
+        return messages
+
+
+def _message(message: Json) -> Json:
+    """The library checks the rest, reads `images`, and matches results without an id to the calls in order."""
+    given = {key: value for key, value in message.items() if value is not None}
+    if isinstance(given.get("role"), str):
+        given["role"] = given["role"].lower()
+    return {"content": ""} | given  # the Python client leaves out empty text
+
+
+class GenerateBody(_OllamaBody):
+    refused: ClassVar[list[Refused]] = [
+        *_OllamaBody.refused,
+        Refused("context messages", "Send the conversation to /api/chat."),
+        Refused("width height steps", "The models write only text."),
+        fields.NO_TOOLS,
+    ]
+
+    prompt: str = ""
+    images: list[str] | None = None
+    raw: bool = False
+
+    def chat(self) -> list[Json] | None:
+        return None if self.raw else [{"role": "user", "content": self.prompt, "images": self.images}]
+
+    def raw_prompt(self) -> str:
+        return self.prompt
+
+
+class EmbedBody(EmbeddingBody):
+    input: str | list[str] = ""
+    prompt: str = ""  # the old route's name for it. Ollama gives no vector if the two are mixed up.
+    truncate: bool = True
+    keep_alive: Any = None
+
+    @property
+    def texts(self) -> list[str]:
+        given = self.input or []
+        return ([given] if isinstance(given, str) else given) + ([self.prompt] if self.prompt else [])
+
+
+class _ShowBody(Body):
+    name: str | None = None  # the old name of `model`
 
 
 def nanoseconds(seconds: float) -> int:
@@ -32,7 +129,7 @@ def _line(value: Json) -> bytes:
     return encode_json(value) + b"\n"
 
 
-class OllamaWriter:
+class OllamaWriter(Writer):
     """Writes the answer to one request: for /api/chat if `chat`, else for /api/generate."""
 
     media_type = "application/x-ndjson"
@@ -49,9 +146,6 @@ class OllamaWriter:
     def nothing(self, reason: str) -> Json:
         """The answer to a request that only loads or unloads a model."""
         return self._part(Chunk(0)) | {"done": True, "done_reason": reason}
-
-    def start(self) -> list[bytes]:
-        return []
 
     def chunk(self, chunk: Chunk) -> list[bytes]:
         has_news = chunk.text or chunk.reasoning or chunk.tool_calls or chunk.logprobs
@@ -97,103 +191,44 @@ def _ending(reply: Reply) -> Json:
     }
 
 
-_NO_TIME = re.compile(r"[+-]?0[0.hmsnuµ]*")  # such as "0", "0.0s" and "0m0s"
-
-
-class _Body(Shape):
-    model: str | None = None
-    keep_alive: Any = None  # seconds, or a duration such as "5m"
-
-
-class _ChatBody(_Body):
-    messages: list[Json] | None = None
-    stream: bool | None = None
-
-
-class _GenerateBody(_Body):
-    prompt: str | None = None
-    system: str | None = None
-    images: list[str] | None = None
-    raw: bool | None = None
-    stream: bool | None = None
-
-
-class _EmbedBody(_Body):
-    input: str | list[str] | None = None
-    prompt: str | None = None  # the old route's name for it. Ollama gives no vector if the two are mixed up.
-
-    @property
-    def texts(self) -> list[str]:
-        given = self.input or []
-        return ([given] if isinstance(given, str) else given) + ([self.prompt] if self.prompt else [])
-
-
 async def chat(request: Request) -> Response:
-    service = service_of(request)
-    given = await service.read_body(request, with_pictures=True)
-    body = _ChatBody.parse(given)
-    ask = Ask(given, Api.OLLAMA_CHAT, body.stream is not False)
+    body = await service_of(request).read(request, ChatBody)
     if not body.messages:
         name, reason = await _load_or_unload(request, body)
         return json_response(OllamaWriter(name, chat=True).nothing(reason))
-    # Ollama drops the oldest turns of a chat that does not fit, and goes on with a last message of the assistant's.
-    ask.options = {"trim": True, "continue_final_message": True} | ask.options
-    ask.messages = list(map(_message, body.messages))
-    if len(ask.messages) > 1 and ask.messages[-1] == {"role": "assistant", "content": ""}:
-        ask.messages.pop()  # a placeholder for the reply, which may still begin with a thought
-    return await service.answer(request, ask, partial(OllamaWriter, chat=True))
-
-
-def _message(message: Json) -> Json:
-    """The library checks the rest, reads `images`, and matches results without an id to the calls in order."""
-    given = {key: value for key, value in message.items() if value is not None}
-    if isinstance(given.get("role"), str):
-        given["role"] = given["role"].lower()
-    return {"content": ""} | given  # the Python client leaves out empty text
+    return await service_of(request).answer(request, body, partial(OllamaWriter, chat=True))
 
 
 async def generate(request: Request) -> Response:
-    service = service_of(request)
-    given = await service.read_body(request, with_pictures=True)
-    body = _GenerateBody.parse(given)
-    ask = Ask(given, Api.OLLAMA_GENERATE, body.stream is not False)
+    body = await service_of(request).read(request, GenerateBody)
     if not body.prompt and not body.images:
         name, reason = await _load_or_unload(request, body)
         return json_response(OllamaWriter(name, chat=False).nothing(reason))
     if body.raw and (body.system or body.images):
         raise ApiError(400, "'system' and 'images' need the chat template, so they cannot go with 'raw'.", param="raw")
-    if body.raw:
-        ask.prompt = body.prompt
-    else:
-        ask.messages = [{"role": "user", "content": body.prompt or "", "images": body.images}]
-    return await service.answer(request, ask, partial(OllamaWriter, chat=False))
+    return await service_of(request).answer(request, body, partial(OllamaWriter, chat=False))
 
 
 async def embed(request: Request) -> Response:
-    given = await service_of(request).read_body(request)
-    body = _EmbedBody.parse(given)
-    return json_response(await _embed(request, given, body))
+    return json_response(await _embed(request, await service_of(request).read(request, EmbedBody)))
 
 
 async def old_embeddings(request: Request) -> Response:
-    given = await service_of(request).read_body(request)
-    body = _EmbedBody.parse(given)
+    body = await service_of(request).read(request, EmbedBody)
     if len(body.texts) > 1:
         raise ApiError(400, "This route's answer holds one vector. Send several texts to /api/embed.", param="input")
-    vectors = (await _embed(request, given, body))["embeddings"]
+    vectors = (await _embed(request, body))["embeddings"]
     return json_response({"embedding": vectors[0] if vectors else []})
 
 
-async def _embed(request: Request, given: Json, body: _EmbedBody) -> Json:
-    options = {"truncate": True} | read_options(given, Api.OLLAMA_EMBED)  # Ollama's default
-    if options.get("dimensions") == 0:  # all of them
-        del options["dimensions"]
+async def _embed(request: Request, body: EmbedBody) -> Json:
+    body.dimensions = body.dimensions or None  # 0 is all of them
     if not body.texts:
         name, _ = await _load_or_unload(request, body)
         return {"model": name, "embeddings": []}
-    began = perf_counter()
-    done = await service_of(request).embed(request, body.model, body.texts, **options)
-    seconds = perf_counter() - began
+    began = time.perf_counter()
+    done = await service_of(request).embed(request, body, body.texts)
+    seconds = time.perf_counter() - began
     return {
         "model": done.model,
         "embeddings": done.vectors.tolist(),
@@ -203,15 +238,100 @@ async def _embed(request: Request, given: Json, body: _EmbedBody) -> Json:
     }
 
 
-async def _load_or_unload(request: Request, body: _Body) -> tuple[str, str]:
+async def _load_or_unload(request: Request, body: _OllamaBody | EmbedBody) -> tuple[str, str]:
     """What a request without a prompt does. Gives the model's name, and which of the two it was."""
     service = service_of(request)
-    name = service.models.find(body.model).name
+    served = service.models.find(body.model)
     if _NO_TIME.fullmatch(str(body.keep_alive)):
-        await service.unload(name)
-        return name, "unload"
-    await service.preload(request, name)
-    return name, "load"
+        await service.models.unload_if_idle(served)
+        return served.name, "unload"
+    await service.preload(request, served)
+    return served.name, "load"
+
+
+async def tags(request: Request) -> Response:
+    entries = []
+    for served in service_of(request).models.all():
+        try:
+            capabilities = await _read_capabilities(request, served)
+        except AxllmError:  # one damaged model must not hide the others; a request for it gets the error
+            capabilities = []
+        entries += [_entry(served, name) | {"capabilities": capabilities} for name in (served.name, *served.adapters)]
+    return json_response({"models": entries})
+
+
+async def ps(request: Request) -> Response:
+    never = timestamp(time.time() + _A_CENTURY)  # no timer unloads a model
+
+    def entry(served: Served) -> Json:
+        memory = served.device_memory
+        sizes = {"size": memory or served.size, "size_vram": memory, "context_length": served.max_context}
+        return _entry(served, served.name) | sizes | {"expires_at": never}
+
+    return json_response({"models": [entry(x) for x in service_of(request).models.all() if x.loaded]})
+
+
+async def show(request: Request) -> Response:
+    service = service_of(request)
+    body = await service.read(request, _ShowBody)
+    served = service.models.find(body.model or body.name)
+    capabilities = await _read_capabilities(request, served)
+    entry = _entry(served, served.name)
+    family = entry["details"]["family"]
+    facts = {"general.architecture": family, f"{family}.block_count": len(served.model.layer_kinds)}
+    if served.max_context:
+        facts[f"{family}.context_length"] = served.max_context
+    shared = {key: entry[key] for key in ("details", "modified_at")}
+    return json_response(shared | {"model_info": facts, "capabilities": capabilities})
+
+
+async def version(request: Request) -> Response:
+    return json_response({"version": _API_VERSION, "axllm": __version__})
+
+
+async def refuse_management(request: Request) -> Response:
+    raise ApiError(
+        403,
+        "Clients cannot download, create, copy or delete models on this server. "
+        "On its machine, get a model with 'axllm pull', and name it after 'axllm serve'.",
+        "models_are_fixed",
+    )
+
+
+def _entry(served: Served, name: str) -> Json:
+    model, modified = served.model, served.modified
+    family = model.config.get("model_type", str) or model.tokenizer_family.lower() or "unknown"
+    details = {"format": "axmodel" if model.compiled else "safetensors", "family": family, "families": [family]}
+    tagged = name if ":" in name else f"{name}:latest"  # Open WebUI adds this tag before it looks a name up
+    return {
+        "name": tagged,
+        "model": tagged,
+        "modified_at": timestamp(modified),
+        "size": served.size,
+        # It only has to tell models apart. Reading gigabytes from flash would make clients time out.
+        "digest": hashlib.sha256(repr((name, served.size, modified)).encode()).hexdigest(),
+        "details": details | dict.fromkeys(("parent_model", "parameter_size", "quantization_level"), ""),
+    }
+
+
+async def _read_capabilities(request: Request, served: Served) -> list[str]:
+    trust_remote_code = bool(service_of(request).models.settings.get("trust_remote_code"))
+    return await asyncio.get_running_loop().run_in_executor(_template_reader, _capabilities, served, trust_remote_code)
+
+
+@cache
+def _capabilities(served: Served, trust_remote_code: bool) -> list[str]:
+    if served.is_embedding:
+        return ["embedding"]
+    _, template, _ = load_text(served.model, None, trust_remote_code)
+    reply_format = find_reply_format(template)
+    abilities = {
+        "completion": True,
+        "vision": "image" in served.input_modalities,
+        "tools": reply_format.has_calls,
+        "thinking": can_think(template, reply_format),
+    }
+    return [name for name, has in abilities.items() if has]
 
 
 ROUTES = [
@@ -219,4 +339,12 @@ ROUTES = [
     Route("/api/generate", generate, methods=["POST"]),
     Route("/api/embed", embed, methods=["POST"]),
     Route("/api/embeddings", old_embeddings, methods=["POST"]),
+    Route("/api/tags", tags),
+    Route("/api/ps", ps),
+    Route("/api/show", show, methods=["POST"]),
+    Route("/api/version", version),
+    *(
+        Route(f"/api/{path}", refuse_management, methods=["POST", "DELETE", "HEAD"])
+        for path in ("pull", "push", "create", "copy", "delete", "blobs/{digest}")
+    ),
 ]

@@ -1,78 +1,120 @@
-"""OpenAI's chat completions, completions and list of models."""
+"""OpenAI's chat completions, completions, embeddings and list of models."""
 
+import base64
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, ClassVar, Literal
 
+from pydantic import Field
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
+from axllm.base.files import encode_json
 from axllm.base.messages import ToolCall
 from axllm.base.results import Choice, Chunk, Logprob, Reply
 from axllm.base.stats import Usage
-from axllm.server.answers import sse, timings
-from axllm.server.field_tables import Api
-from axllm.server.protocol import (
-    ApiError,
-    EventWriter,
-    Json,
-    Shape,
-    arguments_text,
-    ending_json,
-    json_response,
-    logprob_json,
-    new_id,
-)
-from axllm.server.service import Ask, service_of
+from axllm.server import answers, fields
+from axllm.server.answers import ApiError, Json, invalid, json_response, sse, timings
+from axllm.server.fields import EmbeddingBody, Refused, ReplyBody
+from axllm.server.service import Embedded, service_of
 
 _STARTED = int(time.time())
 _DONE = sse(b"[DONE]")
 
 
-class _StreamOptions(Shape):
-    include_usage: bool | None = None
+class _ChoicesBody(ReplyBody):
+    refused: ClassVar[list[Refused]] = [*ReplyBody.refused, fields.NO_IMAGES, fields.NO_INSTRUCTIONS]
+
+    include_reasoning: bool = True
+    include_usage: bool | None = fields.named("stream_options.include_usage")
 
 
-class _Body(Shape):
-    model: str | None = None
-    messages: list[Any] | None = None
+class ChatBody(_ChoicesBody):
+    refused: ClassVar[list[Refused]] = [
+        *_ChoicesBody.refused,
+        Refused("prompt input", "Send the chat in `messages`."),
+        fields.NOT_RAW,
+        fields.OWN_TEMPLATE,
+    ]
+
+    messages: list[Any] = Field(default_factory=list)
+
+    def chat(self) -> list[Any]:
+        return self.messages
+
+
+class CompletionBody(_ChoicesBody):
+    refused: ClassVar[list[Refused]] = [
+        *_ChoicesBody.refused,
+        Refused("messages input", "Send the text in `prompt`."),
+        Refused("system", "This route has no chat. Put the text in the prompt."),
+        fields.NO_TOOLS,
+    ]
+    may_have_pictures: ClassVar[bool] = False
+
     prompt: Any = None
-    stream: bool | None = None
-    stream_options: _StreamOptions | None = None
-    include_reasoning: bool | None = None
 
-    @property
-    def with_usage(self) -> bool:
-        return bool(self.stream_options and self.stream_options.include_usage)
+    def raw_prompt(self) -> Any:
+        if self.prompt is None:
+            raise invalid("prompt", "text or a list of token ids")
+        prompt, *others = _one_or_several(self.prompt)
+        if others:
+            raise ApiError(400, "Send one prompt per request.", param="prompt")
+        return prompt
+
+
+class EmbeddingsBody(EmbeddingBody):
+    refused: ClassVar[list[Refused]] = [
+        *EmbeddingBody.refused,
+        Refused("add_special_tokens", "Send token ids to leave them out.", (True,)),
+        Refused("normalize use_activation", "Vectors always have length 1.", (True,)),
+        Refused("embd_normalize", "Vectors always have length 1.", (2,)),
+        Refused("embed_dtype endianness", "Vectors are little-endian float32.", ("float32", "native", "little")),
+    ]
+
+    input: Any = None
+    encoding_format: Literal["float", "base64"] = "float"
+
+
+def _one_or_several(given: Any) -> list[Any]:
+    """Texts, each a string or a list of token ids."""
+    return given if isinstance(given, list) and given and isinstance(given[0], str | list) else [given]
 
 
 async def _chat(request: Request) -> Response:
-    service = service_of(request)
-    given = await service.read_body(request, with_pictures=True)
-    body = _Body.parse(given)
-    ask = Ask(given, Api.CHAT, bool(body.stream), messages=body.messages)
-    return await service.answer(request, ask, lambda model: _ChatWriter(model, body))
+    body = await service_of(request).read(request, ChatBody)
+    return await service_of(request).answer(request, body, partial(_ChatWriter, body))
 
 
 async def _complete(request: Request) -> Response:
-    service = service_of(request)
-    given = await service.read_body(request)
-    body = _Body.parse(given)
-    ask = Ask(given, Api.COMPLETIONS, bool(body.stream), prompt=_one_prompt(body.prompt))
-    return await service.answer(request, ask, lambda model: _TextWriter(model, body))
+    body = await service_of(request).read(request, CompletionBody)
+    return await service_of(request).answer(request, body, partial(_TextWriter, body))
 
 
-def _one_prompt(prompt: Any) -> Any:
-    if prompt is None:
-        raise ApiError(400, "prompt must be text or a list of token ids.", param="prompt")
-    if not (isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)):
-        return prompt
-    if len(prompt) > 1:
-        raise ApiError(400, "Send one prompt per request.", param="prompt")
-    return prompt[0]
+async def _embed(request: Request) -> Response:
+    body = await service_of(request).read(request, EmbeddingsBody)
+    texts = _one_or_several(body.input)
+    if not all(isinstance(text, str | list) and text for text in texts):
+        raise invalid("input", "text, token ids, or a list of either, and none empty")
+    embedded = await service_of(request).embed(request, body, texts)
+    return StreamingResponse(_write_vectors(embedded, body.encoding_format == "base64"), media_type="application/json")
+
+
+def _write_vectors(embedded: Embedded, as_base64: bool) -> Iterator[bytes]:
+    """A vector at a time: all at once, their text would take tens of megabytes, and hold up other requests."""
+    yield b'{"object": "list", "data": ['
+    for index, vector in enumerate(embedded.vectors):
+        numbers = base64.b64encode(vector.astype("<f4").tobytes()).decode() if as_base64 else vector.tolist()
+        item = encode_json({"object": "embedding", "index": index, "embedding": numbers})
+        yield b", " + item if index else item
+    usage = {"prompt_tokens": embedded.prompt_tokens, "total_tokens": embedded.prompt_tokens}
+    rest = encode_json({"model": embedded.model, "usage": usage, "timings": {"total_time": embedded.seconds}})
+    yield b"], " + rest.removeprefix(b"{")
 
 
 async def _models(request: Request) -> Response:
@@ -94,16 +136,16 @@ async def _models(request: Request) -> Response:
     return json_response(listed[request.path_params["name"]])
 
 
-class _Writer(EventWriter, ABC):
+class _Writer(answers.Writer):
     """What chat completions and completions share: a list of choices in an envelope."""
 
     id_prefix: str
     whole_object: str
     chunk_object: str
 
-    def __init__(self, model: str, body: _Body) -> None:
-        self._head = {"id": new_id(self.id_prefix), "created": int(time.time()), "model": model}
-        self._with_usage = body.with_usage
+    def __init__(self, body: _ChoicesBody, model: str) -> None:
+        self._head = {"id": answers.new_id(self.id_prefix), "created": int(time.time()), "model": model}
+        self._with_usage = body.include_usage
         self._last: list[Json] = []  # the stream's last finish reason, which waits for the timings
 
     @abstractmethod
@@ -113,9 +155,6 @@ class _Writer(EventWriter, ABC):
         choices = [self._choice(choice, index) for index, choice in enumerate(reply.choices)]
         facts = {"usage": _usage(reply.usage), "timings": timings(reply)}
         return self._head | {"object": self.whole_object, "choices": choices} | facts
-
-    def start(self) -> list[bytes]:
-        return []
 
     def chunk(self, chunk: Chunk) -> list[bytes]:
         pieces = [chunk]
@@ -138,7 +177,7 @@ class _Writer(EventWriter, ABC):
         return [sse(error.body), _DONE]
 
     def _choice(self, part: Choice | Chunk, index: int) -> Json:
-        return {"index": index} | ending_json("finish_reason", part.finish_reason) | self._content(part, index)
+        return {"index": index} | answers.ending_json("finish_reason", part.finish_reason) | self._content(part, index)
 
     def _event(self, choices: list[Json], **more: Json) -> bytes:
         return sse(self._head | {"object": self.chunk_object, "choices": choices} | more)
@@ -147,9 +186,9 @@ class _Writer(EventWriter, ABC):
 class _ChatWriter(_Writer):
     id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, model: str, body: _Body) -> None:
-        super().__init__(model, body)
-        self._with_reasoning = body.include_reasoning is not False
+    def __init__(self, body: _ChoicesBody, model: str) -> None:
+        super().__init__(body, model)
+        self._with_reasoning = body.include_reasoning
         self._calls: dict[int, int] = {}  # by choice that has begun, its tool calls so far
 
     def chunk(self, chunk: Chunk) -> list[bytes]:
@@ -171,15 +210,15 @@ class _ChatWriter(_Writer):
                 _tool_call(call) | ({"index": place} if streamed else {})
                 for place, call in enumerate(part.tool_calls, before)
             ]
-        logprobs = None if part.logprobs is None else {"content": list(map(logprob_json, part.logprobs))}
+        logprobs = None if part.logprobs is None else {"content": list(map(answers.logprob_json, part.logprobs))}
         return {"delta" if streamed else "message": message, "logprobs": logprobs}
 
 
 class _TextWriter(_Writer):
     id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
 
-    def __init__(self, model: str, body: _Body) -> None:
-        super().__init__(model, body)
+    def __init__(self, body: _ChoicesBody, model: str) -> None:
+        super().__init__(body, model)
         self._characters: Counter[int] = Counter()  # by choice, those that have begun
 
     def _content(self, part: Choice | Chunk, index: int) -> Json:
@@ -205,7 +244,11 @@ def _token_name(item: Logprob) -> str:
 
 
 def _tool_call(call: ToolCall) -> Json:
-    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments_text(call)}}
+    return {
+        "id": call.id,
+        "type": "function",
+        "function": {"name": call.name, "arguments": answers.arguments_text(call)},
+    }
 
 
 def _usage(usage: Usage) -> Json:
@@ -220,6 +263,7 @@ def _usage(usage: Usage) -> Json:
 ROUTES = [
     Route("/v1/chat/completions", _chat, methods=["POST"]),
     Route("/v1/completions", _complete, methods=["POST"]),
+    Route("/v1/embeddings", _embed, methods=["POST"]),
     Route("/v1/models", _models),
     Route("/v1/models/{name:path}", _models),
 ]

@@ -3,7 +3,8 @@
 import itertools
 import time
 from copy import deepcopy
-from typing import Any
+from functools import partial
+from typing import Any, ClassVar, Literal
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -11,17 +12,76 @@ from starlette.routing import Route
 
 from axllm.base.messages import ToolCall
 from axllm.base.results import Choice, Chunk, Reply
-from axllm.server.answers import sse, timings
-from axllm.server.field_tables import Api
-from axllm.server.field_values import as_object
-from axllm.server.protocol import ApiError, EventWriter, Json, Shape, arguments_text, logprob_json, new_id, unsupported
-from axllm.server.service import Ask, service_of
+from axllm.server import answers, fields
+from axllm.server.answers import ApiError, Json, invalid, new_id, sse, timings, unsupported
+from axllm.server.fields import Refused, ReplyBody, as_object
+from axllm.server.service import service_of
+
+_FUNCTION_KEYS = ("name", "description", "parameters", "strict")
+# A response repeats these fields of its request. The values are for those that were not given.
+_REPEATED: Json = {
+    "instructions": None,
+    "max_output_tokens": None,
+    "metadata": {},
+    "parallel_tool_calls": True,
+    "reasoning": None,
+    "temperature": None,
+    "text": {"format": {"type": "text"}},
+    "tool_choice": "auto",
+    "tools": [],
+    "top_p": None,
+    "truncation": "disabled",
+}
+
+
+class ResponsesBody(ReplyBody):
+    refused: ClassVar[list[Refused]] = [
+        *ReplyBody.refused,
+        Refused(
+            "previous_response_id previous_response previous_input_messages conversation prompt background "
+            "context_management",
+            "This server keeps no state: send the whole conversation in `input`.",
+        ),
+        Refused("messages", "Send the chat in `input`."),
+        *(fields.ONE_CHOICE, fields.NO_IMAGES, fields.NOT_RAW, fields.OWN_TEMPLATE),
+    ]
+    objects: ClassVar[list[str]] = [*ReplyBody.objects, "text"]
+
+    input: Any = None
+    instructions: str | None = None
+    include: list[Any] | None = None
+    truncation: Literal["auto", "disabled"] | None = None
+    response_format: fields.ResponseFormat = fields.named("text.format", "response_format")
+
+    def chat(self) -> list[Json]:
+        return read_input(self.input, self.instructions)
+
+    @property
+    def truncates(self) -> bool:
+        return self.truncation == "auto"
+
+    def options(self) -> Json:
+        options = super().options()
+        if self.truncation:
+            options.setdefault("trim", self.truncation == "auto")
+        if "message.output_text.logprobs" in (self.include or ()):
+            options.setdefault("logprobs", True)
+        if isinstance(options.get("tools"), list):
+            options["tools"] = [_function(as_object(f"tools[{at}]", x)) for at, x in enumerate(options["tools"])]
+        return options
+
+
+def _function(tool: Json) -> Json:
+    """This API's other settings of a tool are not for the model to read."""
+    if "function" in tool:
+        return tool
+    return {key: tool[key] for key in _FUNCTION_KEYS if tool.get(key) not in (None, False)}
 
 
 def read_input(given: Any, instructions: str | None) -> list[Json]:
     items = [{"role": "user", "content": given}] if isinstance(given, str) else given or []
     if not isinstance(items, list) or not (items or instructions):
-        raise ApiError(400, "input must be text or a list of items, and not empty.", param="input")
+        raise invalid("input", "text or a list of items, and not empty")
     messages: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
     for at, item in enumerate(items):
         _add(messages, as_object(f"input[{at}]", item), f"input[{at}]")
@@ -79,7 +139,7 @@ def _parts(content: Any, where: str) -> list[Json]:
     if isinstance(content, str):
         return [{"type": "text", "text": content}]
     if not isinstance(content, list):
-        raise ApiError(400, f"{where} must be text or a list of parts.", param=where)
+        raise invalid(where, "text or a list of parts")
     parts = []
     for at, part in enumerate(content):
         if as_object(f"{where}[{at}]", part).get("file_id"):
@@ -93,37 +153,9 @@ def _thought(item: Json, where: str) -> str:
     return "\n".join(text for text in texts if isinstance(text, str))
 
 
-# A response repeats these fields of its request. The values are for those that were not given.
-_REPEATED: Json = {
-    "instructions": None,
-    "max_output_tokens": None,
-    "metadata": {},
-    "parallel_tool_calls": True,
-    "reasoning": None,
-    "temperature": None,
-    "text": {"format": {"type": "text"}},
-    "tool_choice": "auto",
-    "tools": [],
-    "top_p": None,
-    "truncation": "disabled",
-}
-
-
-class _Body(Shape):
-    model: str | None = None
-    input: Any = None
-    instructions: str | None = None
-    stream: bool | None = None
-
-
 async def _create(request: Request) -> Response:
-    service = service_of(request)
-    given = await service.read_body(request, with_pictures=True)
-    body = _Body.parse(given)
-    ask = Ask(given, Api.RESPONSES, bool(body.stream))
-    ask.messages = read_input(body.input, body.instructions)
-    repeated = {name: default if given.get(name) is None else given[name] for name, default in _REPEATED.items()}
-    return await service.answer(request, ask, lambda model: _Writer(model, repeated))
+    body = await service_of(request).read(request, ResponsesBody)
+    return await service_of(request).answer(request, body, partial(_Writer, body))
 
 
 async def _stored(request: Request) -> Response:
@@ -139,7 +171,7 @@ class _Output:
         self._logprobs: list[Json] = []  # of the tokens since the last text
 
     def add(self, new: Chunk | Choice) -> list[Json]:
-        self._logprobs += map(logprob_json, new.logprobs or ())
+        self._logprobs += map(answers.logprob_json, new.logprobs or ())
         events = []
         if new.reasoning:
             events += self._write("reasoning_text", new.reasoning)
@@ -184,7 +216,7 @@ class _Output:
 
     def _call(self, call: ToolCall) -> list[Json]:
         item = {"id": new_id("fc_"), "type": "function_call", "call_id": call.id, "name": call.name, "arguments": ""}
-        arguments = arguments_text(call)
+        arguments = answers.arguments_text(call)
         return [
             self._begin(item),
             self._event("function_call_arguments.delta", delta=arguments),
@@ -201,20 +233,21 @@ class _Output:
         self.items.append(item | {"status": "in_progress"})
         return self._item_event("added")
 
-    def _end(self, status: str, **filled: Any) -> Json:
+    def _end(self, status: str, **filled: object) -> Json:
         self.items[-1] = self.items[-1] | filled | {"status": status}  # a copy, so that earlier events keep theirs
         return self._item_event("done")
 
     def _item_event(self, step: str) -> Json:
         return {"type": f"response.output_item.{step}", "output_index": len(self.items) - 1, "item": self.items[-1]}
 
-    def _event(self, step: str, **fields: Any) -> Json:
+    def _event(self, step: str, **more: object) -> Json:
         place = {"output_index": len(self.items) - 1, "item_id": self.items[-1]["id"]}
-        return {"type": f"response.{step}"} | place | fields
+        return {"type": f"response.{step}"} | place | more
 
 
-class _Writer(EventWriter):
-    def __init__(self, model: str, repeated: Json) -> None:
+class _Writer(answers.Writer):
+    def __init__(self, body: ResponsesBody, model: str) -> None:
+        repeated = {name: body.given.get(name, default) for name, default in _REPEATED.items()}
         self._head = {"id": new_id("resp_"), "object": "response", "created_at": int(time.time()), "model": model}
         self._head |= repeated | {"store": False, "error": None, "incomplete_details": None, "usage": None}
         self._output = _Output()

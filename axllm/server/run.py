@@ -13,7 +13,7 @@ from starlette.applications import Starlette
 
 from axllm.base.errors import InputError
 from axllm.server.access import Access
-from axllm.server.connections import Connection
+from axllm.server.limits import Connection
 from axllm.server.metrics import RequestLog
 
 _ACCEPTED_AT_ONCE = 32  # so that a burst cannot use up the open files before the cap on connections has seen it

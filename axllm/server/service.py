@@ -1,11 +1,11 @@
-"""The inner requests that every protocol is translated onto."""
+"""What every protocol asks of the models: a reply, vectors, or a load. A request waits here for its turn."""
 
 import asyncio
 import threading
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import replace
 from time import perf_counter
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,6 +13,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from axllm.api.embedder import Embedder
+from axllm.api.engine import Engine
 from axllm.api.llm import LLM
 from axllm.api.pictures import check_pictures, with_pictures
 from axllm.api.stream import Stream
@@ -21,34 +22,18 @@ from axllm.base.messages import Message, parse_messages, with_system
 from axllm.base.options import Options, with_defaults
 from axllm.base.pictures import Picture
 from axllm.base.tensors import Array
-from axllm.server.answers import Answer, Traffic, Writer, outcome_of, until_client_leaves
-from axllm.server.bodies import SMALL_BODY, BodyReader
-from axllm.server.field_conditions import Situation
-from axllm.server.field_tables import Api
-from axllm.server.fields import read_options, refuse_what_matters
+from axllm.scheduler.request import Request as Prepared
+from axllm.server.answers import Answer, ApiError, Json, Writer, outcome_of, shutting_down, until_client_leaves
+from axllm.server.fields import Body, EmbeddingBody, ReplyBody
+from axllm.server.limits import SMALL_BODY, Traffic, read_json
 from axllm.server.models import Models, Opened, Served
-from axllm.server.protocol import ApiError, Json, shutting_down
 
 T = TypeVar("T")
+B = TypeVar("B", bound=Body)
 
 MAX_TEXTS = 2048  # to embed in one request, as at OpenAI
 MAX_LOGPROBS = 60_000  # in one reply, alternatives included; each takes about 1 KB until the reply has been sent
 _PICTURE_THREADS = 8  # their requests take turns picture by picture, so one with many holds up no other
-
-
-@dataclass
-class Ask:
-    """A request for a reply. Its route has checked the body's shape, and found its `messages` or raw `prompt`."""
-
-    body: Json
-    api: Api
-    streaming: bool
-    messages: Any = None
-    prompt: Any = None
-    options: Json = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.options = read_options(self.body, self.api)
 
 
 class Embedded(NamedTuple):
@@ -65,7 +50,6 @@ class Service:
         self.models = models
         self.traffic = Traffic(models.parallel, max_queue)
         self._defaults, self._system, self._pictures = defaults, system, pictures
-        self._bodies = BodyReader()
         # One thread each bounds the memory that preparing takes, and a plain chat never queues behind schemas.
         self._light, self._heavy = (ThreadPoolExecutor(1, f"axllm-{lane}") for lane in ("light", "heavy"))
         self._with_pictures = ThreadPoolExecutor(_PICTURE_THREADS, "axllm-pictures")
@@ -76,27 +60,37 @@ class Service:
         llm.engine.check(self._defaults)
         check_pictures(llm, self._pictures)
 
-    async def read_body(self, request: Request, with_pictures: bool = False) -> Any:
-        return await self._bodies.read(request, with_pictures and self.models.take_pictures)
+    async def read(self, request: Request, kind: type[B]) -> B:
+        return kind.parse(await read_json(request, kind.may_have_pictures and self.models.take_pictures))
 
-    async def answer(self, request: Request, ask: Ask, make_writer: Callable[[str], Writer]) -> Response:
+    async def answer(self, request: Request, body: ReplyBody, make_writer: Callable[[str], Writer]) -> Response:
         """Bad input raises here, before anything is sent."""
-        wanted = ask.body.get("model") or ""
-        served = self.models.find(wanted)
+        served = self.models.find(body.model)
         outcome_of(request.scope).model = served.name
         if served.is_embedding:
             raise ApiError(400, f"{served.name} is an embedding model, so it cannot reply.", param="model")
-        name = self.models.listed_name(wanted) or served.name
-        given = ({"adapter": name} if name != served.name else {}) | ask.options
+        name = self.models.listed_name(body.model) or served.name
+        asked = ({"adapter": name} if name != served.name else {}) | body.options()
         # To the library an adapter may be any folder; a client may only choose among the names offered.
-        if given.get("adapter") not in (None, False, *served.adapters):
+        if asked.get("adapter") not in (None, False, *served.adapters):
             raise ApiError(400, f"adapter must be one of {served.adapters}.", "unknown_adapter", "adapter")
-        arrived = perf_counter()
+        chat, arrived = body.chat(), perf_counter()
+
+        def submit(engine: Engine) -> Stream:
+            self.traffic.check_running()
+            waited = perf_counter() - arrived
+            messages = [] if chat is None else self._parse_chat(engine, chat, body.system)
+            options = _limit_logprobs(engine.options(with_defaults(asked, self._defaults)), engine.layout.limit)
+            prepared = _prepare(engine, body, messages, options)
+            body.refuse_what_matters(engine, messages, prepared)
+            return engine.submit(prepared, waited=waited)
+
         async with AsyncExitStack() as held:
             llm = await self._wait_for_model(request, held, served, LLM)
-            stream = await self._prepare_in_turn(request, llm, ask, with_defaults(given, self._defaults), arrived)
+            preparing = self._lane(request, chat, self._defaults | asked).submit(submit, llm.engine)
+            stream = await _unless_client_leaves(request, asyncio.wrap_future(preparing), preparing.cancel)
             held.enter_context(self.traffic.stopped_by(stream.cancel))
-            return Answer(stream, ask.streaming, make_writer(name), self.traffic, held.pop_all())
+            return Answer(stream, body.stream, make_writer(name), held.pop_all())
 
     async def _wait_for_model(self, request: Request, held: AsyncExitStack, served: Served, kind: type[Opened]) -> Any:
         """The request's place and its model are added to `held`."""
@@ -104,53 +98,30 @@ class Service:
         waiting = asyncio.ensure_future(held.enter_async_context(self.models.use(served, kind)))
         return await _unless_client_leaves(request, waiting, waiting.cancel)
 
-    async def _prepare_in_turn(self, request: Request, llm: LLM, ask: Ask, options: Json, arrived: float) -> Stream:
-        def prepare() -> Stream:
-            self.traffic.check_running()
-            return self._prepare(llm, ask, options, waited=perf_counter() - arrived)
+    def _lane(self, request: Request, chat: list[Any] | None, options: Json) -> ThreadPoolExecutor:
+        """Where to prepare a request. It is heavy if it may have a grammar to compile, or much text to tokenise."""
+        if any(map(_has_pictures, chat or ())):
+            return self._with_pictures
+        is_large = int(request.headers.get("content-length", SMALL_BODY + 1)) > SMALL_BODY
+        return self._heavy if is_large or options.get("json_schema") or options.get("tools") else self._light
 
-        if _has_pictures(ask.messages):
-            preparing = self._with_pictures.submit(prepare)
-        else:
-            preparing = (self._heavy if _is_heavy(request, options) else self._light).submit(prepare)
-        return await _unless_client_leaves(request, asyncio.wrap_future(preparing), preparing.cancel)
-
-    def _prepare(self, llm: LLM, ask: Ask, given: Json, waited: float) -> Stream:
-        engine, messages = llm.engine, self._messages(ask)
-        if (vision := engine.model.vision) and vision.problem and any(message.pictures for message in messages):
-            raise ModelError(vision.problem)  # its files are at fault, not the request
-        options = engine.options(given)
-        refuse_what_matters(ask.body, ask.api, Situation(engine, options, messages, ask.prompt))
-        given = given | _limit_logprobs(options, llm.max_context)
-
-        def start(asked: Json) -> Stream:
-            if messages:
-                return engine.submit(engine.prepare_chat(messages, engine.options(asked)), waited=waited)
-            return engine.submit(engine.prepare_text(ask.prompt, engine.options(asked)), waited=waited)
-
-        # The protocols' own ways to truncate keep whatever fits. Only `trim` also makes room for the reply.
-        if ask.options.get("trim") and "trim" not in ask.body:
-            with suppress(ContextOverflowError):
-                return start(given | {"trim": False})
-        return start(given)
-
-    def _messages(self, ask: Ask) -> list[Message]:
-        """The whole chat, or nothing for a raw prompt."""
-        if ask.prompt is not None:
-            return []
-        messages = parse_messages(ask.messages, allow_paths=False)  # a client must not make the server open its files
-        own = with_system([], ask.body.get("system") or None)
+    def _parse_chat(self, engine: Engine, chat: list[Any], system: Any) -> list[Message]:
+        messages = parse_messages(chat, allow_paths=False)  # a client must not make the server open its files
+        own = with_system([], system or None)
         if own and own[0] not in messages:  # some clients send it in both places
             messages = own + messages
+        if (vision := engine.model.vision) and vision.problem and any(x.pictures for x in messages):
+            raise ModelError(vision.problem)  # its files are at fault, not the request
         return with_system(with_pictures(messages, self._pictures), self._system)
 
-    async def embed(self, request: Request, model: str | None, texts: Sequence[Any], **options: Any) -> Embedded:
-        served, outcome = self.models.find(model, embedding=True), outcome_of(request.scope)
+    async def embed(self, request: Request, body: EmbeddingBody, texts: Sequence[Any]) -> Embedded:
+        served, outcome = self.models.find(body.model, embedding=True), outcome_of(request.scope)
         outcome.model = served.name
-        if self.models.listed_name(model) not in (None, served.name):
+        if self.models.listed_name(body.model) not in (None, served.name):
             raise ApiError(400, f"Adapters do not apply to vectors. Ask for {served.name}.", param="model")
         if len(texts) > MAX_TEXTS:
             raise ApiError(400, f"One request may have {MAX_TEXTS} texts, not {len(texts)}.", param="input")
+        options = body.model_dump(include={"dimensions", "truncate", "instruction"})
         stopped = threading.Event()
 
         def cancel() -> None:
@@ -171,14 +142,9 @@ class Service:
         outcome.prompt_tokens = tokens = int(counts.sum())
         return Embedded(served.name, vectors, tokens, perf_counter() - began)
 
-    async def preload(self, request: Request, name: str | None) -> None:
-        served = self.models.find(name)
+    async def preload(self, request: Request, served: Served) -> None:
         async with AsyncExitStack() as held:
             await self._wait_for_model(request, held, served, served.kind)
-
-    async def unload(self, name: str | None) -> None:
-        """Unless it is in use."""
-        await self.models.unload_if_idle(self.models.find(name))
 
     def stop(self) -> None:
         """Refuse new requests, and end the others within one pass or one file of a load."""
@@ -196,7 +162,8 @@ class Service:
 
 
 def service_of(request: Request) -> Service:
-    return request.app.state.service
+    service: Service = request.app.state.service
+    return service
 
 
 async def _unless_client_leaves(request: Request, work: Awaitable[T], cancel: Callable[[], Any]) -> T:
@@ -208,42 +175,35 @@ async def _unless_client_leaves(request: Request, work: Awaitable[T], cancel: Ca
             raise ClientDisconnect from None
 
 
-def _has_pictures(messages: Any) -> bool:
-    """The messages are not checked yet. A body's size does not tell: a few bytes can hold millions of pixels."""
-    for message in messages if isinstance(messages, list) else []:
-        if isinstance(message, dict):
-            parts = message["content"] if isinstance(message.get("content"), list) else []
-            if message.get("images") or any(isinstance(part, dict) and not part.get("text") for part in parts):
-                return True
-    return False
+def _has_pictures(message: Any) -> bool:
+    """It is not parsed yet. A body's size does not tell: a few bytes can hold millions of pixels."""
+    if not isinstance(message, dict):
+        return False
+    parts = message["content"] if isinstance(message.get("content"), list) else []
+    return bool(message.get("images")) or any(isinstance(part, dict) and not part.get("text") for part in parts)
 
 
-def _is_heavy(request: Request, options: Json) -> bool:
-    """Whether it has a grammar to compile, or much text to tokenise. The options are not checked yet."""
-    tools = options["tools"] if isinstance(options.get("tools"), list) else []
-    has_grammar = (
-        options.get("json_schema") is not None
-        or options.get("tool_choice") not in (None, "auto", "none")
-        or any(map(_is_strict, tools))
-    )
-    return has_grammar or int(request.headers.get("content-length", SMALL_BODY + 1)) > SMALL_BODY
+def _prepare(engine: Engine, body: ReplyBody, messages: list[Message], options: Options) -> Prepared:
+    def prepare(options: Options) -> Prepared:
+        return engine.prepare_chat(messages, options) if messages else engine.prepare_text(body.raw_prompt(), options)
+
+    if body.truncates and "trim" not in body.given:  # a prompt that fits is kept whole; trim would leave room
+        with suppress(ContextOverflowError):
+            return prepare(replace(options, trim=False))
+    return prepare(options)
 
 
-def _is_strict(tool: Any) -> bool:
-    function = tool.get("function", tool) if isinstance(tool, dict) else None
-    return isinstance(function, dict) and bool(function.get("strict"))
-
-
-def _limit_logprobs(options: Options, context: int) -> Json:
-    """The options that keep a reply within MAX_LOGPROBS. One choice may always have all of its own."""
+def _limit_logprobs(options: Options, context: int) -> Options:
+    """Options that keep a reply within MAX_LOGPROBS. One choice may always have all of its own."""
     if options.logprobs is None or options.width == 1:
-        return {}
+        return options
     for_each_token = options.width * (1 + options.logprobs)
     count = for_each_token * min(options.max_tokens or context, context)
     if count <= MAX_LOGPROBS:
-        return {}
-    if options.max_tokens is None:  # the client has left the length to the server
-        return {"max_tokens": MAX_LOGPROBS // for_each_token}
+        return options
+    longest = MAX_LOGPROBS // for_each_token
+    if options.max_tokens is None and options.min_tokens <= longest:  # the client has left the length to the server
+        return replace(options, max_tokens=longest)
     raise ApiError(
         400,
         f"This request could return {count} log-probabilities, and the limit is {MAX_LOGPROBS}. "

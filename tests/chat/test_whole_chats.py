@@ -12,7 +12,7 @@ from axllm.base.messages import Message, parse_messages, parse_tools
 from axllm.chat.builtin_templates import CHAT_FORMATS
 from axllm.chat.reply_formats import QWEN_JSON
 from axllm.chat.template import ChatTemplate, find_reply_format
-from axllm.server.protocol import ApiError
+from axllm.server.answers import ApiError
 from axllm.server.responses import read_input
 from axllm.tokenizer.tokenizer import Tokenizer
 from axllm.tokenizer.vocabulary import Vocabulary

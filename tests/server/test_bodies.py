@@ -8,10 +8,9 @@ from types import SimpleNamespace
 import pytest
 from starlette.requests import Request
 
-from axllm.server import bodies
-from axllm.server.answers import outcome_of
+from axllm.server import limits
+from axllm.server.answers import ApiError, outcome_of
 from axllm.server.metrics import RequestLog
-from axllm.server.protocol import ApiError
 
 LARGE = b'"' + b"a" * (1 << 20) + b'"'
 
@@ -24,7 +23,7 @@ def sending(body):
 
 
 def test_a_small_body_is_parsed_while_a_large_one_is(monkeypatch):
-    began, may_end, parse = threading.Event(), threading.Event(), bodies._parse
+    began, may_end, parse = threading.Event(), threading.Event(), limits._parse
 
     def slow_if_large(data):
         if data == LARGE:
@@ -33,28 +32,28 @@ def test_a_small_body_is_parsed_while_a_large_one_is(monkeypatch):
         return parse(data)
 
     async def read_both():
-        reader, scope = bodies.BodyReader(), {"type": "http", "headers": []}
-        large = asyncio.create_task(reader.read(Request(scope, sending(LARGE)), False))
+        scope = {"type": "http", "headers": []}
+        large = asyncio.create_task(limits.read_json(Request(scope, sending(LARGE)), False))
         await asyncio.to_thread(began.wait)
-        assert await reader.read(Request(scope, sending(b"[1]")), False) == [1]
+        assert await limits.read_json(Request(scope, sending(b"[1]")), False) == [1]
         may_end.set()
         await large
 
-    monkeypatch.setattr(bodies, "_parse", slow_if_large)
+    monkeypatch.setattr(limits, "_parse", slow_if_large)
     asyncio.run(read_both())
 
 
 def test_a_full_budget_admits_small_bodies_and_its_memory_is_given_back(monkeypatch):
     async def fill():
         may_end, returned = asyncio.Event(), asyncio.Event()
-        monkeypatch.setattr(bodies, "return_free_memory", returned.set)
+        monkeypatch.setattr(limits, "return_free_memory", returned.set)
 
         async def app(scope, receive, send):
             if len((await receive())["body"]) > len(LARGE):
                 await may_end.wait()
 
-        budget = bodies.BodyBudget(app, with_pictures=False)
-        holder = asyncio.create_task(budget({}, sending(bytes(bodies.MAX_TEXT_IN_FLIGHT)), None))
+        budget = limits.BodyBudget(app, with_pictures=False)
+        holder = asyncio.create_task(budget({}, sending(bytes(limits.MAX_TEXT_IN_FLIGHT)), None))
         await asyncio.sleep(0)
         await budget({}, sending(b"{}"), None)
         with pytest.raises(ApiError, match="32 MiB"):

@@ -1,4 +1,4 @@
-"""The table of request fields: against the clients' own lists, and against the page that shows it."""
+"""Request fields: against the clients' own lists, and against the page that describes them."""
 
 import json
 import re
@@ -10,107 +10,107 @@ from openai.types.chat import completion_create_params as chat_create_params
 from openai.types.responses import response_create_params
 
 from axllm.base.messages import parse_messages
-from axllm.base.options import OPTION_NAMES, check_options
-from axllm.server.field_conditions import Situation
-from axllm.server.field_tables import EMPTY, EVERY, HARMLESS, HONOURED, REFUSED, TEXT, Api
-from axllm.server.fields import read_options, refuse_what_matters
-from axllm.server.protocol import ApiError
+from axllm.base.options import OPTION_NAMES
+from axllm.server.answers import ApiError
+from axllm.server.fields import ReplyBody
+from axllm.server.ollama import ChatBody as OllamaChat
+from axllm.server.ollama import EmbedBody, GenerateBody
+from axllm.server.openai import ChatBody, CompletionBody, EmbeddingsBody
+from axllm.server.responses import ResponsesBody
 from axllm.tokenizer.conversion import start_texts_with
 from tests.support import ROOT, tiny, user
 from tests.support.scenes import scene
 
 SCHEMA = {"enum": ["on", "off"]}
-ROUTES = {
-    Api.CHAT: "/v1/chat/completions",
-    Api.COMPLETIONS: "/v1/completions",
-    Api.RESPONSES: "/v1/responses",
-    Api.EMBEDDINGS: "/v1/embeddings",
-    Api.OLLAMA_CHAT: "/api/chat",
-    Api.OLLAMA_GENERATE: "/api/generate",
-    Api.OLLAMA_EMBED: "/api/embed",
-}
+BODIES = [ChatBody, CompletionBody, ResponsesBody, EmbeddingsBody, OllamaChat, GenerateBody, EmbedBody]
+# What the clients document, and cannot change an answer here.
+HARMLESS = """
+    user metadata safety_identifier access_programs service_tier store storage_routing background_options prediction
+    prompt_cache_key prompt_cache_retention prompt_cache_options verbosity max_tool_calls options
+    mirostat_tau mirostat_eta penalize_newline num_ctx num_keep num_batch num_gpu main_gpu num_thread numa low_vram
+    f16_kv logits_all vocab_only use_mmap use_mlock embedding_only
+"""
+SOMETIMES_REFUSED = """
+    top_n_sigma adaptive_target t_max_predict_ms samplers truncate_prompt_tokens mm_processor_kwargs media_io_kwargs
+    parse_tool_calls reasoning_format include_reasoning add_generation_prompt add_special_tokens
+"""
 
 
-def names(api, rows=HONOURED + HARMLESS + REFUSED):
-    return [name for row in rows if api in row.apis for name in row.names.split()]
+def refused(api):
+    return {name for row in api.refused for name in row.names.split()}
+
+
+def read_options(body, api):
+    parsed = api.parse(body)
+    return parsed.options() if isinstance(parsed, ReplyBody) else {}
 
 
 @pytest.mark.parametrize(
     ("api", "documented"),
     [
-        (Api.CHAT, chat_create_params.CompletionCreateParamsStreaming.__annotations__),
-        (Api.COMPLETIONS, completion_create_params.CompletionCreateParamsStreaming.__annotations__),
-        (Api.RESPONSES, response_create_params.ResponseCreateParamsStreaming.__annotations__),
-        (Api.EMBEDDINGS, embedding_create_params.EmbeddingCreateParams.__annotations__),
-        (Api.OLLAMA_CHAT, ollama._types.ChatRequest.model_fields | ollama.Options.model_fields),
-        (Api.OLLAMA_GENERATE, ollama._types.GenerateRequest.model_fields | ollama.Options.model_fields),
-        (Api.OLLAMA_EMBED, ollama._types.EmbedRequest.model_fields),
+        (ChatBody, chat_create_params.CompletionCreateParamsStreaming.__annotations__),
+        (CompletionBody, completion_create_params.CompletionCreateParamsStreaming.__annotations__),
+        (ResponsesBody, response_create_params.ResponseCreateParamsStreaming.__annotations__),
+        (EmbeddingsBody, embedding_create_params.EmbeddingCreateParams.__annotations__),
+        (OllamaChat, ollama._types.ChatRequest.model_fields | ollama.Options.model_fields),
+        (GenerateBody, ollama._types.GenerateRequest.model_fields | ollama.Options.model_fields),
+        (EmbedBody, ollama._types.EmbedRequest.model_fields),
     ],
-    ids=ROUTES.values(),
 )
-def test_every_field_of_the_real_clients_is_in_the_table_once(api, documented):
+def test_no_field_of_the_real_clients_is_overlooked(api, documented):
     assert len(documented) > 4
-    assert not documented.keys() - {name.partition(".")[0] for name in names(api)}
-    assert len(names(api)) == len(set(names(api)))
+    assert not documented.keys() - api.field_names() - refused(api) - set(HARMLESS.split())
 
 
 def test_every_option_of_the_library_can_be_given():
-    assert not OPTION_NAMES - set(names(Api.CHAT, HONOURED))
+    for name in OPTION_NAMES:
+        assert read_options({name: True}, ChatBody) == {name: True}
 
 
-def markdown(rows, with_neutral=False):
-    def where(apis):
-        special = {TEXT: "", EVERY: "all"}
-        return special.get(apis, ", ".join(route for api, route in ROUTES.items() if api in apis))
-
-    def passes(row):
-        takes_empty = row.neutral[:4] == EMPTY
-        shown = [f"`{json.dumps(value)}`" for value in row.neutral if not takes_empty or value not in EMPTY]
-        others = [f"or anything unless {row.only_if.words}"] if row.only_if else []
-        return ", ".join(["empty"] * takes_empty + shown + others)
-
-    lines = []
-    for row in rows:
-        cells = [", ".join(f"`{name}`" for name in row.names.split()), where(row.apis), row.note]
-        lines.append(f"| {' | '.join(cells + [passes(row)] * with_neutral)} |\n")
-    return "".join(lines)
-
-
-def test_the_docs_show_the_table():
-    shown = re.findall(r"^\| Fields .*\n.*\n((?:\|.*\n)+)", (ROOT / "docs/fields.md").read_text("utf-8"), re.M)
-    assert shown == [markdown(HONOURED), markdown(HARMLESS), markdown(REFUSED, with_neutral=True)]
+@pytest.mark.parametrize("api", BODIES)
+def test_the_docs_name_every_field_that_is_taken_or_refused(api):
+    page = (ROOT / "docs/fields.md").read_text("utf-8")
+    names = (api.field_names() | refused(api) | set(SOMETIMES_REFUSED.split())) - OPTION_NAMES
+    assert not {name.partition(".")[0] for name in names} - set(re.findall(r"`(\w+)", page))
 
 
 @pytest.mark.parametrize(
     ("api", "body", "options"),
     [
-        (Api.CHAT, {"max_tokens": 9, "max_completion_tokens": 3, "stop": "", "unheard_of": 1}, {"max_tokens": 3}),
-        (Api.CHAT, {"n_predict": -1, "seed": -1, "logit_bias": [], "n_probs": 0, "temperature": None}, {}),
-        (Api.CHAT, {"reasoning_effort": "none"}, {"enable_thinking": False}),
-        (Api.CHAT, {"reasoning_effort": "high", "enable_thinking": False}, {"enable_thinking": False}),
-        (Api.CHAT, {"chat_template_kwargs": {"thinking": True}}, {"enable_thinking": True}),
-        (Api.CHAT, {"reasoning_effort": "default", "think": "", "thinking_budget": -1, "reasoning": False}, {}),
-        (Api.CHAT, {"options": {"num_predict": 7, "seed": 1}, "seed": 2}, {"max_tokens": 7, "seed": 2}),
-        (Api.CHAT, {"format": SCHEMA, "structured_outputs": False, "cache_prompt": True}, {"json_schema": SCHEMA}),
-        (Api.CHAT, {"thinking_token_budget": 0, "seed": 0}, {"thinking_budget": 0, "seed": 0}),
-        (Api.CHAT, {"logprobs": True, "top_logprobs": 3}, {"logprobs": 3}),
-        (Api.CHAT, {"logprobs": False, "top_logprobs": 3}, {"logprobs": False}),
-        (Api.CHAT, {"structured_outputs": {"json": SCHEMA, "regex": None}}, {"json_schema": SCHEMA}),
-        (Api.COMPLETIONS, {"repeat_penalty": 2, "repeat_last_n": 8}, {"repetition_penalty": 2, "penalty_window": 8}),
-        (Api.RESPONSES, {"text": {"format": {"type": "json_schema", "schema": SCHEMA}}}, {"json_schema": SCHEMA}),
-        (Api.RESPONSES, {"truncation": "auto", "max_output_tokens": 5}, {"trim": True, "max_tokens": 5}),
-        (Api.OLLAMA_CHAT, {"options": {"repeat_penalty": 2, "repeat_last_n": 0}}, {"repetition_penalty": 1}),
-        (Api.OLLAMA_CHAT, {"options": {"num_predict": 7, "num_ctx": 8192}, "format": ""}, {"max_tokens": 7}),
-        (Api.OLLAMA_GENERATE, {"think": "low", "format": SCHEMA}, {"enable_thinking": True, "json_schema": SCHEMA}),
+        (ChatBody, {"max_tokens": 9, "max_completion_tokens": 3, "stop": "", "unheard_of": 1}, {"max_tokens": 3}),
+        (ChatBody, {"n_predict": -1, "seed": -1, "logit_bias": [], "n_probs": 0, "temperature": None}, {}),
+        (ChatBody, {"reasoning_effort": "none"}, {"enable_thinking": False}),
+        (ChatBody, {"reasoning_effort": "high", "enable_thinking": False}, {"enable_thinking": False}),
+        (ChatBody, {"chat_template_kwargs": {"thinking": True}}, {"enable_thinking": True}),
+        (ChatBody, {"reasoning_effort": "default", "think": "", "thinking_budget": -1, "reasoning": False}, {}),
+        (ChatBody, {"options": {"num_predict": 7, "seed": 1}, "seed": 2}, {"max_tokens": 7, "seed": 2}),
+        (ChatBody, {"format": SCHEMA, "structured_outputs": False, "cache_prompt": True}, {"json_schema": SCHEMA}),
+        (ChatBody, {"thinking_token_budget": 0, "seed": 0}, {"thinking_budget": 0, "seed": 0}),
+        (ChatBody, {"logprobs": True, "top_logprobs": 3}, {"logprobs": 3}),
+        (ChatBody, {"logprobs": False, "top_logprobs": 3}, {"logprobs": False}),
+        (ChatBody, {"structured_outputs": {"json": SCHEMA, "regex": None}}, {"json_schema": SCHEMA}),
+        (CompletionBody, {"repeat_penalty": 2, "repeat_last_n": 8}, {"repetition_penalty": 2, "penalty_window": 8}),
+        (ResponsesBody, {"text": {"format": {"type": "json_schema", "schema": SCHEMA}}}, {"json_schema": SCHEMA}),
+        (ResponsesBody, {"truncation": "auto", "max_output_tokens": 5}, {"trim": True, "max_tokens": 5}),
+        (OllamaChat, {"options": {"repeat_penalty": 2, "repeat_last_n": 0}}, {"repetition_penalty": 1}),
+        (OllamaChat, {"options": {"num_predict": 7, "num_ctx": 8192}, "format": ""}, {"max_tokens": 7}),
+        (GenerateBody, {"think": "low", "format": SCHEMA}, {"enable_thinking": True, "json_schema": SCHEMA}),
     ],
 )
-def test_honoured_fields_become_options(api, body, options):
-    assert read_options(body, api) == options
-    check_options(options, {})
+def test_honoured_fields_become_options(api, body, options, sim):
+    defaults = {"trim": True, "continue_final_message": True} if api is OllamaChat else {}
+    assert read_options(body, api) == defaults | options
+    sim.engine.options(options)
 
 
 def situation(llm, messages=(), **options):
-    return Situation(llm.engine, check_options(options, {}), list(messages), None if messages else "the old ferry")
+    engine, options = llm.engine, llm.engine.options(options)
+    request = engine.prepare_chat(messages, options) if messages else engine.prepare_text("the old ferry", options)
+    return engine, messages, request
+
+
+def refuse_what_matters(body, api, situation):
+    api.parse(body).refuse_what_matters(*situation)
 
 
 def test_the_defaults_of_vllm_llama_cpp_and_sillytavern_ask_for_nothing(sim):
@@ -130,7 +130,7 @@ def test_the_defaults_of_vllm_llama_cpp_and_sillytavern_ask_for_nothing(sim):
         '"samplers": ["top_k", "tfs_z", "typical_p", "top_p", "min_p", "temperature"]}'
     )
     for body in (vllm, llama_cpp, silly_tavern, {"modalities": ["text"], "store": True, "samplers": "edskypmxt"}):
-        for api in (Api.CHAT, Api.COMPLETIONS):
+        for api in (ChatBody, CompletionBody):
             assert read_options(body, api) == {}
             refuse_what_matters(body, api, situation(sim))
 
@@ -142,7 +142,8 @@ def test_some_fields_are_refused_only_where_they_would_change_the_answer(sim, lo
     start_texts_with(tokenizer, ["<|im_start|>"])
     tokenizer.save(str(folder / "tokenizer.json"))
     with_picture = parse_messages([{"role": "user", "content": "Who?", "images": [scene()]}])
-    plain, rich = situation(sim), situation(load(folder), with_picture, tools=[{"name": "f"}])
+    engine, _, request = situation(load(folder), parse_messages(user("Who?")), tools=[{"name": "f"}])
+    plain, rich = situation(sim), (engine, with_picture, request)
     fields = {
         "chat_template_kwargs": {"enable_thinking": True, "persona": "pirate"},
         "reasoning_format": "none",
@@ -151,9 +152,9 @@ def test_some_fields_are_refused_only_where_they_would_change_the_answer(sim, lo
         "mm_processor_kwargs": {"max_pixels": 9},
     }
     for length in (-1, 13):
-        refuse_what_matters(fields | {"truncate_prompt_tokens": length}, Api.CHAT, plain)
+        refuse_what_matters(fields | {"truncate_prompt_tokens": length}, ChatBody, plain)
     with pytest.raises(ApiError, match="the prompt is longer"):
-        refuse_what_matters({"truncate_prompt_tokens": 2}, Api.COMPLETIONS, plain)
+        refuse_what_matters({"truncate_prompt_tokens": 2}, CompletionBody, plain)
     fields |= {
         "add_generation_prompt": False,
         "top_n_sigma": 0.5,
@@ -161,29 +162,29 @@ def test_some_fields_are_refused_only_where_they_would_change_the_answer(sim, lo
     }
     for name, value in fields.items():
         for body in ({name: value}, {"options": {name: value}}):
-            with pytest.raises(ApiError, match=f"'{name}' is not supported if"):
-                refuse_what_matters(body, Api.CHAT, rich)
+            with pytest.raises(ApiError, match=f"'{name}.*' is not supported if"):
+                refuse_what_matters(body, ChatBody, rich)
 
 
 @pytest.mark.parametrize(
     ("api", "body", "param"),
     [
-        (Api.CHAT, {"web_search_options": {}}, "web_search_options"),
-        (Api.CHAT, {"modalities": ["text", "audio"]}, "modalities"),
-        (Api.CHAT, {"structured_outputs": {"regex": "a+"}}, "structured_outputs.regex"),
-        (Api.CHAT, {"instructions": "Be brief."}, "instructions"),
-        (Api.OLLAMA_CHAT, {"prompt": "Hello"}, "prompt"),
-        (Api.OLLAMA_GENERATE, {"messages": user("Hello")}, "messages"),
-        (Api.RESPONSES, {"instructions": "Be brief.", "messages": user("Hello")}, "messages"),
-        (Api.CHAT, {"tool_choice": {"type": "allowed_tools"}}, "tool_choice"),
-        (Api.COMPLETIONS, {"prompt_logprobs": 0}, "prompt_logprobs"),
-        (Api.EMBEDDINGS, {"add_special_tokens": False}, "add_special_tokens"),
-        (Api.RESPONSES, {"tools": [{"type": "custom", "name": "f"}]}, "tools"),
-        (Api.EMBEDDINGS, {"normalize": False}, "normalize"),
-        (Api.OLLAMA_CHAT, {"options": {"mirostat": 2}}, "mirostat"),
-        (Api.OLLAMA_CHAT, {"options": {"n": 2}}, "n"),
-        (Api.OLLAMA_GENERATE, {"tools": [{"name": "f"}]}, "tools"),
-        (Api.OLLAMA_GENERATE, {"suffix": "}"}, "suffix"),
+        (ChatBody, {"web_search_options": {}}, "web_search_options"),
+        (ChatBody, {"modalities": ["text", "audio"]}, "modalities"),
+        (ChatBody, {"structured_outputs": {"regex": "a+"}}, "structured_outputs.regex"),
+        (ChatBody, {"instructions": "Be brief."}, "instructions"),
+        (OllamaChat, {"prompt": "Hello"}, "prompt"),
+        (GenerateBody, {"messages": user("Hello")}, "messages"),
+        (ResponsesBody, {"instructions": "Be brief.", "messages": user("Hello")}, "messages"),
+        (ChatBody, {"tool_choice": {"type": "allowed_tools"}}, "tool_choice"),
+        (CompletionBody, {"prompt_logprobs": 0}, "prompt_logprobs"),
+        (EmbeddingsBody, {"add_special_tokens": False}, "add_special_tokens"),
+        (ResponsesBody, {"tools": [{"type": "custom", "name": "f"}]}, "tools"),
+        (EmbeddingsBody, {"normalize": False}, "normalize"),
+        (OllamaChat, {"options": {"mirostat": 2}}, "mirostat"),
+        (OllamaChat, {"options": {"n": 2}}, "n"),
+        (GenerateBody, {"tools": [{"name": "f"}]}, "tools"),
+        (GenerateBody, {"suffix": "}"}, "suffix"),
     ],
 )
 def test_refused_fields_are_named(api, body, param):
@@ -193,16 +194,18 @@ def test_refused_fields_are_named(api, body, param):
     assert (caught.value.status, error["code"], error["param"]) == (400, "unsupported_parameter", param)
 
 
-@pytest.mark.parametrize("api", ROUTES, ids=ROUTES.values())
+@pytest.mark.parametrize("api", BODIES)
 def test_a_value_of_any_type_gives_options_or_a_400(api, sim):
     values = [True, -1, 1.5, "x", [], [1], [[]], [{"type": []}], {}, {"type": {}}, {"type": "json_schema"}]
-    for name in names(api):
-        outer, _, inner = name.replace("[]", "").partition(".")
+    plain = situation(sim, parse_messages(user("Hello")))
+    for name in api.field_names() | refused(api) | {"given", *SOMETIMES_REFUSED.split()}:
+        outer, _, inner = name.partition(".")
         for value in values + [{inner: value} for value in values]:
             try:
                 options = read_options({outer: value}, api)
-                refuse_what_matters({outer: value}, api, situation(sim))
+                if issubclass(api, ReplyBody):
+                    refuse_what_matters({outer: value}, api, plain)
             except ApiError as error:
                 assert error.status == 400
             else:
-                assert options.keys() <= OPTION_NAMES | {"dimensions", "truncate", "instruction"}
+                assert options.keys() <= OPTION_NAMES

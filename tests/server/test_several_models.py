@@ -81,8 +81,8 @@ def test_flags_that_cannot_apply_to_several_models_are_refused(checkpoint):
 
 
 def test_a_reply_without_a_length_is_cut_to_the_limit_of_log_probabilities():
-    assert _limit_logprobs(Options(n=64, logprobs=20), context=2047) == {"max_tokens": 44}
-    assert _limit_logprobs(Options(n=2, logprobs=5), context=2047) == {}
+    assert _limit_logprobs(Options(n=64, logprobs=20), context=2047).max_tokens == 44
+    assert _limit_logprobs(Options(n=2, logprobs=5), context=2047).max_tokens is None
 
 
 def test_a_reply_has_a_limit_of_log_probabilities(checkpoint, tmp_path):

@@ -1,0 +1,253 @@
+"""What clients may hold of the server: places in the queue, memory for bodies, and connections."""
+
+import asyncio
+import logging
+import os
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from time import monotonic
+from typing import Any
+
+import h11
+from starlette.requests import Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from uvicorn.protocols.http.h11_impl import H11Protocol
+
+from axllm.base.files import parse_json
+from axllm.base.tensors import return_free_memory
+from axllm.server.answers import ApiError, shutting_down
+
+MAX_TEXT = 2 << 20  # of a body, all that is not a picture; parsed JSON can take 25 times its size
+MAX_WITH_PICTURES = 32 << 20
+# The bodies of all unanswered requests together
+MAX_TEXT_IN_FLIGHT, MAX_PICTURES_IN_FLIGHT = 32 << 20, 128 << 20
+SMALL_BODY = 16 << 10  # such as a plain chat's. It never waits for larger ones, and is never refused for them.
+MAX_SILENCE = 20.0  # seconds without a byte, so that a camera that drops off the network gives its share back
+MIN_SPEED = 8 << 10  # bytes a second, on average, so that a trickle cannot keep its share either
+_BURST = 8 << 20  # when the bodies in flight have fallen by this much, their memory goes back to the system
+
+SPARE_CONNECTIONS = 256  # beyond those whose requests are running or queued
+HEADERS_TIMEOUT = 10.0  # seconds for all of a request's headers, however they trickle in
+READER_TIMEOUT = 30.0  # seconds in which a client takes none of its answer; meanwhile it holds its place
+
+_BASE64 = re.compile(rb'(?<=[",])[\w+/=\\-]{64,}')  # a whole JSON string, or the end of a data URL
+
+_parser = ThreadPoolExecutor(1, "axllm-parse")  # one large body at a time, since parsing makes copies
+
+log = logging.getLogger(__name__)
+
+
+class Traffic:
+    """Limits and stops the requests in flight. Only the event loop uses it."""
+
+    def __init__(self, parallel: int, max_queue: int) -> None:
+        self.in_flight = 0  # waiting for a model, being prepared, queued or running
+        self._parallel, self._max_queue = parallel, max_queue
+        self._stopping = False
+        self._cancels: list[Callable[[], None]] = []
+
+    @contextmanager
+    def place(self) -> Iterator[None]:
+        self.check_running()
+        if self.in_flight >= self._parallel + self._max_queue:
+            load = f"{self._parallel} running and {self._max_queue} waiting"
+            raise ApiError(429, f"The server is at its limit of requests: {load}. Try again shortly.", "queue_full")
+        self.in_flight += 1
+        try:
+            yield
+        finally:
+            self.in_flight -= 1
+
+    @contextmanager
+    def stopped_by(self, cancel: Callable[[], None]) -> Iterator[None]:
+        """`cancel` is called when the server stops, and at the block's end."""
+        self.check_running()
+        self._cancels.append(cancel)
+        try:
+            yield
+        finally:
+            self._cancels.remove(cancel)
+            cancel()
+
+    def check_running(self) -> None:
+        if self._stopping:
+            raise shutting_down()
+
+    def stop(self) -> None:
+        """Refuse new requests, and end the others within one pass."""
+        self._stopping = True
+        for cancel in self._cancels:
+            cancel()
+
+
+class BodyBudget:
+    """Middleware that counts a body from its first byte to the end of its answer, since its pictures live as long."""
+
+    def __init__(self, app: ASGIApp, with_pictures: bool) -> None:
+        self._app, self._in_flight, self._peak = app, 0, 0
+        self._limit = MAX_PICTURES_IN_FLIGHT if with_pictures else MAX_TEXT_IN_FLIGHT
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        received = 0
+
+        async def receive_counted() -> Message:
+            nonlocal received
+            message = await receive()
+            size = len(message.get("body", b""))
+            if self._in_flight + size > self._limit and received + size > SMALL_BODY:
+                limit = f"{self._limit >> 20} MiB of requests in progress"
+                raise ApiError(429, f"The server is at its limit of {limit}. Try again shortly.", "queue_full")
+            received += size
+            self._in_flight += size
+            self._peak = max(self._peak, self._in_flight)
+            return message
+
+        try:
+            await self._app(scope, receive_counted, send)
+        finally:
+            self._in_flight -= received
+            if self._peak - self._in_flight > _BURST:
+                self._peak = self._in_flight
+                asyncio.get_running_loop().call_later(1, return_free_memory)  # by then the bodies have been freed
+
+
+async def read_json(request: Request, with_pictures: bool) -> Any:
+    data = await _receive(request, MAX_WITH_PICTURES if with_pictures else MAX_TEXT)
+    return _parse(data) if len(data) <= SMALL_BODY else await asyncio.wrap_future(_parser.submit(_parse, data))
+
+
+def _too_large(what: str, limit: int) -> ApiError:
+    return ApiError(413, f"{what} is larger than the limit of {limit >> 20} MiB.", "request_too_large")
+
+
+async def _receive(request: Request, limit: int) -> bytearray:
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise _too_large("The body", limit)
+    data, parts = bytearray(), request.stream()
+    began = monotonic()
+
+    def patience() -> float:
+        behind = monotonic() - began - len(data) / MIN_SPEED
+        return MAX_SILENCE - max(0.0, behind)
+
+    try:
+        while part := await asyncio.wait_for(anext(parts), patience()):  # the last part is empty
+            data += part
+            if len(data) > limit:
+                raise _too_large("The body", limit)
+    except asyncio.TimeoutError as error:
+        raise ApiError(408, "The body stopped arriving, or came too slowly.", "request_timeout") from error
+    return data
+
+
+def _parse(data: bytearray) -> Any:
+    if len(data) > MAX_TEXT:
+        in_pictures = sum(match.end() - match.start() for match in _BASE64.finditer(data))
+        if len(data) - in_pictures > MAX_TEXT:
+            raise _too_large("Apart from its pictures, the body", MAX_TEXT)
+    try:
+        return parse_json(data.decode("utf-8-sig"))
+    except ValueError as error:
+        raise ApiError(400, f"The body is not valid JSON: {error}.", "invalid_json") from error
+
+
+class Connections:
+    """The open connections. uvicorn alone waits for ever for a request's headers, or for a reader."""
+
+    def __init__(self, max_requests: int) -> None:
+        self.open: set[Connection] = set()
+        self.dropped: Counter[str] = Counter()  # by reason
+        self._limit = max_requests + SPARE_CONNECTIONS
+        if hasattr(os, "sysconf") and (max_files := os.sysconf("SC_OPEN_MAX")) > 0:
+            self._limit = min(self._limit, max_files // 2)
+
+    def add(self, newcomer: "Connection") -> None:
+        """At the cap, the client that has kept us waiting longest makes room. So /health still gets in."""
+        self.open.add(newcomer)
+        if len(self.open) > self._limit:
+            waiting = (connection for connection in self.open if connection.waits_for_client)
+            self.drop(min(waiting, key=lambda connection: connection.last_progress), "too_many_connections")
+
+    def drop_stalled(self) -> None:
+        now = monotonic()
+        for connection in list(self.open):
+            if reason := connection.why_stalled(now):
+                self.drop(connection, reason)
+
+    def drop_for_shutdown(self) -> None:
+        for connection in list(self.open):
+            if connection.waits_for_client:
+                self.drop(connection, "shutting_down")
+
+    def drop(self, connection: "Connection", reason: str) -> None:
+        self.open.discard(connection)
+        connection.transport.abort()  # close() would wait until the client has read everything
+        self.report(connection, reason)
+
+    def report(self, connection: "Connection", reason: str) -> None:
+        self.dropped[reason] += 1
+        client = connection.client[0] if connection.client else None
+        log.warning("Dropped a connection", extra={"fields": {"client": client, "reason": reason}})
+
+
+class Connection(H11Protocol):
+    """uvicorn's HTTP/1.1 connection, which also knows what it waits for. `cycle` is its latest request."""
+
+    def __init__(self, registry: Connections, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._registry = registry
+        self.last_progress = monotonic()
+        self._unsent = 0  # bytes, when we last looked
+
+    @property
+    def waits_for_client(self) -> bool:
+        """For headers, for a body, or for the client to read. Otherwise the client waits for us."""
+        return self._between_requests or self.cycle.more_body or self.transport.get_write_buffer_size() > 0
+
+    @property
+    def _between_requests(self) -> bool:
+        return self.cycle is None or self.cycle.response_complete
+
+    def why_stalled(self, now: float) -> str | None:
+        """Called a few times a second. A body that stalls is not judged here, since it can be answered with 408."""
+        before, self._unsent = self._unsent, self.transport.get_write_buffer_size()
+        if self._unsent < before or (self._unsent and not before):  # it has read some, or has just fallen behind
+            self.last_progress = now
+        waited = now - self.last_progress
+        if self._unsent:
+            return "reader_timeout" if waited > READER_TIMEOUT else None
+        return "headers_timeout" if self._between_requests and waited > HEADERS_TIMEOUT else None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._registry.add(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._registry.open.discard(self)
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        if not self._between_requests and self.cycle.more_body:
+            self.last_progress = monotonic()
+
+    def resume_writing(self) -> None:
+        self.last_progress = monotonic()
+        super().resume_writing()
+
+    def on_response_complete(self) -> None:
+        self.last_progress = monotonic()
+        super().on_response_complete()
+
+    def send_400_response(self, msg: str) -> None:
+        """For bytes that are not HTTP. In the middle of a body, uvicorn would answer the request twice, and raise."""
+        self._registry.report(self, "invalid_http")
+        if self.cycle is not None:
+            self.cycle.disconnected = True
+        if self.conn.our_state in (h11.IDLE, h11.SEND_RESPONSE):
+            super().send_400_response(msg)
+        else:
+            self.transport.close()
