@@ -1,21 +1,24 @@
-"""Answer a file of requests, many rows at once. The output follows the input's order, so it is its own checkpoint."""
+"""`axllm batch`: answer a file of requests, many rows at once.
+
+The output follows the input's order, and each line begins by repeating its row. So the output itself tells where to
+resume. A hidden record beside it tells which model and flags wrote it.
+"""
 
 import difflib
 import fcntl
 import re
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
 from time import perf_counter
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 import xxhash
 
 from axllm.api.engine import Engine
-from axllm.api.llm import LLM
 from axllm.api.reply_log import log_reply
 from axllm.api.stream import Stream
 from axllm.base.errors import InputError, ModelError
@@ -29,189 +32,50 @@ from axllm.base.files import (
     sample_digest,
 )
 from axllm.base.options import OPTION_NAMES
-from axllm.base.pictures import Picture
-from axllm.base.results import Choice, Reply
+from axllm.base.results import Choice
 from axllm.base.stats import Totals
+from axllm.cli import terminal
+from axllm.cli.flags import Flags, Prompting
 from axllm.cli.rows import OPTION_KEYS, PICTURE_KEYS, Row, RowFile
 
 _REPEATED = ("prompt", "messages", "system")
-_RELEASED_OPTIONS = OPTION_KEYS - {"cache_salt", "continue_final_message"}
+_STORED_OPTIONS = OPTION_KEYS - {"cache_salt", "continue_final_message"}
 _ANSWER_KEYS = frozenset(
     {"predict", "finish_reason", "reasoning", "tool_calls", "cumulative_logprob", "usage", "choices", "error", "line"}
 )
-
-
-def origin_of(place: int, row: Row) -> dict[str, Any]:
-    """The start of a row's line. Without an id of its own, a row has its place from 0."""
-    try:
-        fields, options, own = row.request()
-    except InputError:
-        return {"id": row.fields.get("id", place)}
-    origin = _origin(place, fields, options, _REPEATED + PICTURE_KEYS)
-    for key, value in own.items():
-        name = key
-        while name in _ANSWER_KEYS or (name != key and name in own):  # a user's 'error' must not pass for ours
-            name = f"input_{name}"
-        origin[name] = value
-    return origin
-
-
-def is_from(line: bytes, place: int, row: Row) -> bool:
-    """Whether an output line, which may be cut short, is this row's."""
-    return _begins_with(line, json_line(origin_of(place, row))) or any(
-        _begins_with(line, encode_json(origin)) for origin in _released_origins(place, row.fields)
-    )
-
-
-def _origin(place: int, fields: dict[str, Any], options: dict[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
-    origin = {"id": fields.get("id", place)} | {key: fields[key] for key in keys if fields.get(key) is not None}
-    options = {key: value for key, value in options.items() if value is not None}
-    return origin | ({"options": options} if options else {})
-
-
-def _released_origins(place: int, fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """As stored outputs have them: without the user's own keys, and with each key taken as it was spelled."""
-    nested = fields["options"] if isinstance(fields.get("options"), dict) else {}
-    options = {key: value for key, value in fields.items() if key in _RELEASED_OPTIONS}
-    yield _origin(place, fields, options | nested, _REPEATED + PICTURE_KEYS)
-    yield _origin(place, fields, options | nested, _REPEATED)  # on a text model
-    # The first release knew fewer options, and listed the keys that only look like one as options too.
-    known = _RELEASED_OPTIONS - {"thinking_budget", "parallel_tool_calls"}
-    options = {
-        key: value
-        for key, value in fields.items()
-        if key in known or difflib.get_close_matches(key, known & OPTION_NAMES, 1, 0.8)
-    }
-    yield _origin(place, fields, options | nested, _REPEATED)
-
-
-def _begins_with(line: bytes, origin: bytes) -> bool:
-    """A line that a power cut ended may be shorter than its origin, and be followed by zeros."""
-    starts = [origin.rstrip().removesuffix(b"}") + answer for answer in (b', "predict": ', b', "error": ')]
-    is_cut = not line.endswith(b"\n")
-    return any(line.startswith(start) or (is_cut and start.startswith(line.rstrip(b"\0"))) for start in starts)
-
-
 _SETTINGS = ("tokenizer", "max_context", "weights", "date", "encoder", "image_size")  # those that change answers
 _TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", "tokenizer_config.json")
 _WAYS_OUT = "Name another output, pass --restart to overwrite it, or pass --resume-anyway to keep its rows."
-Record = dict[str, Any]
-
-
-def describe_run(
-    engine: Engine, given: Mapping[str, Any], system: str | None, raw: bool, pictures: Sequence[Picture]
-) -> Record:
-    """`given` has the options. A model counts by its content, so it may move between two runs."""
-    model, adapter = engine.model, engine.requests.adapter(given.get("adapter"))
-    templates = [model.tokenizer / name for name in _TEMPLATE_FILES]
-    record = {**engine.defaults, **given, "speculate": None}  # drafts change only the speed
-    record |= {
-        "model": [sample_digest(path) for path in (*model.compiled, *model.weights, model.embeddings) if path],
-        "template": [file_digest(path).hex() for path in templates if path.is_file()],
-        "adapter": adapter and [sample_digest(path) for path in adapter.files],
-        "system": model.system_prompt if system is None else system,
-        "raw": raw or None,
-        "image": [picture.digest.hex() for picture in pictures] or None,
-    }
-    return {name: _short(value) for name, value in record.items() if value is not None}
-
-
-def describe_settings(settings: Mapping[str, Any]) -> Record:
-    return {name: _short(str(settings[name])) for name in _SETTINGS if name in settings}
-
-
-def _short(value: Any) -> Any:
-    return value if isinstance(value, int | float) else xxhash.xxh3_64_hexdigest(encode_json(value))
-
-
-def _path(output: Path) -> Path:
-    output = output.resolve()
-    return output.with_name(f".{output.name}.axllm")
-
-
-def read_record(output: Path) -> Record:
-    try:
-        return dict(read_json(_path(output)))
-    except (InputError, TypeError, ValueError) as error:
-        raise InputError(
-            f"Nothing tells which model and flags began {output}: its record {_path(output).name} "
-            f"is missing or damaged. {_WAYS_OUT}"
-        ) from error
-
-
-def check_record(output: Path, record: Record) -> None:
-    """Raises unless the output's rows were answered in the same way."""
-    earlier = {"template": record["template"]} | read_record(output)  # older records have none
-    names = sorted(name for name in earlier.keys() | record.keys() if earlier.get(name) != record.get(name))
-    if names:
-        changes = ", ".join(_change(name, earlier.get(name)) for name in names)
-        raise InputError(f"{output} was begun with another {changes}. {_WAYS_OUT}")
-
-
-def _change(name: str, earlier: Any) -> str:
-    flag = {"model": "model", "system": "system prompt", "template": "chat template"}.get(
-        name, f"--{name.replace('_', '-')}"
-    )
-    return f"{flag} ({earlier})" if isinstance(earlier, int | float) else flag
-
-
-@contextmanager
-def replacing_record(output: Path, record: Record) -> Iterator[None]:
-    """The block runs only if the record could be written, and the record counts only once the block has run."""
-    with atomic_write(_path(output), private=True) as file:
-        file.write(encode_json(record, indent=1))
-        file.flush()
-        yield
-
-
 # Rows in flight for each that may run, so that the device has work while one long reply holds up the output.
 _ROWS_PER_PLACE = 4
 _ERROR_LINE_END = re.compile(rb'", "line": \d+}\s*$')
 _ROW_ERRORS = (InputError, ModelError)  # these fail one row; any other stops the batch
 
-
-def _outcome(choice: Choice) -> dict[str, Any]:
-    fields = asdict(choice)
-    extras = {key: fields[key] for key in ("reasoning", "tool_calls", "logprobs", "cumulative_logprob") if fields[key]}
-    return {"predict": choice.text, "finish_reason": choice.finish_reason} | extras
+Record = dict[str, Any]
 
 
-class _InFlight(NamedTuple):
-    origin: dict[str, Any]
-    line: int
-    stream: Stream | str  # or why the row has none
-
-    def result(self) -> Reply:
-        if isinstance(self.stream, str):
-            raise InputError(self.stream)
-        return self.stream.result()
-
-
-def _prepare(origin: dict[str, Any], row: Row, open_stream: Callable[[Row], Stream]) -> _InFlight:
-    try:
-        return _InFlight(origin, row.line, open_stream(row))
-    except _ROW_ERRORS as error:
-        return _InFlight(origin, row.line, str(error))
-    except MemoryError:  # pictures are decoded here, and resuming would only stop at the same one
-        return _InFlight(origin, row.line, "The row or its pictures are too large for the memory that is free.")
-
-
-def _run_ahead(engine: Engine, rows: Iterator[_InFlight], size: int) -> Generator[_InFlight, None, None]:
-    """Yields the rows in order, with `size` of them started. Closing it cancels those."""
-    window: deque[_InFlight] = deque()
-    try:
-        while True:
-            new = list(islice(rows, size - len(window)))
-            window.extend(new)
-            engine.start([row.stream for row in new if isinstance(row.stream, Stream)])
-            if not window:
-                return
-            yield window[0]
-            window.popleft()
-    finally:
-        for row in window:
-            if isinstance(row.stream, Stream):
-                row.stream.cancel()
+def batch(flags: Flags) -> None:
+    prompting = flags.prompting()
+    job = Batch(flags.source, flags.output, flags.restart, flags.encoding, flags.resume_anyway)
+    if job.done:
+        terminal.note(f"Resuming after {job.done} of {job.total} rows.")
+    with flags.load(prompting.pictures) as llm, terminal.progress_bar("Rows") as progress:
+        began = perf_counter()
+        for done in job.run(llm.engine, prompting, flags.settings()):
+            if progress:
+                progress(done, job.total)
+            elif done % 100 == 0:
+                terminal.note(f"{done}/{job.total} rows")
+        sums = job.totals.sums
+        speed = sums["completion_tokens"] / (perf_counter() - began)
+    terminal.note(
+        f"{job.done}/{job.total} rows in {flags.output}, {job.errors} with errors · {speed:.1f} tokens/s"
+        f" · {sums['cached_tokens']} of {sums['prompt_tokens']} prompt tokens reused"
+    )
+    if job.errors and job.errors == job.total:
+        raise InputError(f"No row succeeded. {job.first_error or f'The errors are in {flags.output}.'}")
+    if job.first_error:
+        terminal.note(f"The first error: {job.first_error}")
 
 
 class Batch:
@@ -225,15 +89,9 @@ class Batch:
         self.total = sum(1 for _ in self._source.rows())
         self.first_error: str | None = None  # of this run
         self.totals = Totals()
-        self._seconds = 0.0
         self._find_resume_point()
         if self.done and not resume_anyway:
             read_record(target)
-
-    @property
-    def tokens_per_second(self) -> float:
-        """Of this run's replies together, by the clock."""
-        return self.totals.sums["completion_tokens"] / self._seconds if self._seconds else 0.0
 
     def _find_resume_point(self) -> None:
         self.done = self.errors = self._good_bytes = 0
@@ -252,34 +110,30 @@ class Batch:
                     self.done, self._good_bytes = self.done + 1, self._good_bytes + len(line)
                     self.errors += bool(_ERROR_LINE_END.search(line[-40:]))
 
-    def run(
-        self,
-        llm: LLM,
-        options: Mapping[str, Any],
-        system: str | None,
-        raw: bool,
-        pictures: Sequence[Picture] = (),
-        settings: Mapping[str, Any] | None = None,
-    ) -> Iterator[int]:
+    def run(self, engine: Engine, prompting: Prompting, settings: Mapping[str, Any] | None = None) -> Iterator[int]:
         """Yields the number of rows that are done. A device error stops it, so that resuming tries that row again."""
-        engine = llm.engine
-        engine.check(options)  # a bad flag is the command's error, not every row's
-        record = describe_run(engine, options, system, raw, pictures) | describe_settings(settings or {})
-
-        def open_stream(row: Row) -> Stream:
-            return row.stream(llm, options, system, raw, pictures)
-
-        with self._open_output(record) as file:
-            began = perf_counter()
-            remaining = islice(enumerate(self._source.rows()), self.done, None)
-            prepared = (_prepare(origin_of(place, row), row, open_stream) for place, row in remaining)
-            with closing(_run_ahead(engine, prepared, _ROWS_PER_PLACE * engine.parallel)) as rows:
-                for row in rows:
-                    file.write(json_line(row.origin | self._answer(row)))
+        engine.check(prompting.options)  # a bad flag is the command's error, not every row's
+        window: deque[tuple[Row, Stream | str]] = deque()  # each with its reply, or why it has none
+        with self._open_output(_describe_run(engine, prompting, settings or {})) as file:
+            remaining = islice(self._source.rows(), self.done, None)
+            try:
+                while True:
+                    room = _ROWS_PER_PLACE * engine.parallel - len(window)
+                    new = [(row, _submit(engine, prompting, row)) for row in islice(remaining, room)]
+                    window.extend(new)
+                    engine.start([stream for _, stream in new if isinstance(stream, Stream)])
+                    if not window:
+                        return
+                    row, stream = window[0]
+                    file.write(json_line(origin_of(self.done, row) | self._answer(row, stream)))
                     file.flush()
+                    window.popleft()
                     self.done += 1
-                    self._seconds = perf_counter() - began
                     yield self.done
+            finally:
+                for _, stream in window:
+                    if isinstance(stream, Stream):
+                        stream.cancel()
 
     @contextmanager
     def _open_output(self, record: Record) -> Iterator[BinaryIO]:
@@ -294,14 +148,19 @@ class Batch:
                 self._find_resume_point()  # again: another batch may have ended while the model loaded
                 if self.done and not self._resume_anyway:
                     check_record(self._target, record)
-                with replacing_record(self._target, record):
+                # The output is cut only if the record can be written, and the record counts only once it is cut.
+                with atomic_write(_record_path(self._target), private=True) as record_file:
+                    record_file.write(encode_json(record, indent=1))
+                    record_file.flush()
                     file.truncate(self._good_bytes)
             yield file
 
-    def _answer(self, row: _InFlight) -> dict[str, Any]:
+    def _answer(self, row: Row, stream: Stream | str) -> dict[str, Any]:
         """Wait for a row, and count it. Returns what its output line adds to its origin."""
         try:
-            reply = row.result()
+            if isinstance(stream, str):
+                raise InputError(stream)
+            reply = stream.result()
         except _ROW_ERRORS as error:
             self.errors += 1
             problem = f"Line {row.line}: {error}"
@@ -313,3 +172,121 @@ class Batch:
         if len(reply.choices) > 1:
             answer["choices"] = list(map(_outcome, reply.choices))
         return answer
+
+
+def _submit(engine: Engine, prompting: Prompting, row: Row) -> Stream | str:
+    """The row's reply, or why it has none."""
+    try:
+        return engine.submit(row.prepare(engine, prompting))
+    except _ROW_ERRORS as error:
+        return str(error)
+    except MemoryError:  # pictures are decoded here, and resuming would only stop at the same one
+        return "The row or its pictures are too large for the memory that is free."
+
+
+def _outcome(choice: Choice) -> dict[str, Any]:
+    fields = asdict(choice)
+    extras = {key: fields[key] for key in ("reasoning", "tool_calls", "logprobs", "cumulative_logprob") if fields[key]}
+    return {"predict": choice.text, "finish_reason": choice.finish_reason} | extras
+
+
+def origin_of(place: int, row: Row) -> dict[str, Any]:
+    """The start of a row's line. Without an id of its own, a row has its place from 0."""
+    try:
+        fields, options, own = row.sorted_keys()
+    except InputError:
+        return {"id": row.fields.get("id", place)}
+    origin = _origin(place, fields, options, _REPEATED + PICTURE_KEYS)
+    for key, value in own.items():
+        name = key
+        while name in _ANSWER_KEYS or (name != key and name in own):  # a user's 'error' must not pass for ours
+            name = f"input_{name}"
+        origin[name] = value
+    return origin
+
+
+def is_from(line: bytes, place: int, row: Row) -> bool:
+    """Whether an output line, which may be cut short, is this row's."""
+    return _begins_with(line, json_line(origin_of(place, row))) or any(
+        _begins_with(line, encode_json(origin)) for origin in _stored_origins(place, row.fields)
+    )
+
+
+def _origin(place: int, fields: dict[str, Any], options: dict[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
+    origin = {"id": fields.get("id", place)} | {key: fields[key] for key in keys if fields.get(key) is not None}
+    options = {key: value for key, value in options.items() if value is not None}
+    return origin | ({"options": options} if options else {})
+
+
+def _stored_origins(place: int, fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """As outputs in format 1 have them: without the user's own keys, and with each key taken as it was spelled."""
+    nested = fields["options"] if isinstance(fields.get("options"), dict) else {}
+    options = {key: value for key, value in fields.items() if key in _STORED_OPTIONS}
+    yield _origin(place, fields, options | nested, _REPEATED + PICTURE_KEYS)
+    yield _origin(place, fields, options | nested, _REPEATED)  # on a text model
+    # Outputs without a record have fewer options, and list the keys that only look like one as options too.
+    known = _STORED_OPTIONS - {"thinking_budget", "parallel_tool_calls"}
+    options = {
+        key: value
+        for key, value in fields.items()
+        if key in known or difflib.get_close_matches(key, known & OPTION_NAMES, 1, 0.8)
+    }
+    yield _origin(place, fields, options | nested, _REPEATED)
+
+
+def _begins_with(line: bytes, origin: bytes) -> bool:
+    """A line that a power cut ended may be shorter than its origin, and be followed by zeros."""
+    starts = [origin.rstrip().removesuffix(b"}") + answer for answer in (b', "predict": ', b', "error": ')]
+    is_cut = not line.endswith(b"\n")
+    return any(line.startswith(start) or (is_cut and start.startswith(line.rstrip(b"\0"))) for start in starts)
+
+
+def _describe_run(engine: Engine, prompting: Prompting, settings: Mapping[str, Any]) -> Record:
+    """All that changes answers. A model counts by its content, so it may move between two runs."""
+    model, adapter = engine.model, engine.requests.adapter(prompting.options.get("adapter"))
+    templates = [model.tokenizer / name for name in _TEMPLATE_FILES]
+    record = {**engine.defaults, **prompting.options, "speculate": None}  # drafts change only the speed
+    record |= {
+        "model": [sample_digest(path) for path in (*model.compiled, *model.weights, model.embeddings) if path],
+        "template": [file_digest(path).hex() for path in templates if path.is_file()],
+        "adapter": adapter and [sample_digest(path) for path in adapter.files],
+        "system": model.system_prompt if prompting.system is None else prompting.system,
+        "raw": prompting.raw or None,
+        "image": [picture.digest.hex() for picture in prompting.pictures] or None,
+    }
+    record |= {name: str(settings[name]) for name in _SETTINGS if name in settings}
+    return {name: _short(value) for name, value in record.items() if value is not None}
+
+
+def _short(value: Any) -> Any:
+    return value if isinstance(value, int | float) else xxhash.xxh3_64_hexdigest(encode_json(value))
+
+
+def _record_path(output: Path) -> Path:
+    output = output.resolve()
+    return output.with_name(f".{output.name}.axllm")
+
+
+def read_record(output: Path) -> Record:
+    try:
+        return dict(read_json(_record_path(output)))
+    except (InputError, TypeError, ValueError) as error:
+        raise InputError(
+            f"Nothing tells which model and flags began {output}: its record {_record_path(output).name} "
+            f"is missing or damaged. {_WAYS_OUT}"
+        ) from error
+
+
+def check_record(output: Path, record: Record) -> None:
+    """Raises unless the output's rows were answered in the same way."""
+    earlier = {"template": record["template"]} | read_record(output)  # older records have none
+    names = sorted(name for name in earlier.keys() | record.keys() if earlier.get(name) != record.get(name))
+    if names:
+        changes = ", ".join(_change(name, earlier.get(name)) for name in names)
+        raise InputError(f"{output} was begun with another {changes}. {_WAYS_OUT}")
+
+
+def _change(name: str, earlier: Any) -> str:
+    words = {"model": "model", "system": "system prompt", "template": "chat template"}
+    flag = words.get(name, f"--{name.replace('_', '-')}")
+    return f"{flag} ({earlier})" if isinstance(earlier, int | float) else flag

@@ -1,4 +1,4 @@
-"""Facts about this machine and about a model, for `inspect`, `doctor` and `bench`."""
+"""`axllm inspect`: the facts about a model. `doctor` and `bench` report some of them too."""
 
 import math
 import os
@@ -13,6 +13,8 @@ from axllm.api.settings import Settings
 from axllm.base.errors import DeviceError, ModelError
 from axllm.base.tensors import BF16
 from axllm.chat.loading import load_text
+from axllm.cli import terminal
+from axllm.cli.flags import Flags
 from axllm.device.block import Wiring
 from axllm.device.contract import check_build, model_headers
 from axllm.device.encoder import read_encoder_header
@@ -23,6 +25,46 @@ from axllm.model.builds import check_axmodel
 from axllm.model.description import Model
 from axllm.model.embeddings import open_embeddings
 from axllm.model.encoder_files import VisionFiles
+
+
+def inspect(flags: Flags) -> None:
+    with terminal.progress_bar("Loading") as progress:
+        facts = inspect_model(flags.model, Settings(**flags.settings() | {"skip_check": True, "progress": progress}))
+    if flags.json:
+        terminal.print_json(facts)
+    else:
+        terminal.print_table(("", ""), (_row(key, value) for key, value in facts.items()))
+
+
+def _row(key: str, value: Any) -> tuple[str, str]:
+    label = key.replace("_", " ").replace(" mib", " (MiB)")
+    return label, describe_groups(value) if key == "groups" else _in_words(value)
+
+
+def describe_groups(tables: list[dict[str, Any]]) -> str:
+    lines = []
+    for table in tables:
+        histories: dict[int, list[int]] = {}  # by the chunk's size
+        for group in table["prefill"]:
+            histories.setdefault(group["chunk"], []).append(group["history"])
+        parts = [f"decode on {_in_words(table['decode'])}"]
+        parts += [f"{rows} rows on {_in_words(sizes)}" for rows, sizes in histories.items()]
+        if table["sliding_window"]:
+            parts.append(f"window {table['sliding_window']}")
+        lines.append(f"{len(table['layers'])} layers: {'; '.join(parts)}")
+    return "\n".join(lines)
+
+
+def _in_words(value: Any) -> str:
+    if isinstance(value, dict):
+        return "\n".join(f"{key.replace('_', ' ')}: {_in_words(item)}" for key, item in value.items())
+    if isinstance(value, list):
+        if len(value) > 3 and isinstance(value[0], str):
+            return f"{value[0]} … {value[-1]}"
+        return ", ".join(map(str, value)) or "none"
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return "none" if value is None else str(value)
 
 
 def versions() -> dict[str, str]:

@@ -1,19 +1,22 @@
-"""The self-test. Each check settles an assumption that only a board can; docs/drivers.md lists them."""
+"""`axllm doctor`. Each check settles an assumption that only a board can; docs/drivers.md lists them."""
 
 import os
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from importlib.util import find_spec
 
 import numpy as np
 
 from axllm.api.engine import Engine
 from axllm.api.settings import Settings
+from axllm.base.errors import InputError
+from axllm.cli import terminal
 from axllm.cli.describe import versions
 from axllm.cli.doctor_checks import Finding, agreement, check_drivers, first_divergence, guarded, judged
+from axllm.cli.flags import Flags
 from axllm.device.layout import Layout, OutputHead, PassShape
 from axllm.device.stack import Shortcut
 from axllm.runtime import checks, mask_checks
@@ -38,6 +41,22 @@ _SHORTCUTS = {
     ),
     Shortcut.ONE_STREAM: ("a decode step queues its layers and waits once", "the host waits for each layer"),
 }
+
+
+def doctor(flags: Flags) -> int:
+    if flags.reference and not flags.model:
+        raise InputError("--reference needs a compiled MODEL to compare.")
+    findings = []
+    for finding in examine(flags.model, Settings(**flags.settings()), flags.reference):
+        findings.append(finding)
+        if not flags.json:
+            terminal.say(f"{finding.status:8}{finding.check:26}{' '.join(finding.detail.splitlines())}\n")
+    good = all(finding.status != "FAILED" for finding in findings)
+    if flags.json:
+        terminal.print_json({"ok": good, "verdict": conclusion(findings), "checks": list(map(asdict, findings))})
+    else:
+        terminal.say(f"\n{conclusion(findings)}\n")
+    return int(not good)
 
 
 def examine(name: str | None, settings: Settings, reference: str | None) -> Iterator[Finding]:
@@ -198,7 +217,8 @@ def _against_axengine(name: str, settings: Settings, ids: list[int], logits: np.
 _BRANCHES = "masks with branches"  # axllm checks this itself on first use, and has a slower way
 
 
-def verdict(findings: Sequence[Finding]) -> str:
+def conclusion(findings: Sequence[Finding]) -> str:
+    """The report's last line: whether the device is ready, and what to do next."""
     failed = {finding.check for finding in findings if finding.status == "FAILED"}
     checked = {finding.check for finding in findings}
     if failed == {_BRANCHES}:

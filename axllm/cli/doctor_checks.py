@@ -56,7 +56,7 @@ def guarded(check: str, run: Callable[[], Iterator[Finding]]) -> Iterator[Findin
 
 _TRIAL_START = """
 import contextlib, sys
-from axllm.backends import drivers
+from axllm.device import drivers
 with contextlib.suppress(Exception):  # the doctor meets the same error, and reports it
     for device in drivers.open_devices([0] if sys.argv[1] == "card" else []):
         device.close()

@@ -1,42 +1,29 @@
-"""The command that turns texts into vectors."""
+"""`axllm embed`: turn a file of texts into vectors, a block at a time. The output appears only once it is whole."""
 
+from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import BinaryIO
 
-import click
+import numpy as np
 
-from axllm.cli import flags
+from axllm.api.embedder import Embedder
+from axllm.base.errors import InputError
+from axllm.base.files import atomic_write, json_line
+from axllm.base.tensors import Array
+from axllm.cli import terminal
+from axllm.cli.flags import Flags
+from axllm.cli.rows import JSON_SUFFIXES, TABLE_SUFFIXES, Columns, Row, RowFile, is_absent, plain_key
+from axllm.model.description import Progress
 
+COLUMNS = Columns(main=("text",), known=("id", "text"))
+_BLOCK = 512  # texts in memory at once: enough that a block's last, partly filled pass hardly counts
+_DECIMALS = 8  # all that a float32 component of a unit vector has to say
 _TEXTS_PER_NOTE = 1000  # where there is no terminal for a bar
 
 
-@click.command()
-@click.argument("model", type=flags.MODEL)
-@click.argument("source", metavar="IN", type=flags.FILE)
-@click.option("-o", "--output", required=True, type=flags.FILE, help="The vectors, as a .jsonl or .npy file.")
-@click.option("--instruction", help="The task that the texts are queries for. Leave it out for documents.")
-@click.option("--dimensions", type=click.IntRange(1), metavar="N", help="Keep the first N numbers of each vector.")
-@click.option("--truncate", is_flag=True, help="Cut a text that is too long, instead of refusing it.")
-@flags.encoding
-@flags.loading_any_model
-def embed(
-    model: str,
-    source: Path,
-    output: Path,
-    instruction: str | None,
-    dimensions: int | None,
-    truncate: bool,
-    **given: Any,
-) -> None:
-    """Turn each line of a file into a vector.
-
-    IN has one text on each line. If its name ends in .jsonl, .json, .csv or .tsv, each row has a "text".
-    """
-    from axllm.api.embedder import Embedder
-    from axllm.cli import terminal
-    from axllm.cli.embed_file import EmbedJob
-
-    job = EmbedJob(source, output, given["encoding"])
+def embed(flags: Flags) -> None:
+    job = EmbedJob(flags.source, flags.output, flags.encoding)
     next_note = _TEXTS_PER_NOTE
 
     def note_progress(done: int, total: int) -> None:
@@ -45,10 +32,87 @@ def embed(
             terminal.note(f"{done}/{total} texts")
             next_note += _TEXTS_PER_NOTE
 
-    with (
-        flags.open_log(given),
-        flags.open_model(Embedder, model, given) as embedder,
-        terminal.progress_bar("Texts") as bar,
-    ):
-        width = job.run(embedder, instruction, dimensions, truncate, bar or note_progress)
-    terminal.note(f"{job.total} vectors of {width} numbers in {output}")
+    with flags.open_model(Embedder) as embedder, terminal.progress_bar("Texts") as bar:
+        width = job.run(embedder, flags.instruction, flags.dimensions, flags.truncate, bar or note_progress)
+    terminal.note(f"{job.total} vectors of {width} numbers in {flags.output}")
+
+
+class EmbedJob:
+    def __init__(self, source: Path, target: Path, encoding: str | None = None) -> None:
+        """Checks both names and every row before any model is loaded."""
+        self._source, self._target = RowFile(source, encoding), target
+        self._source.check_output(target)
+        self._is_plain = self._source.suffix not in JSON_SUFFIXES + TABLE_SUFFIXES
+        self._as_array = target.suffix.lower() == ".npy"
+        if not self._as_array and target.suffix.lower() not in JSON_SUFFIXES:
+            raise InputError(f"The output must be a .jsonl or .npy file, not {target}.")
+        self.total = 0
+        for row in self._rows():
+            self.total += 1
+            if self._is_plain and self._as_array and row.line != self.total:
+                raise InputError(
+                    f"{self._source.name}, line {self.total} is blank, so the later rows of {target} would not match "
+                    "their lines. Delete the blank lines, or write a .jsonl file, whose rows have ids."
+                )
+
+    def run(
+        self, embedder: Embedder, instruction: str | None, dimensions: int | None, truncate: bool, progress: Progress
+    ) -> int:
+        """Writes the output, and returns the length of its vectors."""
+
+        def encode(rows: list[Row]) -> Array:
+            texts = [row.fields["text"] for row in rows]
+            return embedder.encode(
+                texts,
+                instruction=instruction,
+                dimensions=dimensions,
+                truncate=truncate,
+                progress=lambda ready, _: progress(done + ready, self.total),
+            )
+
+        done = 0
+        width = int(encode([]).shape[1])  # a bad flag is the command's error, not the first row's
+        with atomic_write(self._target) as file:
+            self._check_lengths(embedder, instruction, truncate)
+            if self._as_array:
+                header = {"descr": "<f4", "fortran_order": False, "shape": (self.total, width)}
+                np.lib.format.write_array_header_1_0(file, header)
+            rows = self._rows()
+            while block := list(islice(rows, _BLOCK)):
+                self._write(file, block, encode(block), done)
+                done += len(block)
+            if done != self.total:
+                raise InputError(f"{self._source.name} changed while it was read. Run the command again.")
+        return width
+
+    def _rows(self) -> Iterator[Row]:
+        """Rows that have a text. A bad one raises, since leaving it out would shift every later vector."""
+        for row in self._source.lines() if self._is_plain else self._source.rows(COLUMNS):
+            for key in list(row.fields):
+                if plain_key(key) in COLUMNS.known and plain_key(key) not in row.fields:
+                    row.fields[plain_key(key)] = row.fields.pop(key)
+            if row.problem or not isinstance(row.fields.get("text"), str):
+                raise self._bad_row(row, row.problem or "A row needs a 'text' that is a string.")
+            yield row
+
+    def _check_lengths(self, embedder: Embedder, instruction: str | None, truncate: bool) -> None:
+        """Tokenizing is quick, so a text that the model refuses is found before hours of passes, not after them."""
+        for row in self._rows():
+            try:
+                embedder.render(row.fields["text"], instruction=instruction, truncate=truncate)
+            except InputError as error:
+                raise self._bad_row(row, str(error)) from error
+
+    def _bad_row(self, row: Row, problem: str) -> InputError:
+        return InputError(f"{self._source.name}, line {row.line}: {problem}")
+
+    def _write(self, file: BinaryIO, rows: list[Row], vectors: Array, first_place: int) -> None:
+        if self._as_array:
+            file.write(vectors.astype("<f4").tobytes())
+            return
+        for place, (row, vector) in enumerate(zip(rows, vectors, strict=True), first_place):
+            numbers = vector.astype(float).round(_DECIMALS).tolist()
+            fields = {"id": None} | row.fields | {"embedding": numbers}
+            if is_absent(fields["id"]):
+                fields["id"] = row.line - 1 if self._is_plain else place
+            file.write(json_line(fields))

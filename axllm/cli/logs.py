@@ -6,9 +6,9 @@ A record may carry `fields`, a dict that goes into its line, and `error_text`, w
 import json
 import logging
 import os
-import queue
 import re
-import threading
+import select
+import sys
 import time
 import traceback
 from collections import defaultdict
@@ -23,7 +23,6 @@ from axllm.base.errors import DeviceError, InputError
 FILE_SIZE = 2 << 20
 OLD_FILES = 3
 BURST = 100  # lines that report no model's work; after so many, one a second is kept
-MAX_UNWRITTEN = 1000  # lines that wait for a slow disk, or for a pipe that nobody reads
 MAX_VALUE = 2000  # characters
 
 _ROTATED = re.compile(r"\.\d{4}-\d\d-\d\d_\d\d-\d\d-\d\d_\d{6}")  # what loguru adds to an old file's name
@@ -32,7 +31,20 @@ _WORD = re.compile(r"[\w./:@+-]+")
 
 @contextmanager
 def writing(level: str, as_json: bool, file: Path | None, error_text: bool) -> Iterator[None]:
-    handler = _Handler(_open_output(file), _json_line if as_json else _text_line, error_text)
+    from loguru import logger as output
+
+    output.remove()
+    plain: dict[str, Any] = {"format": "{message}", "level": 0, "colorize": False}
+    stderr = _Stderr()
+    if file is None:
+        output.add(stderr.write, **plain)
+    elif file.exists() and not file.is_file():
+        raise InputError(f"--log-file must be an ordinary file, since it is renamed when full. {file} is not.")
+    else:
+        name = str(file).replace("{", "{{").replace("}", "}}")  # loguru takes it as a template
+        # With `enqueue` a thread writes the file, so that a request does not wait for the disk.
+        output.add(name, rotation=FILE_SIZE, retention=_delete_old_files, encoding="utf-8", enqueue=True, **plain)
+    handler = _Handler(output.log, as_json, error_text, stderr)
     handler.setLevel(level.upper())
     logging.getLogger("axllm").setLevel(level.upper())
     logging.captureWarnings(True)
@@ -45,30 +57,27 @@ def writing(level: str, as_json: bool, file: Path | None, error_text: bool) -> I
         for logger in loggers:
             logger.removeHandler(handler)
         logging.captureWarnings(False)
-        handler.finish()
+        handler.report_left_out()
+        output.remove()
 
 
-def _open_output(file: Path | None) -> Callable[[str, str], None]:
-    """Gives a function that writes a level's line."""
-    from loguru import logger
+class _Stderr:
+    """Never waits, since stderr may be a pipe that nobody reads."""
 
-    logger.remove()
-    plain: dict[str, Any] = {"format": "{message}", "level": 0, "colorize": False, "catch": False}
-    if file is None:
-        logger.add(_to_stderr, **plain)
-    elif file.exists() and not file.is_file():
-        raise InputError(f"--log-file must be an ordinary file, since it is renamed when full. {file} is not.")
-    else:
-        name = str(file).replace("{", "{{").replace("}", "}}")  # loguru takes it as a template
-        logger.add(name, rotation=FILE_SIZE, retention=_delete_old_files, encoding="utf-8", **plain)
-    return logger.log
+    def __init__(self) -> None:
+        self._unwritten = b""
 
+    def write(self, text: str) -> None:
+        self._unwritten += text.encode()
+        self.flush()
 
-def _to_stderr(text: str) -> None:
-    # Not through sys.stderr: Python cannot exit while a blocked thread holds that file's lock.
-    data = text.encode()
-    while data:
-        data = data[os.write(2, data) :]
+    def flush(self) -> bool:
+        """Returns whether the reader has taken everything."""
+        with suppress(OSError):  # such as a full disk; later lines may get through again
+            while self._unwritten and select.select([], [sys.stderr], [], 0)[1]:
+                written = os.write(sys.stderr.fileno(), self._unwritten[: select.PIPE_BUF])
+                self._unwritten = self._unwritten[written:]
+        return not self._unwritten
 
 
 def _delete_old_files(similar: list[str]) -> None:
@@ -95,36 +104,26 @@ class _Allowance:
 
 
 class _Handler(logging.Handler):
-    """Writes from a thread of its own, so that a request never waits for the log."""
+    """Turns a record into one line, and leaves lines out while they come too fast."""
 
-    def __init__(
-        self, write: Callable[[str, str], None], make_line: Callable[[dict[str, Any]], str], error_text: bool
-    ) -> None:
+    def __init__(self, write: Callable[[str, str], None], as_json: bool, error_text: bool, stderr: _Stderr) -> None:
         super().__init__()
-        self._write, self._make_line, self._error_text = write, make_line, error_text
+        self._write, self._as_json, self._error_text, self._stderr = write, as_json, error_text, stderr
         # One for each level, so that a flood of refusals cannot hide a failure.
         self._allowances: defaultdict[int, _Allowance] = defaultdict(_Allowance)
         self._left_out = 0
-        self._lines: queue.SimpleQueue[tuple[str, str] | None] = queue.SimpleQueue()
-        self._writer = threading.Thread(target=self._write_lines, name="axllm-log", daemon=True)
-        self._writer.start()
 
     def emit(self, record: logging.LogRecord) -> None:
         fields = getattr(record, "fields", {})
         allowed = "prompt_tokens" in fields or self._allowances[record.levelno].take()
-        if not allowed or self._lines.qsize() >= MAX_UNWRITTEN:
+        if not allowed or not self._stderr.flush():
             self._left_out += 1
             return
-        self._report_left_out()
+        self.report_left_out()
         message = record.getMessage().strip()
         if not record.name.startswith("axllm"):
             message = message.partition("\n")[0]  # asyncio goes on to print objects, which can hold a prompt
         self._put(record.levelname, message, fields | self._error_fields(record))
-
-    def finish(self) -> None:
-        self._report_left_out()
-        self._lines.put(None)
-        self._writer.join(timeout=2)
 
     def _error_fields(self, record: logging.LogRecord) -> dict[str, Any]:
         error = record.exc_info[1] if record.exc_info else None
@@ -140,7 +139,7 @@ class _Handler(logging.Handler):
             fields["stack"] = "Traceback: " + " > ".join(places)
         return fields
 
-    def _report_left_out(self) -> None:
+    def report_left_out(self) -> None:
         if self._left_out:
             self._put("WARNING", "Lines came too fast, and some were left out", {"lines": self._left_out})
             self._left_out = 0
@@ -149,18 +148,7 @@ class _Handler(logging.Handler):
         now = datetime.now().astimezone().isoformat(timespec="milliseconds")
         entry = {"time": now, "level": level, "message": message} | fields
         entry = {name: _shorten(value) for name, value in entry.items() if value is not None}
-        self._lines.put((level, self._make_line(entry)))
-
-    def _write_lines(self) -> None:
-        failed = False
-        while line := self._lines.get():
-            try:
-                self._write(*line)
-            except (OSError, ValueError) as error:  # such as a full disk; later lines may get through again
-                if not failed:
-                    with suppress(OSError):
-                        _to_stderr(f"Warning: The log cannot be written: {error}.\n")
-                failed = True
+        self._write(level, _escape(json.dumps(entry, ensure_ascii=False) if self._as_json else _text_line(entry)))
 
 
 def _shorten(value: Any) -> Any:
@@ -174,12 +162,8 @@ def _escape(line: str) -> str:
     return "".join(char if char.isprintable() else json.dumps(char)[1:-1] for char in line)
 
 
-def _json_line(entry: dict[str, Any]) -> str:
-    return _escape(json.dumps(entry, ensure_ascii=False))
-
-
 def _text_line(entry: dict[str, Any]) -> str:
     words = [entry.pop("time"), entry.pop("level"), entry.pop("message")]
     for name, value in entry.items():
         words.append(f"{name}={value if _WORD.fullmatch(str(value)) else json.dumps(value, ensure_ascii=False)}")
-    return _escape(" ".join(words))
+    return " ".join(words)

@@ -1,4 +1,4 @@
-"""One row of the input of `batch`, `bench` or `embed`, and the request that it stands for."""
+"""The input of `batch`, `bench` and `embed`: a file of rows in JSON or CSV, and the request that a row stands for."""
 
 import csv
 import json
@@ -9,7 +9,7 @@ import sys
 import tempfile
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import lru_cache
@@ -17,14 +17,14 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple, get_args, get_type_hints
 
-from axllm.api.llm import LLM
-from axllm.api.pictures import with_pictures
-from axllm.api.stream import Stream
+from axllm.api.engine import Engine
 from axllm.base.errors import InputError
 from axllm.base.files import MAX_TEXT_BYTES, check_encoding, naming_full_disk, open_text, parse_json
-from axllm.base.messages import parse_messages, with_system
+from axllm.base.messages import parse_messages
 from axllm.base.options import OPTION_NAMES, Options, with_defaults
 from axllm.base.pictures import Picture
+from axllm.cli.flags import Prompting
+from axllm.scheduler.request import Request
 
 PICTURE_KEYS = ("image", "images")
 # The last two are OpenAI's. They would change the answer, so a row that has them is refused.
@@ -44,7 +44,7 @@ REQUEST_COLUMNS = Columns(
 )
 
 
-class Request(NamedTuple):
+class RowKeys(NamedTuple):
     """A row's keys, sorted by what they are for."""
 
     fields: dict[str, Any]  # its id, prompt, messages, system prompt and pictures
@@ -59,7 +59,7 @@ class Row:
     problem: str | None = None
     folder: Path | None = None  # where its relative paths start
 
-    def request(self) -> Request:
+    def sorted_keys(self) -> RowKeys:
         """Options stand at the top level or under 'options', which wins. A bad row raises InputError."""
         if self.problem:
             raise InputError(self.problem)
@@ -69,36 +69,30 @@ class Row:
         if not isinstance(nested, dict):
             raise InputError("A row's 'options' must be an object.")
         options = {key: fields.pop(key) for key in list(fields) if key in OPTION_KEYS}
-        return Request(fields, options | _respelled(nested), own)
+        return RowKeys(fields, options | _respelled(nested), own)
 
-    def stream(
-        self, llm: LLM, defaults: Mapping[str, Any], system: str | None, raw: bool, pictures: Sequence[Picture] = ()
-    ) -> Stream:
-        """Its reply, not yet started. A `prompt` is the user's turn, unless `raw`. A bad row raises InputError."""
-        fields, options, _ = self.request()
-        prompt, messages, own_system = map(fields.get, ("prompt", "messages", "system"))
-        if (messages is None) == (prompt is None):
+    def prepare(self, engine: Engine, prompting: Prompting) -> Request:
+        """The row's own keys win over the flags. A bad row raises InputError."""
+        fields, options, _ = self.sorted_keys()
+        if ("messages" in fields) == ("prompt" in fields):
             raise InputError("A row needs either 'messages' or 'prompt'.")
-        if unknown := options.keys() & {"stream", "progress", "cancel", "prompt", "messages", "self"}:
-            raise InputError(f"Unknown option '{unknown.pop()}'.")
-        options = with_defaults(options, defaults)
-        pictures = [*pictures, *self._pictures(fields, llm)]
-        if prompt is not None and raw:
-            if own_system is not None or pictures:
-                raise InputError("--raw has no chat template, so a row takes no system prompt and no pictures.")
-            return llm.generate(prompt, stream=True, **options)
-        if prompt is not None:
-            messages = [{"role": "user", "content": prompt}]
-        checked = with_pictures(parse_messages(messages, folder=self.folder), pictures)
-        return llm.chat(with_system(checked, system if own_system is None else own_system), stream=True, **options)
+        own = Prompting(
+            with_defaults(options, prompting.options),
+            fields.get("system", prompting.system),
+            [*prompting.pictures, *self._pictures(fields, engine)],
+            prompting.raw and "prompt" in fields,
+        )
+        if "prompt" in fields:
+            return own.prepare(engine, fields["prompt"])
+        return own.prepare_chat(engine, parse_messages(fields["messages"], folder=self.folder))
 
-    def _pictures(self, fields: dict[str, Any], llm: LLM) -> list[Picture]:
+    def _pictures(self, fields: dict[str, Any], engine: Engine) -> list[Picture]:
         """Those under 'image' and 'images', each of which may hold one or a list."""
         sources: list[Any] = []
         for key in filter(fields.get, PICTURE_KEYS):
-            if "image" not in llm.engine.input_modalities:
+            if "image" not in engine.input_modalities:
                 raise InputError(
-                    f"The row has {key!r}, but {llm.name} takes no images. "
+                    f"The row has {key!r}, but {engine.model.name} takes no images. "
                     "Use a vision-language model, or rename the key if it holds something else."
                 )
             sources += fields[key] if isinstance(fields[key], list) else [fields[key]]

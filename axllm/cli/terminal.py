@@ -9,9 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from axllm.api.reply_log import log_reply
-from axllm.api.stream import Stream
-from axllm.base.results import Chunk, Reply
+from axllm.model import downloads
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -64,13 +62,19 @@ class _Warnings(logging.Handler):
 _WARNINGS = _Warnings(logging.WARNING)
 
 
-def show_messages(warnings: bool = True) -> None:
+@contextmanager
+def showing_messages() -> Iterator[None]:
     """Warnings and download bars, which the library keeps to itself."""
-    from axllm.model import downloads as hub
+    downloads.show_bars = sys.stderr.isatty()
+    logging.getLogger("axllm").addHandler(_WARNINGS)
+    try:
+        yield
+    finally:
+        hide_warnings()
 
-    hub.show_bars = sys.stderr.isatty()
-    if warnings:
-        logging.getLogger("axllm").addHandler(_WARNINGS)
+
+def hide_warnings() -> None:
+    logging.getLogger("axllm").removeHandler(_WARNINGS)
 
 
 @contextmanager
@@ -81,59 +85,17 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int], None] | None]:
         return
 
     def show(done: int, total: int) -> None:
+        nonlocal is_shown
         filled = 24 * done // max(total, 1)
         bar = f"\x1b[2m{label} {'━' * filled}{'·' * (24 - filled)} {done}/{total}\x1b[0m" if done < total else ""
         # The cursor stays at the line's start, so that a warning overwrites the bar.
         sys.stderr.write(f"\r\x1b[K{bar}\r")
         sys.stderr.flush()
-        shown[0] = done < total
+        is_shown = done < total
 
-    shown = [False]
+    is_shown = False
     try:
         yield show
     finally:
-        if shown[0]:
+        if is_shown:
             show(1, 1)
-
-
-_ENDINGS = {"cancelled": "stopped", "length": "cut at the length limit", "runaway": "stuck in a loop, so it was cut"}
-
-
-def show_reply(stream: Stream, several: bool = False) -> Reply:
-    """Reasoning is dimmed, on stderr. `several` choices come one after another when all are done."""
-    with stream:
-        if not several:
-            _show(stream)
-        for choice in stream.result().choices if several else ():
-            _show([Chunk(0, choice.text, choice.reasoning, choice.tool_calls)])
-        log_reply(stream.result())
-        return stream.result()
-
-
-def _show(chunks: Iterable[Chunk]) -> None:
-    thinking = False
-    try:
-        for chunk in chunks:
-            if chunk.reasoning:
-                thinking = True
-                note(chunk.reasoning, end="")
-            if thinking and (chunk.text or chunk.tool_calls):
-                thinking = False
-                note("\n")
-            say(chunk.text)
-            for call in chunk.tool_calls:
-                say("\n" + json.dumps({"name": call.name, "arguments": call.arguments}, ensure_ascii=False))
-    finally:
-        say("\n")
-
-
-def status_line(reply: Reply, limit: int) -> str:
-    stats, usage = reply.stats, reply.usage
-    encoder = f" (encoder {stats.encoder_time:.2f} s)" if stats.encoder_time else ""
-    parts = [
-        f"first token {stats.time_to_first_token:.2f} s{encoder}",
-        f"{stats.decode_tokens_per_second:.1f} tokens/s",
-        f"{usage.cached_tokens} reused",
-        f"context {usage.prompt_tokens + len(reply.token_ids)}/{limit}",
-    ]
-    return " · ".join(filter(None, [*parts, _ENDINGS.get(reply.finish_reason)]))

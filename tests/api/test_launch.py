@@ -113,7 +113,7 @@ def test_a_later_launch_imports_only_what_the_first_token_needs(chip, compiled):
     assert "axllm.device.drivers.chip" in imported
     unneeded = {
         *("PIL", "huggingface_hub", "llguidance", "loguru", "numba", "prompt_toolkit", "rich", "transformers"),
-        *("axllm.sim.stack", "axllm.device.drivers.card", "axllm.cli.benchmark", "axllm.server"),
+        *("axllm.sim.stack", "axllm.device.drivers.card", "axllm.cli.bench", "axllm.server"),
         *("axllm.tokenizer.sentencepiece", "axllm.tokenizer.vendor"),
     }
     assert imported & unneeded == set()

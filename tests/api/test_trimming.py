@@ -3,7 +3,7 @@
 import pytest
 
 from axllm import ContextOverflowError
-from axllm.cli.repl import load_chat, save_chat
+from axllm.cli.chat import load_chat, save_chat
 from tests.support import user
 from tests.support.emulator.models import take_calls
 from tests.support.scenes import scene

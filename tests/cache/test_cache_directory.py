@@ -14,7 +14,7 @@ from axllm.api.precompute import store_opening
 from axllm.base.messages import parse_messages
 from axllm.base.options import Options
 from axllm.cache.file import read_entry
-from axllm.cli.cache import cache
+from axllm.cli.commands import cli
 from tests.support import axllm, tiny, user
 
 SYSTEM = "You run the ferry kiosk.\n" + "Tickets cost 5. " * 6
@@ -22,7 +22,7 @@ DATA = Path(__file__).parents[1] / "data"
 
 
 def run(*arguments):
-    return CliRunner().invoke(cache, list(map(str, arguments)), catch_exceptions=False, standalone_mode=False)
+    return CliRunner().invoke(cli, ["cache", *map(str, arguments)], catch_exceptions=False, standalone_mode=False)
 
 
 def implicit(llm):

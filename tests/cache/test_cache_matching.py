@@ -11,7 +11,7 @@ from click.testing import CliRunner
 from axllm.api.settings import Settings
 from axllm.cache.file import read_entry
 from axllm.cache.identity import Identifier, why_foreign
-from axllm.cli.cache import cache
+from axllm.cli.commands import cli
 from axllm.model.config import HostSteps, LayerKind
 from tests.support import ENCODINGS, tiny, user
 
@@ -36,13 +36,15 @@ def test_the_same_file_hits_however_it_is_read(load, checkpoint, saved_as, build
     file.write_bytes(ENCODINGS[saved_as](SYSTEM))
     llm = load(checkpoint)
     if builder == "command":
-        CliRunner().invoke(cache, ["build", str(checkpoint), "--system-file", "s.txt", "--tools", json.dumps(tools)])
+        CliRunner().invoke(
+            cli, ["cache", "build", str(checkpoint), "--system-file", "s.txt", "--tools", json.dumps(tools)]
+        )
     else:
         llm.precompute(file.read_text("utf-8"), tools)
     (path,) = Path("kv").glob("*.safetensors")
     for system in (file.read_text("utf-8"), file.read_bytes().decode(), SYSTEM.strip()):
         assert from_disk(llm, system, tools=tools) == len(read_entry(path).tokens)
-        assert CliRunner().invoke(cache, ["verify", "--system", system], standalone_mode=False).return_value == 0
+        assert CliRunner().invoke(cli, ["cache", "verify", "--system", system], standalone_mode=False).return_value == 0
 
 
 def test_a_prompt_stays_as_given_unless_a_cache_with_its_salt_holds_it(sim):

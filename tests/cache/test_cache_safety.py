@@ -20,8 +20,8 @@ from axllm.base.options import Options
 from axllm.base.tensors import BF16
 from axllm.cache import identity, store
 from axllm.cache.file import read_entry, write_entry
-from axllm.cli.cache import cache
-from axllm.cli.cache_reports import verify_entries
+from axllm.cli.cache import verify_entries
+from axllm.cli.commands import cli
 from tests.support import assert_close, tiny, tiny_gemma4, user
 from tests.support.emulator.models import compile_model
 from tests.support.vision_builds import vision_build
@@ -249,11 +249,11 @@ def test_verify_shows_where_an_edited_prompt_parts_and_what_is_reused(load, requ
 def test_the_commands_tell_revisions_apart(sim):
     sim.precompute(SYSTEM, metadata={"revision": 3})
     sim.precompute(EDITED)
-    lines = CliRunner().invoke(cache, ["list"]).output.splitlines()[1:]
+    lines = CliRunner().invoke(cli, ["cache", "list"]).output.splitlines()[1:]
     facts = [("at 9." in line, "at 10." in line, '"revision": 3' in line) for line in lines]
     assert sorted(facts) == [(False, True, False), (True, False, True)]
     Path("kiosk.txt").write_text(SYSTEM.replace("ferry", "bus"))
-    done = CliRunner().invoke(cache, ["verify", "--system-file", "kiosk.txt"], standalone_mode=False)
+    done = CliRunner().invoke(cli, ["cache", "verify", "--system-file", "kiosk.txt"], standalone_mode=False)
     assert (done.return_value, done.output.count("line 1, column 13")) == (1, 2)
 
 
@@ -263,7 +263,7 @@ def test_a_mistyped_directory_gets_one_warning(load, checkpoint, caplog):
     llm = load(checkpoint, cache_dir="shiped")
     assert from_disk(llm) == from_disk(llm) == 0
     assert caplog.text.count("shiped does not exist") == 1
-    done = CliRunner().invoke(cache, ["verify", "--cache-dir", "shiped"], standalone_mode=False)
+    done = CliRunner().invoke(cli, ["cache", "verify", "--cache-dir", "shiped"], standalone_mode=False)
     assert (done.return_value, "does not exist" in done.output) == (1, True)
 
 
@@ -271,11 +271,11 @@ def test_so_does_one_from_the_environment_but_not_the_default(load, checkpoint, 
     monkeypatch.delenv("AXLLM_CACHE_DIR")
     from_disk(load(checkpoint))
     assert "does not exist" not in caplog.text
-    assert CliRunner().invoke(cache, ["verify"], standalone_mode=False).return_value == 0
+    assert CliRunner().invoke(cli, ["cache", "verify"], standalone_mode=False).return_value == 0
     monkeypatch.setenv("AXLLM_CACHE_DIR", "shiped")
     from_disk(load(checkpoint))
     assert caplog.text.count("shiped does not exist") == 1
-    assert CliRunner().invoke(cache, ["verify"], standalone_mode=False).return_value == 1
+    assert CliRunner().invoke(cli, ["cache", "verify"], standalone_mode=False).return_value == 1
 
 
 def test_so_does_one_that_this_user_may_not_read(sim, monkeypatch, caplog):
@@ -283,7 +283,7 @@ def test_so_does_one_that_this_user_may_not_read(sim, monkeypatch, caplog):
     from_disk(sim)
     from_disk(sim)
     assert caplog.text.count("may not read the cache directory") == 1
-    assert "may not read" in CliRunner().invoke(cache, ["list"]).output
+    assert "may not read" in CliRunner().invoke(cli, ["cache", "list"]).output
 
 
 @pytest.mark.parametrize("ahead", [(3600, 7200), (10**8, 2 * 10**8)])

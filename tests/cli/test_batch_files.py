@@ -13,10 +13,12 @@ import pytest
 
 from axllm import InputError
 from axllm.base.files import read_prompt, read_stdin, stdin_lines
-from axllm.cli import embed_file as embed
+from axllm.base.messages import Message
+from axllm.cli import embed
 from axllm.cli import rows as row_files
 from axllm.cli.batch import Batch
-from axllm.cli.repl import load_chat, save_chat
+from axllm.cli.chat import load_chat, save_chat
+from axllm.cli.flags import Prompting
 from axllm.cli.rows import RowFile
 from tests.support import COMMAND, ROOT, axllm, tiny, user
 
@@ -159,9 +161,9 @@ def test_the_named_encoding_is_the_encoding():
     Path("system.txt").write_bytes("谢谢".encode("gb18030"))  # these bytes are valid UTF-8 too
     assert read_prompt(Path("system.txt"), "gb18030") == "谢谢"
     Path("chat.json").write_bytes(json.dumps(user("谢谢"), ensure_ascii=False).encode("gb18030"))
-    assert load_chat(Path("chat.json"), "gb18030") == user("谢谢")
-    save_chat(Path("chat.json"), user("谢谢"))
-    assert load_chat(Path("chat.json"), "gb18030") == user("谢谢")
+    assert load_chat(Path("chat.json"), "gb18030") == [Message("user", "谢谢")]
+    save_chat(Path("chat.json"), [Message("user", "谢谢")])
+    assert load_chat(Path("chat.json"), "gb18030") == [Message("user", "谢谢")]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "gb18030"])
@@ -190,7 +192,7 @@ def test_a_prompt_from_standard_input_follows_the_rules_for_files(monkeypatch):
 
 def run(llm, system=None, resume_anyway=False, settings=None, encoding=None, **options):
     job = Batch(Path("in.jsonl"), Path("out.jsonl"), False, encoding, resume_anyway)
-    list(job.run(llm, {"max_tokens": 1} | options, system, False, settings=settings))
+    list(job.run(llm.engine, Prompting({"max_tokens": 1} | options, system), settings=settings))
     lines = Path("out.jsonl").read_bytes().splitlines()
     return [json.loads(line, parse_constant=lambda word: pytest.fail(f"{word} is not JSON")) for line in lines]
 
@@ -208,7 +210,7 @@ def test_an_option_counts_however_it_is_spelled(sim):
 
 def test_a_cell_is_read_by_the_option_that_its_column_means():
     read('Prompt;Stops;topP;Seed\nHi;["a"];\uff10,\uff15;1\xa0200\n')
-    assert next(RowFile(Path("in.txt")).rows()).request().options == {"stop": ["a"], "top_p": 0.5, "seed": 1200}
+    assert next(RowFile(Path("in.txt")).rows()).sorted_keys().options == {"stop": ["a"], "top_p": 0.5, "seed": 1200}
 
 
 def test_a_row_that_cannot_be_honoured_fails(sim):
@@ -256,14 +258,14 @@ def test_a_record_that_cannot_be_written_stops_the_batch_and_keeps_the_output(si
     Path("out.jsonl").write_text("old")
     Path(".out.jsonl.axllm").mkdir()
     with pytest.raises(OSError, match=r"out\.jsonl\.axllm"):
-        list(Batch(Path("in.jsonl"), Path("out.jsonl"), True).run(sim, {"max_tokens": 1}, None, False))
+        list(Batch(Path("in.jsonl"), Path("out.jsonl"), True).run(sim.engine, Prompting({"max_tokens": 1})))
     assert Path("out.jsonl").read_text() == "old"
 
 
 def test_a_full_disk_names_the_output(sim):
     write_rows({})
     with pytest.raises(OSError, match=r"No space.*/dev/full"):
-        list(Batch(Path("in.jsonl"), Path("/dev/full"), False).run(sim, {"max_tokens": 1}, None, False))
+        list(Batch(Path("in.jsonl"), Path("/dev/full"), False).run(sim.engine, Prompting({"max_tokens": 1})))
 
 
 def test_resuming_notices_another_chat_template(load, checkpoint):

@@ -14,9 +14,9 @@ from safetensors.numpy import load_file, save_file
 from axllm import DeviceError, InputError
 from axllm.api.settings import Settings
 from axllm.base.files import read_prompt
-from axllm.cli import rows
 from axllm.cli.batch import Batch
 from axllm.cli.doctor import examine
+from axllm.cli.flags import Prompting
 from tests.support import ENCODINGS, axllm, tiny, user
 from tests.support.emulator.models import compile_model
 
@@ -110,7 +110,7 @@ ROWS = [
 def run_batch(llm, source="in.jsonl", target="out.jsonl"):
     llm.reset()
     ran = list(
-        Batch(Path(source), Path(target), False).run(llm, {"max_tokens": 3, "logit_bias": {120: 100}}, None, False)
+        Batch(Path(source), Path(target), False).run(llm.engine, Prompting({"max_tokens": 3, "logit_bias": {120: 100}}))
     )
     return ran, [json.loads(line) for line in Path(target).read_bytes().splitlines()]
 
@@ -172,7 +172,7 @@ def test_batch_does_not_resume_over_a_row_that_was_edited(sim, edit):
 def test_null_in_a_row_is_absent_and_openais_fields_are_not_ignored(sim):
     given = [{"max_tokens": 2.0}, {"system": None, "max_tokens": None, "messages": None}, {"response_format": {}}]
     Path("in.jsonl").write_text("\n".join(json.dumps({"prompt": "Hello"} | row) for row in given))
-    list(Batch(Path("in.jsonl"), Path("out.jsonl"), False).run(sim, {"max_tokens": 2}, "red", False))
+    list(Batch(Path("in.jsonl"), Path("out.jsonl"), False).run(sim.engine, Prompting({"max_tokens": 2}, "red")))
     plain, nulls, foreign = map(json.loads, Path("out.jsonl").read_bytes().splitlines())
     assert [x["usage"] | {"cached_tokens": 0} for x in (plain, nulls)] == [plain["usage"]] * 2
     assert "response_format" in foreign["error"]
@@ -181,7 +181,8 @@ def test_null_in_a_row_is_absent_and_openais_fields_are_not_ignored(sim):
 def test_two_batches_on_one_output(sim):
     Path("in.jsonl").write_text('{"prompt": "Hello"}\n' * 3)
     first, second, late = (
-        Batch(Path("in.jsonl"), Path("out.jsonl"), False).run(sim, {"max_tokens": 1}, None, False) for _ in range(3)
+        Batch(Path("in.jsonl"), Path("out.jsonl"), False).run(sim.engine, Prompting({"max_tokens": 1}))
+        for _ in range(3)
     )
     next(first)
     with pytest.raises(InputError, match="Another batch"):
@@ -203,16 +204,17 @@ def test_rows_in_flight_keep_their_order_and_their_own_answers(load, checkpoint)
 
 
 def test_a_batch_reads_a_bounded_window_ahead_and_cancels_it_when_it_stops(load, checkpoint, monkeypatch):
-    streams, open_stream = [], rows.Row.stream
+    engine = load(checkpoint, parallel=2).engine
+    streams, submit = [], engine.submit
 
     def record(*arguments):
-        streams.append(open_stream(*arguments))
+        streams.append(submit(*arguments))
         return streams[-1]
 
-    monkeypatch.setattr(rows.Row, "stream", record)
+    monkeypatch.setattr(engine, "submit", record)
     Path("in.jsonl").write_text('{"prompt": "Hi", "max_tokens": 1}\n' * 3 + '{"prompt": "Hi"}\n' * 100)
     options = {"max_tokens": 2000, "logit_bias": {120: 100}, "speculate": False}
-    running = Batch(Path("in.jsonl"), Path("out.jsonl"), False).run(load(checkpoint, parallel=2), options, None, False)
+    running = Batch(Path("in.jsonl"), Path("out.jsonl"), False).run(engine, Prompting(options))
     assert [(next(running), len(streams)) for _ in range(3)] == [(1, 8), (2, 9), (3, 10)]
     running.close()
     assert streams[-1].result().finish_reason == "cancelled"

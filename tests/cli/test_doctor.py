@@ -9,13 +9,13 @@ import pytest
 from axllm.api.settings import Settings
 from axllm.cli import doctor
 from axllm.cli import doctor_checks as driver_check
-from axllm.cli.doctor import verdict
+from axllm.cli.doctor import conclusion
 from tests.support import axllm, tiny
 from tests.support.emulator.models import compile_model
 
 
 def conclude(model=None, reference=None):
-    return verdict(list(doctor.examine(model and str(model), Settings(), reference and str(reference))))
+    return conclusion(list(doctor.examine(model and str(model), Settings(), reference and str(reference))))
 
 
 def card_library(folder, start):
@@ -96,4 +96,4 @@ def test_an_unforeseen_error_becomes_a_finding(card, compiled, monkeypatch):
 
 def test_branches_that_mix_do_not_stop_a_chat():
     findings = [doctor.Finding("load", "ok", ""), doctor.Finding("masks with branches", "FAILED", "")]
-    assert verdict(findings).startswith("Ready to chat. One check failed")
+    assert conclusion(findings).startswith("Ready to chat. One check failed")

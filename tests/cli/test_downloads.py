@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,10 +17,12 @@ from huggingface_hub import constants
 
 from axllm import Embedder, InputError, ModelError
 from axllm.model.store import plan_removal
-from tests.support import COMMAND, ROOT, axllm
+from tests import support
+from tests.support import COMMAND, ROOT
 from tests.support.embedding_models import TEXTS, embedding_build, write_embedding_checkpoint
 from tests.support.mock_hub import TOKEN, MockHub
 
+axllm = partial(support.axllm, process=True)  # the hub's client reads its variables once, when it is imported
 ORIGINAL = "Qwen/Qwen3-Embedding-0.6B"
 
 

@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 from axllm import DeviceError, Embedder, InputError
-from axllm.cli import embed_file as embed
-from axllm.cli.embed_file import EmbedJob
+from axllm.cli import embed
+from axllm.cli.embed import EmbedJob
 from tests.support import COMMAND, ENCODINGS, axllm
 
 TEXTS = ["The ferry leaves at noon.", "你好", "[", '{"text": "not JSON here"}', "Dogs travel free, on the open deck."]

@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 
 from axllm.cli.batch import Batch
+from axllm.cli.flags import Prompting
 from tests.support import axllm, user
 from tests.support.scenes import scene
 from tests.support.terminal import Terminal
@@ -131,7 +132,7 @@ def test_a_bad_or_too_large_picture_fails_only_its_row(vlm, load, monkeypatch):
     Path("cut.jpg").write_bytes(Path("cat.jpg").read_bytes()[:-200])
     names = ["my door.png", "cut.jpg", "cat.jpg"]
     Path("in.jsonl").write_text("\n".join(json.dumps({"prompt": "Who?", "image": name}) for name in names))
-    list(Batch(Path("in.jsonl"), Path("out.jsonl"), False).run(load(vlm), {"max_tokens": 1}, None, False))
+    list(Batch(Path("in.jsonl"), Path("out.jsonl"), False).run(load(vlm).engine, Prompting({"max_tokens": 1})))
     large, cut, good = map(json.loads, Path("out.jsonl").read_text().splitlines())
     assert ("too large" in large["error"], "damaged" in cut["error"], "predict" in good) == (True, True, True)
 

@@ -8,7 +8,7 @@ import pytest
 from axllm import DeviceError
 from axllm.api.settings import Settings
 from axllm.cli import doctor
-from axllm.cli.doctor import verdict
+from axllm.cli.doctor import conclusion
 from axllm.device.drivers.card import _runtimes
 from axllm.device.drivers.library import Library
 from axllm.device.stack import Shortcut
@@ -174,4 +174,4 @@ def test_the_doctor_reports_the_routes(card, compiled, fault, statuses):
         card[fault] = 1
     findings = list(doctor.examine(str(compiled), Settings(), None))
     assert [x.status for x in findings if x.check in ("rows in place", "one stream")] == statuses
-    assert verdict(findings).startswith("Ready.")
+    assert conclusion(findings).startswith("Ready.")

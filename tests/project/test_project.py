@@ -15,7 +15,7 @@ from PIL import Image
 import axllm
 from axllm.api.settings import Settings
 from axllm.base.options import OPTION_NAMES
-from axllm.cli import cli
+from axllm.cli.commands import cli
 from tests.support import ROOT, tiny
 from tests.support.emulator.models import compile_model
 from tests.support.scenes import scene

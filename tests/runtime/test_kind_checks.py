@@ -9,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 from axllm import DeviceError
 from axllm.api.settings import Settings
 from axllm.cli import doctor
-from axllm.cli.doctor import verdict
+from axllm.cli.doctor import conclusion
 from tests.support import assert_close, tiny, tiny_gemma4
 from tests.support.emulator.models import compile_model
 from tests.support.sharing import with_cheap_chunks
@@ -39,7 +39,7 @@ def examine(model, reference=None):
 def test_a_sound_hybrid_build_passes(card, hybrid, tmp_path, flags):
     found = examine(compile_model(hybrid, tmp_path / "model", GROUPS, **flags), None if flags else hybrid)
     assert [found[check].status for check in RECURRENT_FAULTS] == ["ok", "ok"]
-    assert verdict(list(found.values())).startswith("Ready."), found
+    assert conclusion(list(found.values())).startswith("Ready."), found
 
 
 @pytest.mark.parametrize("check", RECURRENT_FAULTS)
@@ -47,7 +47,7 @@ def test_a_recurrent_fault_is_named_and_avoided(card, load, hybrid, tmp_path, ca
     model, ids = compile_model(hybrid, tmp_path / "model", GROUPS, **RECURRENT_FAULTS[check]), tiny.prompt(21)
     found = examine(model)
     assert [name for name in RECURRENT_FAULTS if found[name].status == "note"] == [check]
-    assert verdict(list(found.values())).startswith("Ready."), found
+    assert conclusion(list(found.values())).startswith("Ready."), found
 
     def after_a_padded_chunk(llm):
         with_cheap_chunks(llm).logits(ids[:5])
@@ -73,7 +73,7 @@ def test_a_sound_gemma4_build_passes(card, gemma4, tmp_path, applied_by):
     found = examine(compile_model(gemma4, tmp_path / "model", GROUPS, post_caps=applied_by != "host"), gemma4)
     assert found["shared KV"].status == found["reference"].status == "ok"
     assert f"the {applied_by} caps" in found["soft cap"].detail
-    assert verdict(list(found.values())).startswith("Ready."), found
+    assert conclusion(list(found.values())).startswith("Ready."), found
 
 
 def test_rounding_is_not_taken_for_a_shared_kv_fault(card, load, gemma4, tmp_path, caplog):
@@ -86,7 +86,7 @@ def test_shared_layers_that_misread_are_refused(card, load, gemma4, tmp_path, gr
     model = compile_model(gemma4, tmp_path / "model", GROUPS, shared_fault=groups)
     with pytest.raises(DeviceError, match="another layer's K and V"):
         load(model)
-    assert "shared layers" in verdict(list(examine(model).values()))
+    assert "shared layers" in conclusion(list(examine(model).values()))
 
 
 def test_a_misreading_that_all_groups_share_shows_against_the_checkpoint(card, gemma4, tmp_path):

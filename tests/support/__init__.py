@@ -4,11 +4,14 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
+from tempfile import TemporaryFile
 
 import numpy as np
 import pytest
 
+from axllm import cli
 from tests.support import tiny
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -60,16 +63,30 @@ def command_after(code):
     return [sys.executable, "-c", f"{code}\nfrom axllm.cli import main; main()"] if code else COMMAND
 
 
-def axllm(*arguments, stdin="", env=None, status=0, before=""):
-    """Run the real command. It must never show a traceback."""
-    done = subprocess.run(
-        [*command_after(before), *map(str, arguments)],
-        input=stdin,
-        capture_output=True,
-        encoding="utf-8",
-        env=os.environ | (env or {}),
-        timeout=300,
-    )
+def run_in_process(arguments, stdin):
+    """Many times quicker than a new process. The streams are real files, as they are after a shell's redirection."""
+    with ExitStack() as stack:
+        patch = stack.enter_context(pytest.MonkeyPatch.context())
+        files = [stack.enter_context(TemporaryFile("w+", encoding="utf-8", errors="replace")) for _ in range(3)]
+        files[0].write(stdin)
+        files[0].seek(0)
+        for name, file in zip(("stdin", "stdout", "stderr"), files, strict=True):
+            patch.setattr(sys, name, file)
+        patch.setattr(sys, "argv", ["axllm", *arguments])
+        status = cli.run(arguments)
+        for file in files[1:]:
+            file.seek(0)
+        return subprocess.CompletedProcess(arguments, status, files[1].read(), files[2].read())
+
+
+def axllm(*arguments, stdin="", env=None, status=0, before="", process=False):
+    """Run the command, which must never show a traceback. `env`, `before` or `process` gives it a new process."""
+    arguments = list(map(str, arguments))
+    if process or env or before:
+        command, env = [*command_after(before), *arguments], os.environ | (env or {})
+        done = subprocess.run(command, input=stdin, capture_output=True, encoding="utf-8", env=env, timeout=300)
+    else:
+        done = run_in_process(arguments, stdin)
     assert "Traceback" not in done.stderr, done.stderr
     assert done.returncode == status, done.stderr + done.stdout
     return done

@@ -1,4 +1,4 @@
-"""The chat loop and its slash commands."""
+"""`axllm chat` and `axllm generate`: replies in the terminal, and the chat's slash commands."""
 
 import json
 import math
@@ -6,20 +6,98 @@ import re
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from axllm.api.llm import LLM
 from axllm.api.pictures import check_pictures, with_pictures
 from axllm.api.precompute import store_opening
+from axllm.api.reply_log import log_reply
+from axllm.api.stream import Stream
 from axllm.base.errors import AxllmError, CacheError, InputError
-from axllm.base.files import atomic_write, encode_json, parse_json, read_json, stdin_lines, user_path
+from axllm.base.files import atomic_write, encode_json, parse_json, read_json, read_stdin, stdin_lines, user_path
 from axllm.base.messages import Message, count_instructions, parse_messages, with_system
 from axllm.base.options import OPTION_NAMES, with_defaults
 from axllm.base.pictures import Picture, open_picture
-from axllm.cli.chat_input import QUOTES, Keyboard, ReadAhead, read_entries
-from axllm.cli.terminal import note, progress_bar, say, show_reply, status_line
+from axllm.base.results import Chunk, Reply
+from axllm.cli.chat_input import QUOTES, Keyboard, ReadAhead, holding_keys, read_entries
+from axllm.cli.flags import Flags, Prompting
+from axllm.cli.terminal import note, print_json, progress_bar, say
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DEFAULT_VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+
+def chat(flags: Flags) -> int:
+    prompting = flags.prompting()
+    if flags.model is None:
+        flags.model = DEFAULT_VISION_MODEL if prompting.pictures else DEFAULT_MODEL
+    with holding_keys(), flags.load(prompting.pictures) as llm:
+        good = Repl(llm, prompting, flags.encoding).run()
+    return 0 if good or sys.stdin.isatty() else 1
+
+
+def generate(flags: Flags) -> None:
+    prompting, prompt = flags.prompting(), flags.prompt
+    if prompt == "-":
+        prompt = read_stdin(flags.encoding).rstrip("\n")
+        if not (prompt.strip() or prompting.pictures):
+            raise InputError("Standard input is empty, so there is no prompt.")
+    with flags.load(prompting.pictures) as llm, progress_bar("Reading") as progress:
+        stream = llm.engine.submit(prompting.prepare(llm.engine, prompt), progress)
+        if flags.json:
+            log_reply(stream.result())
+            print_json(asdict(stream.result()))
+            return
+        reply = show_reply(stream, prompting.options.get("n", 1) > 1)
+        if sys.stderr.isatty():
+            note(status_line(reply, llm.max_context))
+
+
+_ENDINGS = {"cancelled": "stopped", "length": "cut at the length limit", "runaway": "stuck in a loop, so it was cut"}
+
+
+def show_reply(stream: Stream, several: bool = False) -> Reply:
+    """Reasoning is dimmed, on stderr. `several` choices come one after another when all are done."""
+    with stream:
+        if not several:
+            _show(stream)
+        for choice in stream.result().choices if several else ():
+            _show([Chunk(0, choice.text, choice.reasoning, choice.tool_calls)])
+        log_reply(stream.result())
+        return stream.result()
+
+
+def _show(chunks: Iterable[Chunk]) -> None:
+    thinking = False
+    try:
+        for chunk in chunks:
+            if chunk.reasoning:
+                thinking = True
+                note(chunk.reasoning, end="")
+            if thinking and (chunk.text or chunk.tool_calls):
+                thinking = False
+                note("\n")
+            say(chunk.text)
+            for call in chunk.tool_calls:
+                say("\n" + json.dumps({"name": call.name, "arguments": call.arguments}, ensure_ascii=False))
+    finally:
+        say("\n")
+
+
+def status_line(reply: Reply, limit: int) -> str:
+    stats, usage = reply.stats, reply.usage
+    encoder = f" (encoder {stats.encoder_time:.2f} s)" if stats.encoder_time else ""
+    parts = [
+        f"first token {stats.time_to_first_token:.2f} s{encoder}",
+        f"{stats.decode_tokens_per_second:.1f} tokens/s",
+        f"{usage.cached_tokens} reused",
+        f"context {usage.prompt_tokens + len(reply.token_ids)}/{limit}",
+    ]
+    return " · ".join(filter(None, [*parts, _ENDINGS.get(reply.finish_reason)]))
+
 
 _TEXT_ONLY, _WITH_PICTURES = 1, 2  # the format's versions; the second holds pictures as data URLs
 _MAX_BYTES = 256 << 20
@@ -46,9 +124,8 @@ def load_chat(path: Path, encoding: str | None = None) -> list[Message]:
     return [] if messages == [] else parse_messages(messages, folder=path.parent, max_pictures=math.inf)
 
 
-_VENDORS = {"q": "quit", "exit": "quit", "dd": "undo", "pp": "history"}
-_OLLAMAS = {"bye": "quit", "clear": "reset", "?": "help"}
-_ALIASES = _VENDORS | _OLLAMAS  # how other chat programs spell the commands
+# How the vendor's chat and Ollama spell the commands.
+_ALIASES = {"q": "quit", "exit": "quit", "bye": "quit", "dd": "undo", "pp": "history", "clear": "reset", "?": "help"}
 _OLLAMA_SET = {"system": "/system", "parameter": "/set", "think": "/think on", "nothink": "/think off"}
 _WITHOUT_ARGUMENT = ("reset", "undo", "retry", "history")  # so "/undo 3" must not pass for done
 # A path such as /etc/hosts is a message, and so is anything after a doubled slash.
@@ -59,19 +136,11 @@ _DEFAULTS: dict[str, Any] = {"trim": True, "runaway_guard": True}
 class Repl:
     """Each `do_` method is a slash command, and its docstring is its help."""
 
-    def __init__(
-        self,
-        llm: LLM,
-        system: str | None,
-        options: dict[str, Any],
-        pictures: Sequence[Picture] = (),
-        encoding: str | None = None,
-    ) -> None:
-        self._encoding = encoding
-        self._llm, self._options = llm, _DEFAULTS | options
-        self._engine = llm.engine
-        self._talk = llm.conversation(system)
-        self._attached = list(pictures)  # they go with the next message
+    def __init__(self, llm: LLM, prompting: Prompting, encoding: str | None) -> None:
+        self._llm, self._engine, self._encoding = llm, llm.engine, encoding
+        self._options = _DEFAULTS | prompting.options
+        self._talk = llm.conversation(prompting.system)
+        self._attached = list(prompting.pictures)  # they go with the next message
         self._commands: dict[str, Callable[[str], None]] = {
             name[3:]: getattr(self, name) for name in vars(Repl) if name.startswith("do_")
         }
