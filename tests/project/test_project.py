@@ -1,4 +1,4 @@
-"""The project's own rules: imports point one way, and the docs' examples run."""
+"""The project's own rules: imports point one way, modules stay small, and the docs' examples run."""
 
 import ast
 import os
@@ -49,14 +49,40 @@ ENGINE_INTERFACE = {
     *("requests", "call", "store", "using_store", "why_miss", "tracing", "close"),
 }
 PAGES = [ROOT / "README.md", ROOT / "README.zh.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES_WITH_EXAMPLES = [page for page in PAGES if re.search(r"```(python|sh)\n", page.read_text("utf-8"))]
+
+
+def imported_by(path):
+    """Dotted names, also of what a function imports late."""
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
 def test_imports_point_down():
-    for path in (ROOT / "axllm").rglob("*.py"):
-        own = path.relative_to(ROOT / "axllm").parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(path.read_text("utf-8"))) if not own.startswith("__") else ():
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("axllm."):
-                assert ORDER.index(node.module.split(".")[1]) >= ORDER.index(own), (path, node.module)
+    assert {path.parent.name for path in (ROOT / "axllm").glob("*/__init__.py")} == set(ORDER)
+    upward = [
+        (str(path.relative_to(ROOT)), name)
+        for level, package in enumerate(ORDER)
+        for path in (ROOT / "axllm" / package).rglob("*.py")
+        for name in imported_by(path)
+        if name.startswith("axllm.") and name.split(".")[1] in ORDER[:level]
+    ]
+    assert upward == []
+
+
+def test_no_test_file_is_imported():
+    for path in [*(ROOT / "tests").rglob("*.py"), *(ROOT / "tools").glob("*.py")]:
+        assert not [name for name in imported_by(path) if name.startswith("tests.") and ".test_" in name], path
+
+
+def test_modules_are_few_and_short():
+    lengths = {path: len(path.read_text("utf-8").splitlines()) for path in (ROOT / "axllm").rglob("*.py")}
+    assert len(lengths) <= 170
+    assert [path for path, lines in lengths.items() if lines > 500] == []
 
 
 def reaches_inside(source):
@@ -115,7 +141,18 @@ def test_links_lead_to_a_file_and_a_heading():
             assert not anchor or anchor in anchors_of(target), (page.name, name, anchor)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_files_that_pages_name_exist():
+    ours = "|".join(["axllm", "tests", "tools", "examples", *ORDER])
+    missing = [
+        (page.name, name)
+        for page in PAGES
+        for name in re.findall(rf"[` ]((?:{ours})/[\w/]+\.py)\b", page.read_text("utf-8"))
+        if not (ROOT / name).exists() and not (ROOT / "axllm" / name).exists()
+    ]
+    assert missing == []
+
+
+@pytest.mark.parametrize("page", PAGES_WITH_EXAMPLES, ids=lambda page: page.name)
 def test_examples(page, card, checkpoint):
     """Blocks marked `python` or `sh` run in order, with a small model standing in. `console` blocks are not run."""
     text = page.read_text("utf-8")
@@ -126,7 +163,8 @@ def test_examples(page, card, checkpoint):
     tiny.write_adapter("adapters/polite", 1)
     Path("kiosk.txt").write_text("You sell ferry tickets.")
     text = re.sub(r"HuggingFaceTB/SmolLM2-\d+M-Instruct", "models/SmolLM2", text)
-    vision_build(checkpoint, Path("models/SmolVLM"), "SmolVLM")
+    if "SmolVLM" in text:
+        vision_build(checkpoint, Path("models/SmolVLM"), "SmolVLM")
     Image.fromarray(scene()).save("door.jpg")
     text = text.replace("HuggingFaceTB/SmolVLM-256M-Instruct", "models/SmolVLM")
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}

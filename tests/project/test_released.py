@@ -17,9 +17,11 @@ from urllib.request import urlopen
 import numpy as np
 import openai
 import pytest
+from click.testing import CliRunner
 
 import axllm as package
 from axllm import LLM, AxllmError, ContextOverflowError, InputError
+from axllm.cli import cli
 from tests.support import COMMAND, axllm, tiny, user
 
 DATA = Path(__file__).parents[1] / "data"
@@ -154,7 +156,7 @@ def test_a_conversation_on_a_stored_opening(llm):
 
 @pytest.mark.parametrize("command", FLAGS)
 def test_every_flag_is_still_there(command):
-    offered = re.findall(r"--?[a-z][a-z-]*", axllm(*command.split(), "--help").stdout)
+    offered = re.findall(r"--?[a-z][a-z-]*", CliRunner().invoke(cli, [*command.split(), "--help"]).output)
     assert set(FLAGS[command].split()) <= set(offered)
 
 
