@@ -94,7 +94,13 @@ def smol(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def drivers(tmp_path_factory):
-    return {kind: Driver(kind, tmp_path_factory.mktemp(kind)) for kind in ("chip", "card")}
+    """By kind, "chip" or "card". Each is compiled when a test first asks for it."""
+
+    class Drivers(dict):
+        def __missing__(self, kind):
+            return self.setdefault(kind, Driver(kind, tmp_path_factory.mktemp(kind)))
+
+    return Drivers()
 
 
 @pytest.fixture
