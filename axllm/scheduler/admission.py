@@ -22,15 +22,12 @@ class Admitted:
 
     def __init__(self, limit: int, last_prefill_start: int, shares_rows: bool) -> None:
         self.sequences: list[Sequence] = []
-        self.new_slots: dict[Sequence, Slot] = {}  # for those that have none yet
+        self.newcomers: list[Sequence] = []  # those of them that have only just got a slot
         self.rows = 0  # held and pending
         self.fills_prefill_groups = False  # the rows of one more would lie past what any prefill group sees
         self.shares_rows = shares_rows
         self._held = np.zeros(limit, bool)
         self._last_prefill_start = last_prefill_start
-
-    def slot_of(self, sequence: Sequence) -> Slot:
-        return self.new_slots[sequence] if sequence.slot is None else sequence.slot
 
     def rows_with(self, sequence: Sequence, slot: Slot) -> int:
         """What `rows` would be with this sequence too. Rows that it shares are counted already."""
@@ -43,7 +40,8 @@ class Admitted:
         self._held[self._kept_rows(sequence, slot)] = True
         self.sequences.append(sequence)
         if sequence.slot is None:
-            self.new_slots[sequence] = slot
+            sequence.slot = slot
+            self.newcomers.append(sequence)
 
     def _kept_rows(self, sequence: Sequence, slot: Slot) -> Array | slice:
         """With a picture still to read, a slot is about to be rewound to where a prefill pass can begin."""
@@ -62,7 +60,7 @@ class Admission:
             self._parallel = min(parallel, 1 + runner.states.capacity // 2)
 
     def choose(self, tasks: Iterable[AnyTask], live: list[Slot]) -> Admitted:
-        shares_rows = not self._recurrent  # a rewind may cost a sequence shared rows
+        shares_rows = not self._recurrent  # going back to a snapshot means computing shared rows again
         admitted = Admitted(self._limit, self._costs.last_prefill_start, shares_rows)
         in_progress = refused = 0
         for task in tasks:
@@ -109,7 +107,7 @@ class Admission:
         shared = 0
         for other in admitted.sequences:
             common = self._common_prompt(sequence, other)
-            if common > len(admitted.slot_of(other)):
+            if common > len(other.live_slot):
                 return False  # the other has yet to compute their common prefix, so this one may wait for it
             shared = max(shared, common if common < len(other.prompt) else len(other))
         least_rows = admitted.rows + len(sequence) - (shared if admitted.shares_rows else 0)

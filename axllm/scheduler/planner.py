@@ -43,10 +43,7 @@ class Planner:
         `ready` is oldest first. `spare_rows` are cache rows that no pending token needs.
         """
         lead = self._choose_lead(ready) if len(ready) > 1 else ready[0]
-        if lead.task.reads_once:  # its oldest text leads, so that no other is left half read
-            lead = next(x for x in ready if x.task is lead.task)
-        others = [x for x in ready if x is not lead and same_adapter(x.task.adapter, lead.task.adapter)]
-        others = [x for x in others if not x.picture_tokens]  # a picture needs passes of a certain length
+        others = [x for x in ready if x is not lead and _may_join(x, lead)]
         if lead.task.reads_once:
             return self._whole_texts(lead, others) or self._alone(lead, ready, spare_rows)
         if others and not self._runner.states.in_use and (plan := self._shared(lead, others)):
@@ -80,9 +77,15 @@ class Planner:
         for sequence in ready:
             if sequence.waiting_since is None:  # just ahead of those that ran last, so newcomers starve nobody
                 sequence.waiting_since = self._passes - 1
+        # A long prompt may fill up an older one's last pass. If it went first, it would push that one's rows up.
+        younger_prompts = [x for x in ready if len(x.live_slot) < len(x.prompt)][1:]
+        ready = [x for x in ready if not (x in younger_prompts and self._is_long(x))]
         if self._passes < self._turn_ends:
             ready = [x for x in ready if not x.has_run or not self._needs_switch(x)] or ready
-        return min(ready, key=_waiting_since)
+        lead = min(ready, key=_waiting_since)
+        if lead.task.reads_once:  # its oldest text leads, so that no other is left half read
+            return next(x for x in ready if x.task is lead.task)
+        return lead
 
     def _needs_switch(self, sequence: Sequence) -> bool:
         slot, runner = sequence.live_slot, self._runner
@@ -92,13 +95,12 @@ class Planner:
         """Long prompts go one after the other. Interleaved, each would need larger groups and all would end late."""
         if len(ready) == 1:
             return ready
-
-        def is_long(sequence: Sequence) -> bool:
-            chunk = self._costs.chunk(len(sequence.live_slot))
-            return chunk is not None and (sequence.pending > chunk.rows or sequence.picture_tokens > 0)
-
-        later = [sequence for sequence in ready if is_long(sequence)][1:]
+        later = [sequence for sequence in ready if self._is_long(sequence)][1:]
         return [sequence for sequence in ready if sequence not in later]
+
+    def _is_long(self, sequence: Sequence) -> bool:
+        chunk = self._costs.chunk(len(sequence.live_slot))
+        return chunk is not None and (sequence.pending > chunk.rows or sequence.picture_tokens > 0)
 
     def _next_pass(self, sequence: Sequence) -> tuple[PassShape, int]:
         slot = sequence.live_slot
@@ -112,8 +114,9 @@ class Planner:
         return shape, count
 
     def _alone(self, lead: Sequence, ready: list[Sequence], spare_rows: int) -> Plan:
-        if lead.pending == 1 and (plan := self._with_draft(lead, ready, spare_rows)):
-            return plan
+        if lead.pending == 1 and not lead.picture_tokens:
+            decode = self._costs.decode(lead.live_slot.history)
+            return self._with_draft(lead, ready, spare_rows) or Plan(decode, [Member(lead, 1)])
         shape, count = self._next_pass(lead)
         return Plan(shape, [Member(lead, count)])
 
@@ -187,6 +190,11 @@ class Planner:
         row_cost = self._costs.steps(plan.shape, 2) - self._costs.steps(plan.shape, 1) + _SPARE_ROW_COST
         for member in decoding:
             member.draft = _draft(member.sequence, ready, free // len(decoding), lambda rows: 1 + row_cost * (rows - 1))
+
+
+def _may_join(sequence: Sequence, lead: Sequence) -> bool:
+    """A picture's passes must end at certain places, so it gets to be read only as the lead."""
+    return same_adapter(sequence.task.adapter, lead.task.adapter) and not sequence.picture_tokens
 
 
 def _waiting_since(sequence: Sequence) -> int:

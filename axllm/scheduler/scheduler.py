@@ -87,7 +87,7 @@ class Scheduler:
                 plan, first_row = self._plan(ready, admitted)
                 self._run(plan, first_row)
                 self._hand_out(plan)
-            elif not admitted.new_slots:
+            elif not admitted.newcomers:
                 self._deliver()
                 return any(task.cancelled for task in self._tasks)
         except BaseException as error:
@@ -108,9 +108,7 @@ class Scheduler:
         self._cache.repair()
         self._runner.states.trim()
         admitted = self._admission.choose(tasks, slots_of(self._sequences()))
-        for sequence, slot in admitted.new_slots.items():
-            sequence.slot = slot
-        for sequence in admitted.new_slots:
+        for sequence in admitted.newcomers:
             self._involved = [sequence.task]
             if not sequence.task.reads_once:
                 self._restore(sequence, admitted)
@@ -185,8 +183,7 @@ class Scheduler:
             sequence.task.report_progress(sequence)
             if len(sequence.live_slot) in sequence.checkpoints:
                 self._runner.states.keep(sequence.live_slot)
-            is_read_to_the_end = len(sequence.live_slot) >= len(sequence)  # with a draft, even further
-            if is_read_to_the_end and not sequence.task.error:
+            if sequence.pending <= 0 and not sequence.task.error:  # a draft takes the slot past the sequence's end
                 self._advance(sequence, Output(self._runner, last_row))
                 if member.draft:
                     self._verify_draft(member, last_row)

@@ -45,7 +45,7 @@ class Sequence:
         self.has_run = False
 
     def __len__(self) -> int:
-        return len(self.prompt) + len(self.tokens)
+        return len(self.prompt.ids) + len(self.tokens)
 
     @property
     def live_slot(self) -> Slot:
@@ -64,13 +64,15 @@ class Sequence:
     @property
     def next_piece(self) -> int:
         """The pending tokens up to the next checkpoint, where a pass must end."""
+        if not self.checkpoints:
+            return self.pending
         held = len(self.live_slot)
         return min([length for length in self.checkpoints if length > held], default=len(self)) - held
 
     @property
     def picture_tokens(self) -> int:
         """The pending tokens up to the end of the last picture that only prefill passes can read."""
-        return max(0, self.prompt.prefill_until - len(self.live_slot))
+        return max(0, self.prompt.prefill_until - len(self.live_slot)) if self.prompt.spans else 0
 
     @property
     def keys(self) -> Array:
@@ -83,12 +85,15 @@ class Sequence:
 
     def segment(self, count: int, draft: list[int]) -> Segment:
         """The next `count` pending tokens, and then the guesses."""
-        start, prompt = len(self.live_slot), self.prompt
-        ids = prompt.ids[start : start + count]
-        first_token = max(0, start - len(prompt))
-        ids += self.tokens[first_token : first_token + count - len(ids)]
+        slot, prompt = self.live_slot, self.prompt
+        start = len(slot)
+        in_reply = start - len(prompt.ids)
+        if in_reply >= 0:
+            ids = self.tokens[in_reply : in_reply + count]
+        else:
+            ids = (prompt.ids[start : start + count] + self.tokens)[:count]
         has_own_keys = prompt.spans or start == 0  # the first key may be salted
-        return Segment(self.live_slot, ids + draft, prompt if has_own_keys else None)
+        return Segment(slot, ids + draft, prompt if has_own_keys else None)
 
     def fork(self, tokens: list[int]) -> "Sequence":
         """A sequence that goes on from this one, and shares its cache rows."""
@@ -213,19 +218,14 @@ class Prefill(Task[T]):
         sequence.finished = True
 
 
-class WorkAhead(Task[int]):
+class WorkAhead(Prefill[int]):
     """Read the start of a prompt that is still to come, while the device has nothing else to do."""
 
     works_ahead = True
 
     def __init__(self, prompt: Prompt, adapter: Adapter | None) -> None:
-        super().__init__(adapter)
-        self.sequences = [Sequence(self, prompt, [])]
-        self.result = 0
-
-    def advance(self, sequence: Sequence, output: Output) -> None:
-        self.result = len(sequence)
-        sequence.finished = True
+        super().__init__(prompt, adapter, lambda slot, output: len(slot))
+        self.result = 0  # the tokens read, if it is cancelled
 
 
 class FunctionCall(Task[T]):

@@ -256,11 +256,15 @@ def test_one_at_a_time_sends_what_separate_requests_send(recorded):
     assert calls() == separate
 
 
-@pytest.mark.parametrize("groups", ["16:70:0,32,64", "16:70:0", "16:70"])
-def test_every_row_sees_its_own_chat_when_room_runs_out(recorded, groups):
+@pytest.mark.parametrize(
+    ("groups", "chunk_cost"),
+    [("16:70:0,32,64", 1.5), ("16:70:0,32,64", 2), ("16:70:0,32,64", 12), ("16:70:0", 2), ("16:70", 2)],
+)
+def test_every_row_sees_its_own_chat_when_room_runs_out(recorded, groups, chunk_cost):
     answers = {question: answer * (50 // len(answer)) for question, answer in ANSWERS.items()}
     llm, calls = recorded(answers, groups=groups)
     warmed_up(llm, calls)
+    with_chunk_cost(llm, chunk_cost)
     chats = [user(question) for question in answers]
     replies = llm.chat_many(chats, speculate=False)
     assert [reply.text for reply in replies] == list(answers.values())
