@@ -1,1 +1,1 @@
-"""Prompt prefixes that are kept outside the context: in host memory, and on disk."""
+"""Known prefixes of prompts: on the device, in host memory, and on disk."""

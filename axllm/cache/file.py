@@ -1,4 +1,4 @@
-"""The cache file. docs/caches.md describes the format. Version 2 is written, and version 1 must stay readable."""
+"""The cache file. docs/caches.md describes the format. Version 2 is written, and versions 1 and 2 are read."""
 
 import json
 import os

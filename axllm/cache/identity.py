@@ -35,7 +35,7 @@ _TIMESTAMP_GRAIN = 20_000_000  # ns; a file this fresh could change again and ke
 
 
 def why_foreign(theirs: Identity, ours: Identity) -> str | None:
-    theirs = {"config": ours["config"]} | theirs  # earlier releases did not record it
+    theirs = {"config": ours["config"]} | theirs  # a stored file may lack it
     for key, reason in _DIFFERENCES.items():
         if theirs.get(key) != ours[key]:
             return reason.format(theirs=theirs.get(key), ours=ours[key])

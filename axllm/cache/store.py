@@ -96,7 +96,7 @@ class Store:
         if not entry.pinned:
             with suppress(OSError):
                 self._make_newest(entry.path)
-                entry.path.chmod(0o600)  # earlier releases let everyone read it
+                entry.path.chmod(0o600)  # it holds the user's own prompt, and a stored file may be readable by all
 
     def _make_newest(self, path: Path) -> None:
         """Eviction goes by modification time, which is set from the other files' here: a board's clock may go back."""

@@ -257,8 +257,15 @@ def test_one_at_a_time_sends_what_separate_requests_send(recorded):
 
 
 @pytest.mark.parametrize(
-    ("groups", "chunk_cost"),
-    [("16:70:0,32,64", 1.5), ("16:70:0,32,64", 2), ("16:70:0,32,64", 12), ("16:70:0", 2), ("16:70", 2)],
+    ("driver", "groups", "chunk_cost"),
+    [
+        ("chip", "16:70:0,32,64", 1.5),
+        ("card", "16:70:0,32,64", 2),
+        ("chip", "16:70:0,32,64", 12),
+        ("card", "16:70:0", 2),
+        ("chip", "16:70", 2),
+    ],
+    indirect=["driver"],
 )
 def test_every_row_sees_its_own_chat_when_room_runs_out(recorded, groups, chunk_cost):
     answers = {question: answer * (50 // len(answer)) for question, answer in ANSWERS.items()}

@@ -36,7 +36,7 @@ def models(checkpoint, tmp_path_factory):
 
 @pytest.fixture
 def serve(models, chunk_cost):
-    """Submits requests together. Returns the rows of each pass that they took."""
+    """Submits requests together. Returns the number of tokens in each pass that they took."""
 
     def serve_(requests, parallel=16):
         llm = with_chunk_cost(models[parallel], chunk_cost)
@@ -63,7 +63,7 @@ def test_requests_cost_no_more_together_than_one_at_a_time(serve, chunk_cost, wo
 @pytest.mark.parametrize("replies", [2, 3, 12, 13])
 def test_replies_share_their_passes_only_if_they_outnumber_a_chunks_cost(serve, chunk_cost, replies):
     passes = serve([([seed], 3) for seed in range(replies)])
-    assert passes == ([CHUNK] * 3 if replies > chunk_cost else [1] * 3 * replies)
+    assert passes == ([replies] * 3 if replies > chunk_cost else [1] * 3 * replies)
 
 
 def test_a_long_prompt_fills_up_the_last_pass_of_the_one_before(serve):
@@ -71,4 +71,4 @@ def test_a_long_prompt_fills_up_the_last_pass_of_the_one_before(serve):
 
 
 def test_a_prompts_last_tokens_are_decoded_if_that_is_cheaper_than_a_chunk(serve, chunk_cost):
-    assert serve([(tiny.prompt(CHUNK + 5), 1)]) == [CHUNK] + ([CHUNK] if chunk_cost < 5 else [1] * 5)
+    assert serve([(tiny.prompt(CHUNK + 5), 1)]) == [CHUNK] + ([5] if chunk_cost < 5 else [1] * 5)
