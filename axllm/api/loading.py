@@ -62,12 +62,10 @@ def load_text_parts(
 ) -> tuple[Tokenizer, ChatTemplate, ReplyFormat, set[int]]:
     """Probing the template also compiles it, so the first request does not wait for that."""
     from axllm.chat.loading import load_text
-    from axllm.chat.template import find_reply_format, find_turn_ends
 
     reserved = family.reserved if (family := family_of(model)) else ()
     tokenizer, template, stop_ids = load_text(model, today, trust_remote_code, reserved)
-    reply_format = find_reply_format(template)
-    return tokenizer, template, reply_format, stop_ids | find_turn_ends(template, tokenizer, reply_format)
+    return tokenizer, template, template.output.reply_format, stop_ids | template.output.turn_ends
 
 
 def load_stack(model: Model, settings: Settings, progress: Progress, text: Background[Any]) -> Stack:

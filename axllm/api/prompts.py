@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from axllm.base.errors import ContextOverflowError, InputError
-from axllm.base.messages import Message, Part, count_instructions, is_list
+from axllm.base.messages import Message, Part, is_list
 from axllm.base.options import Options
 from axllm.base.parameters import read_switch
 from axllm.base.tensors import BF16, Array
@@ -148,19 +148,15 @@ class PromptBuilder:
             length = min(length, common_prefix(chat.ids, variant.ids))
         return length
 
-    def checkpoints(self, messages: list[Message], options: Options, chat: Rendered) -> tuple[int, ...]:
+    def checkpoints(self, options: Options, chat: Rendered) -> tuple[int, ...]:
         """Where later prompts are likely to part from this one.
 
         Another conversation parts after the instructions, another question after the last picture,
         and the next turn before the reply's opening.
         """
-        opening = len(self.opening(messages[: count_instructions(messages)], options).ids)
+        opening = common_prefix(self._tokenizer.encode(self.template.instructions_in(chat.text)), chat.ids)
         after_pictures = self._pictures().end_of(chat.tiles) if chat.tiles else 0
-        question = [Message("user", "Ask")]
-        with_reply = self.template.render(question, None, options.enable_thinking)
-        without = self.template.render(question, None, options.enable_thinking, open_reply=False)
-        ids = self._tokenizer.encode(with_reply)
-        reply_opening = len(ids) - common_prefix(ids, self._tokenizer.encode(without))
+        reply_opening = self.template.output.reply_opening_tokens[options.enable_thinking]
         before_reply = len(chat.ids) - max(1, reply_opening)
         earlier = {opening if opening >= _LEAST_OPENING else 0, after_pictures}
         return (*sorted(length for length in earlier if 0 < length < before_reply), before_reply)

@@ -178,7 +178,8 @@ class RequestBuilder:
 
     def thinks(self, options: Options) -> bool:
         """Whether a reply with these options may think first."""
-        return self.prompts.template.thinks_by_default if options.enable_thinking is None else options.enable_thinking
+        by_default = self.prompts.template.output.thinks_by_default
+        return by_default if options.enable_thinking is None else options.enable_thinking
 
     def render(self, messages: Any, options: Options) -> Rendered:
         """Callers count a chat's tokens with this, so its text need not fit in the context."""
@@ -192,7 +193,7 @@ class RequestBuilder:
         chat, kept = fit(self.prompts, checked, options)
         prompt = self.prompts.prompt(chat, options.cache_salt)
         if self._runner.states.in_use:
-            prompt = replace(prompt, checkpoints=self.prompts.checkpoints(checked, options, chat))
+            prompt = replace(prompt, checkpoints=self.prompts.checkpoints(options, chat))
         request = self._request(prompt, options, in_thought=chat.text.rstrip().endswith(self._format.think))
         request.chat = not is_continued(checked, options)  # in mid-turn, a leading space is content
         request.dropped_messages = len(checked) - len(kept)
@@ -207,7 +208,7 @@ class RequestBuilder:
             return None
         prompt = self.prompts.prompt(chat, options.cache_salt).cut(length)
         if self._runner.states.in_use:
-            checkpoints = self.prompts.checkpoints(kept, options, chat)
+            checkpoints = self.prompts.checkpoints(options, chat)
             prompt = replace(prompt, checkpoints=tuple(at for at in checkpoints if at <= length))
         return self._request(prompt, options, in_thought=False)
 

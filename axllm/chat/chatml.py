@@ -94,7 +94,7 @@ def results_as_user_turns(messages: list[Turn]) -> list[Turn]:
     return turns
 
 
-def inline_tools(messages: list[Turn], tools: list[Listing] | None) -> list[Turn]:
+def inline_tools(messages: list[Turn], tools: list[Listing]) -> list[Turn]:
     """The same chat in plain system, user and assistant turns."""
     turns: list[Turn] = []
     for message in results_as_user_turns(messages):

@@ -117,11 +117,11 @@ class Constraint:
 
     @property
     def complete(self) -> bool:
-        return self._matcher.is_stopped()
+        return bool(self._matcher.is_stopped())
 
     def forced(self) -> list[int]:
         """The tokens that must come next."""
-        return self._call(self._matcher.compute_ff_tokens)
+        return list(self._call(self._matcher.compute_ff_tokens))
 
     def _look_ahead(self) -> None:
         """llguidance tokenises all the text that is forced, again for each mask."""

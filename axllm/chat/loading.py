@@ -53,7 +53,8 @@ def load_text(
         stop_tokens += family.stop_tokens
     stop_ids = {number for number in map(loaded.vocabulary.token_to_id, stop_tokens) if number is not None}
     tokenizer = Tokenizer(loaded.vocabulary, reserved)
-    return tokenizer, ChatTemplate(tokenizer, source, names, today), {*model.stop_ids, *loaded.stop_ids, *stop_ids}
+    template = ChatTemplate(tokenizer, source, names, today)
+    return tokenizer, template, {*model.stop_ids, *loaded.stop_ids, *stop_ids}
 
 
 def _special_names(config: Config) -> dict[str, str]:

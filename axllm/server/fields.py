@@ -14,7 +14,6 @@ from typing_extensions import Self
 from axllm.api.engine import Engine
 from axllm.base.messages import Message
 from axllm.base.options import OPTION_NAMES
-from axllm.chat.template import can_think
 from axllm.scheduler.request import Request
 from axllm.server.answers import ApiError, Json, invalid, unsupported
 
@@ -282,10 +281,6 @@ class ReplyBody(Body):
                 raise unsupported(name, f"'{name}' is not supported if {problem}.")
 
 
-def _can_think(engine: Engine) -> bool:
-    return can_think(engine.template, engine.reply_format)
-
-
 def _why(name: str, value: Any, engine: Engine, messages: Sequence[Message], request: Request) -> str | None:
     """Why a field matters, in words that follow "if". None if it does not."""
     is_chat = bool(messages)
@@ -300,9 +295,9 @@ def _why(name: str, value: Any, engine: Engine, messages: Sequence[Message], req
             return "the request has pictures. The build fixes how they are read"
         case "parse_tool_calls" if not value and request.options.may_call_tools:
             return "the request has tools. Calls come in a field of their own"
-        case "reasoning_format" if is_chat and value not in ("auto", "deepseek") and _can_think(engine):
+        case "reasoning_format" if is_chat and value not in ("auto", "deepseek") and engine.template.output.can_think:
             return "the model can think. Reasoning comes in a field of its own"
-        case "include_reasoning" if not value and _can_think(engine):
+        case "include_reasoning" if not value and engine.template.output.can_think:
             return "the model can think. Reasoning comes in a field of its own"
         case "add_generation_prompt" if not value and request.chat:
             return "the reply is a new turn. Use `continue_final_message`"

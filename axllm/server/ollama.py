@@ -19,7 +19,6 @@ from axllm.base.errors import AxllmError
 from axllm.base.files import encode_json
 from axllm.base.results import Chunk, Reply
 from axllm.chat.loading import load_text
-from axllm.chat.template import can_think, find_reply_format
 from axllm.server import fields
 from axllm.server.answers import ApiError, Json, Writer, ending_json, json_response, logprob_json, timings
 from axllm.server.fields import Body, EmbeddingBody, Refused, ReplyBody
@@ -324,12 +323,12 @@ def _capabilities(served: Served, trust_remote_code: bool) -> list[str]:
     if served.is_embedding:
         return ["embedding"]
     _, template, _ = load_text(served.model, None, trust_remote_code)
-    reply_format = find_reply_format(template)
+    reply_format = template.output.reply_format
     abilities = {
         "completion": True,
         "vision": "image" in served.input_modalities,
         "tools": reply_format.has_calls,
-        "thinking": can_think(template, reply_format),
+        "thinking": template.output.can_think,
     }
     return [name for name, has in abilities.items() if has]
 

@@ -7,7 +7,6 @@ from transformers import PreTrainedTokenizerFast
 from axllm import InputError
 from axllm.base.messages import parse_messages, parse_tools
 from axllm.chat.loading import load_text
-from axllm.chat.template import ChatTemplate
 from axllm.model.config import Config, LayerKind
 from axllm.model.description import Model
 from tests.support import samples, tiny, user
@@ -38,7 +37,7 @@ def ids_of(loaded, messages, tools=None, thinking=None):
 @pytest.fixture
 def tools_as_given(monkeypatch):
     """To compare templates alone. Otherwise Gemma 4's gets the tools rewritten."""
-    monkeypatch.setattr(ChatTemplate, "_abridges_schemas", False)
+    monkeypatch.setattr("axllm.chat.template.plain_tool", lambda listing, hidden_names: listing)
 
 
 def sample(name):
@@ -69,7 +68,7 @@ def test_qwen3_5_thinks_by_default_from_4b(family, layers, opening, tmp_path):
     path = write_vendor_file(tmp_path / "tokenizer.txt", small_tokenizer("Qwen3_5"))
     template = load_path(path, family, layers)[1]
     assert template.render(parse_messages(user("a"))).endswith(opening)
-    assert template.thinks_by_default == (opening == "<think>\n")
+    assert template.output.thinks_by_default == (opening == "<think>\n")
     assert template.render(parse_messages(user("a")), None, True).endswith("<think>\n")
     assert template.render(parse_messages(user("a")), None, False).endswith("</think>\n\n")
 

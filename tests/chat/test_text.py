@@ -8,6 +8,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from axllm import InputError, ModelError
+from axllm.base.messages import parse_tools
 from axllm.chat.reply_formats import QWEN_JSON
 from axllm.chat.reply_parser import ReplyStream
 from tests.support import tiny, user
@@ -194,9 +195,7 @@ def test_the_parts_do_not_depend_on_where_tokens_split(raw, opened, expected):
     data, choose = raw.encode(), random.Random(0)
     for _ in range(50):
         cuts = sorted(choose.choices(range(len(data)), k=choose.randrange(30)))
-        stream = ReplyStream(
-            [], QWEN_JSON, [{"function": {"name": "f"}}], chat=True, thinking=opened, strip_space=False
-        )
+        stream = ReplyStream([], QWEN_JSON, parse_tools([{"name": "f"}]), chat=True, thinking=opened, strip_space=False)
         parts = [stream.push(data[a:b]) for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
         parts.append(stream.push(b"", last=True))
         calls = [(call.name, call.arguments) for part in parts for call in part.tool_calls]

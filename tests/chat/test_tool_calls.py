@@ -11,7 +11,7 @@ from axllm import InputError
 from axllm.base.messages import parse_tools
 from axllm.chat.builtin_templates import CHAT_FORMATS
 from axllm.chat.reply_formats import GEMMA, LLAMA, MINICPM, QWEN_JSON, QWEN_XML
-from axllm.chat.template import ChatTemplate, find_reply_format
+from axllm.chat.template import ChatTemplate
 from axllm.tokenizer.tokenizer import Tokenizer
 from axllm.tokenizer.vocabulary import Vocabulary
 from tests.support import samples, tiny, user
@@ -65,7 +65,7 @@ def random_calls(choose, count, pieces=AWKWARD):
 
 
 def check_round_trips(source, family):
-    found, choose = find_reply_format(chat_template(source)), random.Random(family)
+    found, choose = chat_template(source).output.reply_format, random.Random(family)
     assert (found.name, found.has_calls) == (FORMATS[family].name, True)
     for _ in range(100):
         calls = random_calls(choose, choose.randint(1, 3) if found.parallel else 1)
@@ -324,4 +324,4 @@ def test_an_unknown_call_format_must_be_enforced_and_the_templates_end_of_turn_s
 @pytest.mark.parametrize(("name", "expected"), [("qwen3_5", QWEN_XML), ("minicpm5", MINICPM), ("gemma4", GEMMA)])
 def test_built_in_templates_get_their_familys_format(name, expected):
     built_in = ChatTemplate(Tokenizer(Vocabulary(tiny.tokenizer())), CHAT_FORMATS[name], {"bos_token": ""}, None)
-    assert find_reply_format(built_in) == expected
+    assert built_in.output.reply_format == expected

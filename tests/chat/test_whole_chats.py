@@ -11,7 +11,7 @@ from axllm import InputError
 from axllm.base.messages import Message, parse_messages, parse_tools
 from axllm.chat.builtin_templates import CHAT_FORMATS
 from axllm.chat.reply_formats import QWEN_JSON
-from axllm.chat.template import ChatTemplate, find_reply_format
+from axllm.chat.template import ChatTemplate
 from axllm.server.answers import ApiError
 from axllm.server.responses import read_input
 from axllm.tokenizer.tokenizer import Tokenizer
@@ -178,6 +178,35 @@ def test_a_responses_instructions_and_developer_message_both_arrive(name):
     assert render(SMALL[name], messages).startswith("Be brief.\n\nUse metres.<|im_start|>user\nHow far?")
 
 
+@pytest.mark.parametrize("name", ["no tools", "the first system message", "alternates", "no text beside calls"])
+def test_a_growing_chat_runs_the_template_once_a_turn(name, monkeypatch):
+    template, runs, chat = chat_template(SMALL[name]), [], [system("a"), system("b")]
+    run = template.run
+    monkeypatch.setattr(template, "run", lambda *given, **named: runs.append(1) or run(*given, **named))
+    for turn in range(12):
+        chat += user(f"question {turn}.")
+        runs.clear()
+        prompt = template.render(parse_messages(chat), parse_tools(TOOLS))
+        assert re.findall(r"(?:question|wait|result|answer) \d+", prompt) == [x["content"][:-1] for x in chat[2:]]
+        assert len(runs) == 1 or turn < 4
+        calling = assistant(f"wait {turn}.", tool_calls=[call("time", {})])
+        chat += [calling, result("time", f"result {turn}."), assistant(f"answer {turn}.")]
+
+
+def test_a_template_that_forgets_early_turns_refuses_a_long_chat():
+    template, exchange = chat_template(TURNS.replace("messages", "messages[-9:]")), [*user("a"), assistant("b")]
+    assert template.render(parse_messages(exchange * 4 + user("c"))).count("[") == 9
+    with pytest.raises(InputError, match="no place for the user message 'a'"):
+        template.render(parse_messages(exchange * 5 + user("c")))
+
+
+def test_the_instructions_end_where_the_first_question_begins():
+    template = chat_template(QWEN)
+    chat = [system("<|im_start|>user\nBe brief."), *user("Hello"), assistant("Yes?"), *user("Go")]
+    prompt = template.render(parse_messages(chat), parse_tools(TOOLS))
+    assert template.instructions_in(prompt) == prompt.partition("Hello")[0]
+
+
 def test_calls_get_a_turn_each_and_keep_their_own_results():
     calling = assistant("Wait.", tool_calls=[call("light", {}), call("time", {})])
     prompt = render(SMALL["one call"], [*user("Hi"), calling, result("time", "noon"), result("light", "lit")])
@@ -209,7 +238,7 @@ def test_calls_reach_the_prompt_when_only_the_template_for_tools_writes_them():
 
 def test_a_template_that_only_lists_tools_keeps_its_list_and_gets_qwens_calls():
     source = SMALL["lists tools"]
-    assert find_reply_format(chat_template(source)) == QWEN_JSON
+    assert chat_template(source).output.reply_format == QWEN_JSON
     assert render(source, user("a"), TOOLS) == by_transformers(source, user("a"), TOOLS)
     chat = [*user("a"), assistant("", tool_calls=[call("time", {})])]
     assert render(source, chat, TOOLS).endswith('<tool_call>\n{"name": "time", "arguments": {}}\n</tool_call>')
@@ -217,7 +246,7 @@ def test_a_template_that_only_lists_tools_keeps_its_list_and_gets_qwens_calls():
 
 def test_a_model_is_never_asked_for_calls_that_cannot_be_read():
     source = SMALL["lists tools"].replace("Tools:", "Reply with CALL name(arguments) to use one of")
-    assert find_reply_format(chat_template(source)) == QWEN_JSON
+    assert chat_template(source).output.reply_format == QWEN_JSON
     prompt = render(source, user("a"), TOOLS)
     assert "CALL" not in prompt
     assert '<tool_call>\n{"name": <function-name>' in prompt
