@@ -229,7 +229,8 @@ def _has_optional_keys(schema: Schema) -> bool:
 
 def member_schemas(schema: Schema) -> Schema:
     """Of each key that an object declares or requires."""
-    declared, others = schema.get("properties", {}), schema.get("additionalProperties", True)
+    declared: Schema = schema.get("properties", {})
+    others = schema.get("additionalProperties", True)
     return declared | {key: others for key in schema.get("required", []) if key not in declared}
 
 

@@ -185,7 +185,7 @@ def normalised(root: Schema) -> Schema:
             kept["$ref"] = DEFINED + names[id(target)]
         return _map_parts(kept, rewrite)
 
-    top = rewrite(root)
+    top: Schema = rewrite(root)
     # The list grows as the targets' own references are found.
     definitions = {names[id(target)]: rewrite(target) for target in targets}
     return top | {"$defs": definitions} if definitions else top
@@ -292,7 +292,7 @@ ALL_TYPES = ("string", "number", "boolean", "null", "array", "object")
 _MOST_MERGED, _CHARACTERS_PER_STEP = 5_000_000, 100  # characters of JSON; a step costs as much as 100 more
 _LOWER_BOUNDS = ("minimum", "exclusiveMinimum", "minLength", "minItems", "minProperties")
 _UPPER_BOUNDS = ("maximum", "exclusiveMaximum", "maxLength", "maxItems", "maxProperties")
-_CHECKS = {
+_CHECKS: dict[str, Callable[[Any, Any], bool]] = {
     "minimum": operator.ge,
     "maximum": operator.le,
     "exclusiveMinimum": operator.gt,

@@ -48,7 +48,7 @@ def fits(schema: Schema, arguments: dict[str, Any]) -> bool:
     validator = jsonschema.validators.extend(_STANDARD, _Keywords().all())
     try:
         # With a registry of its own, the library fetches no reference.
-        return validator(normalised(schema), registry=referencing.Registry()).is_valid(arguments)
+        return bool(validator(normalised(schema), registry=referencing.Registry()).is_valid(arguments))
     except BaseException as error:
         # The library's Rust parts turn a RecursionError into a PanicException, a class that cannot be imported.
         if not isinstance(error, TimeoutError | RecursionError) and type(error).__name__ != "PanicException":
