@@ -21,7 +21,7 @@ from click.testing import CliRunner
 
 import axllm as package
 from axllm import LLM, AxllmError, ContextOverflowError, InputError
-from axllm.cli import cli
+from axllm.cli.commands import cli
 from tests.support import COMMAND, axllm, tiny, user
 
 DATA = Path(__file__).parents[1] / "data"
