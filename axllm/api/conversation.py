@@ -1,41 +1,71 @@
-"""A chat that keeps its history."""
+"""A chat that keeps its history, and runs the functions that the model calls."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import astuple, replace
 from itertools import takewhile
+from time import perf_counter
 from typing import TYPE_CHECKING, Any, Literal, overload
 
-from axllm.api.stream import Stream, on_reply
-from axllm.base.errors import InputError
-from axllm.base.messages import Message, ToolCall, is_list, parse_messages, with_system
-from axllm.base.options import check_options, with_defaults
-from axllm.base.parameters import read_switch
+from typing_extensions import Unpack
+
+from axllm.api.engine import Engine, take_callbacks
+from axllm.api.stream import Stream
+from axllm.base.errors import ContextOverflowError, InputError, ResultOverflowError
+from axllm.base.messages import Message, ToolCall, parse_messages, with_system
+from axllm.base.options import ChatOptions, Options, read_switch, with_defaults
 from axllm.base.pictures import Picture
-from axllm.base.results import Reply
+from axllm.base.results import Choice, Chunk, Reply
+from axllm.base.stats import Usage, stats_of_rounds
+from axllm.scheduler.request import Request
 
 if TYPE_CHECKING:
-    from axllm.api.llm import LLM
+    from axllm.api.toolbox import Toolbox
 
-Turn = str | Mapping[str, Any] | Sequence[Mapping[str, Any] | Message]
+Said = str | Mapping[str, Any] | Sequence[Mapping[str, Any] | Message]
 Images = Sequence[Any] | None
+Facts = str | Mapping[str, object]
+History = list[dict[str, Any]]  # dicts, since the caller may edit and save them
 
 _MAX_TOOL_ROUNDS = 5
+_UNFINISHED = "Error: The turn was interrupted before this call finished."
+_UNUSABLE = "The call was made, but its result cannot be shown."
+_BETWEEN_ROUNDS = "\n"
+
+
+class TurnOptions(ChatOptions, total=False):
+    facts: Facts | Callable[[], Facts | None] | None
+    max_tool_rounds: int | None
 
 
 class Conversation:
     """Made by `LLM.conversation`. `messages` is the whole history, and may be edited between turns."""
 
-    def __init__(self, llm: "LLM", system: str | None, options: dict[str, Any]) -> None:
+    def __init__(self, engine: Engine, system: str | None, options: TurnOptions) -> None:
+        _, _, shared = _split_options(options)
+        take_callbacks(shared)
+        engine.options(shared)  # a bad one raises now, and not in every turn
         self.messages = [message.as_dict() for message in with_system([], system)]
-        self._llm, self._options = llm, options
+        self._engine, self._options = engine, options
         self._stream: Stream | None = None
-        self._answers: list[dict[str, Any]] = []  # the assistant's messages of the last turn that joined the history
+        self._toolbox: Toolbox | None = None
+        self._answers: History = []  # the assistant's messages of the last turn that joined the history
 
     @overload
-    def send(self, turn: Turn, *, images: Images = None, stream: Literal[False] = False, **options: Any) -> Reply: ...
+    def send(
+        self, turn: Said, *, images: Images = None, stream: Literal[False] = False, **options: Unpack[TurnOptions]
+    ) -> Reply: ...
     @overload
-    def send(self, turn: Turn, *, images: Images = None, stream: Literal[True], **options: Any) -> Stream: ...
-    def send(self, turn: Turn, *, images: Images = None, stream: bool = False, **options: Any) -> Reply | Stream:
+    def send(
+        self, turn: Said, *, images: Images = None, stream: Literal[True], **options: Unpack[TurnOptions]
+    ) -> Stream: ...
+    @overload
+    def send(
+        self, turn: Said, *, images: Images = None, stream: bool, **options: Unpack[TurnOptions]
+    ) -> Reply | Stream: ...
+    def send(
+        self, turn: Said, *, images: Images = None, stream: bool = False, **options: Unpack[TurnOptions]
+    ) -> Reply | Stream:
         """Say something: text, or messages such as tool results. `images` go before the text.
 
         Functions among the `tools` are run, for up to `max_tool_rounds` replies. `facts` go before the question.
@@ -44,27 +74,31 @@ class Conversation:
         refused or fails leaves the history as it was, except that calls which have run stay.
         """
         stream = read_switch("stream", stream)
-        said, max_tool_rounds, options = self._prepare(turn, images, options)
-        self._settle()
-        exchange = _Exchange(self._llm, self.messages, said, self._answers)
-        if is_list(options.get("tools")) and any(map(callable, options["tools"])):
-            from axllm.api.tool_stream import ToolStream
+        said, max_rounds, given = self._read_turn(turn, images, options)
+        progress, cancel = take_callbacks(given)
+        parsed, toolbox = self._engine.options(given), None
+        if functions := [tool for tool in given.get("tools") or () if callable(tool)]:
+            from axllm.api.toolbox import Toolbox  # it imports pydantic, which is slow
 
-            self._stream = ToolStream(exchange.start, exchange.record, options, max_tool_rounds)
-        else:
-            self._stream = exchange.start(options)
-            on_reply(self._stream, lambda reply: exchange.record(reply, [reply.message]))
+            if parsed.n > 1:
+                raise InputError("A conversation runs the functions of one reply, so n must be 1.")
+            toolbox = Toolbox(functions, [tool.name for tool in parsed.tools or ()])
+        self._settle()
+        rounds = Turn(self._engine, self.messages, self._answers, said, parsed, toolbox, max_rounds)
+        self._stream, self._toolbox = self._engine.submit(rounds.request(), progress, cancel, turn=rounds), toolbox
         return self._stream if stream else self._stream.result()
 
     @property
     def tool_errors(self) -> list[tuple[ToolCall, Exception]]:
         """Each call of the last turn that failed, with its exception."""
-        return list(getattr(self._stream, "tool_errors", ()))
+        return list(self._toolbox.errors) if self._toolbox else []
 
-    def prefill(self, turn: Turn, *, images: Images = None, **options: Any) -> int:
+    def prefill(self, turn: Said, *, images: Images = None, **options: Unpack[TurnOptions]) -> int:
         """`LLM.prefill` for a turn that is still growing. The history does not change."""
-        said, _, options = self._prepare(turn, images, options)
-        return self._llm.prefill([*self.messages, *said], **options)
+        said, _, given = self._read_turn(turn, images, options)
+        progress, cancel = take_callbacks(given)
+        messages = parse_messages([*self.messages, *said])
+        return self._engine.prefill(messages, self._engine.options(given), progress, cancel)
 
     def cut(self, spoken: str) -> None:
         """Keep only this beginning of the last reply's text. Spacing may differ, and tool calls stay."""
@@ -81,7 +115,7 @@ class Conversation:
             answer["content"] = answer["content"][: ends[kept]]
             remaining -= kept
 
-    def undo(self) -> list[dict[str, Any]]:
+    def undo(self) -> History:
         """Remove and return the last question with all that followed it."""
         self._settle()
         self._answers = []
@@ -100,53 +134,146 @@ class Conversation:
         if self._stream:
             self._stream.close()
 
-    def _prepare(self, turn: Turn, images: Images, given: dict[str, Any]) -> tuple[list[Message], int, dict[str, Any]]:
+    def _read_turn(self, turn: Said, images: Images, given: TurnOptions) -> tuple[list[Message], int, dict[str, Any]]:
         """The turn's messages with their facts, its most tool rounds, and the options of its requests."""
-        facts, max_tool_rounds, options = split_options(with_defaults(given, self._options))
-        check_options(request_options(options), {})
-        said = _check_turn(turn, images)
+        facts, max_rounds, options = _split_options(with_defaults(given, self._options))
+        if isinstance(turn, str):
+            turn = {"role": "user", "content": turn, "images": images}
+        elif images is not None:
+            raise InputError("images= goes with a text. A message holds its own pictures, in 'images' or 'content'.")
+        said = parse_messages([turn] if isinstance(turn, Mapping) else turn)
         questions = [at for at, message in enumerate(said) if message.role == "user"]
         if not questions and given.get("facts"):
             raise InputError("facts go with a user's message, and this turn has none.")
         # They stay in the history. Taking them out again would change the prefix that the next turn reuses.
         if questions and (text := _facts_as_text(facts() if callable(facts) else facts)):
             said[questions[-1]] = said[questions[-1]].with_preface(text)
-        return said, max_tool_rounds, options
+        return said, max_rounds, options
 
 
-@dataclass
-class _Exchange:
-    """One `send`: what was said, and the one or more replies to it.
+class Turn:
+    """One `send`, as its stream drives it. A round is one reply and the calls in it. Without functions there is one.
 
-    A stream holds this and not the conversation. In a cycle, a dropped conversation would keep its cache rows.
+    It does not refer to the conversation: in a cycle, a dropped conversation would keep its cache rows.
     """
 
-    llm: "LLM"
-    history: list[dict[str, Any]]
-    unrecorded: list[Message]  # what was said, until the first reply ends
-    answers: list[dict[str, Any]]  # the conversation's
+    def __init__(
+        self,
+        engine: Engine,
+        history: History,
+        answers: History,
+        said: list[Message],
+        options: Options,
+        toolbox: "Toolbox | None",
+        max_rounds: int,
+    ) -> None:
+        self.runs_functions = toolbox is not None
+        self._engine, self._history, self._answers = engine, history, answers
+        self._unrecorded = said  # until the first reply ends
+        self._options, self._toolbox, self._rounds_left = options, toolbox, max_rounds
+        self._replies: list[Reply] = []
+        self._calls: deque[tuple[ToolCall, dict[str, Any]]] = deque()  # still to run, with their results' messages
+        self._next_request: Request | None = None
+        self._function_time = 0.0
+        self._needs_separator = False
 
-    def start(self, options: dict[str, Any]) -> Stream:
-        return self.llm.chat([*self.history, *self.unrecorded], stream=True, **options)
+    def request(self) -> Request:
+        """For the history as it stands."""
+        return self._engine.prepare_chat(parse_messages([*self._history, *self._unrecorded]), self._options)
 
-    def record(self, reply: Reply, written: list[dict[str, Any]]) -> None:
-        """`written` is the assistant's message, and after it the results of its calls."""
-        if self.unrecorded:
+    def show(self, chunks: list[Chunk]) -> list[Chunk]:
+        """A round's chunks as the turn's: without the round's end, and without the calls that are answered here."""
+        if not self.runs_functions:
+            return chunks
+        shown = []
+        for chunk in chunks:
+            text, (_, left) = chunk.text, self._split(chunk.tool_calls)
+            if text and self._needs_separator:
+                text, self._needs_separator = _BETWEEN_ROUNDS + text, False
+            shown.append(Chunk(0, text, chunk.reasoning, left, logprobs=chunk.logprobs))
+        return [chunk for chunk in shown if chunk != Chunk(0)]
+
+    def record(self, reply: Reply) -> None:
+        """Add a round to the history. Each call gets a result at once, so that none lacks one however the turn ends."""
+        if self._unrecorded:
             # A picture is kept at the size at which the model saw it.
-            self.history += [message.as_dict(Picture.shrunk) for message in self.unrecorded]
-            self.unrecorded = []
-            self.answers.clear()
+            self._history += [message.as_dict(Picture.shrunk) for message in self._unrecorded]
+            self._unrecorded = []
+            self._answers.clear()
+        self._replies.append(reply)
+        own, left = self._split(reply.tool_calls)
+        results = [{"role": "tool", "tool_call_id": x.id, "name": x.name, "content": _UNFINISHED} for x in own]
         if reply.token_ids:  # else it was cancelled before it began
-            self.history += written
-            self.answers.append(written[0])
+            # Most templates match results to calls by their order, and the caller's results will come last.
+            self._answers.append(replace(reply, tool_calls=own + left).message)
+            self._history += [self._answers[-1], *results]
+        self._calls, self._next_request = deque(zip(own, results, strict=True)), None
+        if self._options.must_call_tool:  # that call has been made, and now the model must be free to answer
+            budget = self._options.thinking_budget if self._options.enable_thinking else 0
+            self._options = replace(self._options, tool_choice="auto", thinking_budget=budget)
+
+    def run_calls(self, is_cancelled: Callable[[], bool]) -> None:
+        while self._toolbox and self._calls and not is_cancelled():
+            (call, message), began = self._calls.popleft(), perf_counter()
+            self._record_result(message, self._toolbox.run(call), began)
+
+    async def run_calls_async(self, is_cancelled: Callable[[], bool]) -> None:
+        while self._toolbox and self._calls and not is_cancelled():
+            (call, message), began = self._calls.popleft(), perf_counter()
+            self._record_result(message, await self._toolbox.run_async(call), began)
+
+    def after_calls(self, cancelled: bool) -> Request | Reply:
+        """The next round's request, or at the end the whole turn's reply."""
+        last = self._replies[-1]
+        own, left = self._split(last.tool_calls)
+        if own and cancelled:
+            return self._whole_reply("cancelled", left)
+        if left or not own:
+            return self._whole_reply(last.finish_reason, left)
+        self._rounds_left -= 1
+        self._needs_separator = any(reply.text for reply in self._replies)
+        return self._next_request or self.request()
+
+    def _split(self, calls: list[ToolCall]) -> tuple[list[ToolCall], list[ToolCall]]:
+        """The calls that are answered here, and those that are left to the caller."""
+        own = [call for call in calls if self._rounds_left and self._toolbox and self._toolbox.answers(call)]
+        return own, [call for call in calls if call not in own]
+
+    def _record_result(self, message: dict[str, Any], result: object, began: float) -> None:
+        """A result that the model cannot read must not stay in the history, or every later turn would fail on it."""
+        from axllm.api.toolbox import as_content
+
+        self._function_time += perf_counter() - began
+        try:
+            message["content"] = as_content(result)
+            self._next_request = self.request()
+        except ContextOverflowError as error:
+            message["content"] = _UNUSABLE
+            raise ResultOverflowError(error, message["name"], self._options.trim) from error
+        except InputError as error:
+            message["content"] = _UNUSABLE
+            raise InputError(f"The model cannot be given the result of the tool {message['name']}. {error}") from error
+        message |= parse_messages([message])[0].as_dict(Picture.shrunk)
+
+    def _whole_reply(self, reason: str, calls: list[ToolCall]) -> Reply:
+        replies, last = self._replies, self._replies[-1]
+        whole = Choice(
+            index=0,
+            text=_BETWEEN_ROUNDS.join(reply.text for reply in replies if reply.text),
+            reasoning="".join(reply.reasoning for reply in replies),
+            tool_calls=calls,
+            token_ids=[token for reply in replies for token in reply.token_ids],
+            finish_reason=reason,
+            logprobs=None if last.logprobs is None else [x for reply in replies for x in reply.logprobs or ()],
+            cumulative_logprob=last.cumulative_logprob and sum(reply.cumulative_logprob or 0 for reply in replies),
+            reasoning_tokens=sum(reply.reasoning_tokens for reply in replies),
+        )
+        usage = Usage(*map(sum, zip(*(astuple(reply.usage) for reply in replies), strict=True)))
+        stats = stats_of_rounds([reply.stats for reply in replies], usage, self._function_time, reason)
+        return Reply(**vars(whole), choices=[whole], usage=usage, stats=stats, dropped_messages=last.dropped_messages)
 
 
-def request_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Without the two callbacks, which `LLM.chat` takes beside its options."""
-    return {name: value for name, value in options.items() if name not in ("progress", "cancel")}
-
-
-def split_options(given: Mapping[str, Any]) -> tuple[Any, int, dict[str, Any]]:
+def _split_options(given: Mapping[str, Any]) -> tuple[Any, int, dict[str, Any]]:
     """The two options that only a conversation has, checked, and the others."""
     others = dict(given)
     facts, rounds = others.pop("facts", None), others.pop("max_tool_rounds", None)
@@ -157,7 +284,7 @@ def split_options(given: Mapping[str, Any]) -> tuple[Any, int, dict[str, Any]]:
     return facts, _MAX_TOOL_ROUNDS if rounds is None else rounds, others
 
 
-def _facts_as_text(facts: Any) -> str:
+def _facts_as_text(facts: object) -> str:
     if isinstance(facts, Mapping):
         return "\n".join(f"{name}: {value}" for name, value in facts.items())
     if facts is not None and not isinstance(facts, str):
@@ -167,11 +294,3 @@ def _facts_as_text(facts: Any) -> str:
 
 def _without_spaces(text: str) -> str:
     return "".join(text.split())
-
-
-def _check_turn(turn: Turn, images: Images) -> list[Message]:
-    if isinstance(turn, str):
-        return parse_messages([{"role": "user", "content": turn, "images": images}])
-    if images is not None:
-        raise InputError("images= goes with a text. A message holds its own pictures, in 'images' or 'content'.")
-    return parse_messages([turn] if isinstance(turn, Mapping) else turn)

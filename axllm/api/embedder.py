@@ -7,12 +7,13 @@ from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
+from typing_extensions import Unpack
 
-from axllm.api.engine import Engine, LoadedModel, check_callbacks, read_settings
+from axllm.api.engine import Engine, LoadedModel, check_callbacks
 from axllm.api.prompts import checked_text, enough_of
-from axllm.api.settings import EMBEDDER_SETTINGS, PathLike
+from axllm.api.settings import EMBEDDER_SETTINGS, EmbedderSettings, PathLike, read_settings
 from axllm.base.errors import AxllmError, InputError, ModelError, TextOverflowError
-from axllm.base.parameters import read_switch
+from axllm.base.options import read_switch
 from axllm.base.tensors import Array
 from axllm.model.description import Progress
 from axllm.runtime.final_norm import final_norm
@@ -92,7 +93,7 @@ class Embedder(LoadedModel):
     `model` is a folder, a name under ./models, or a hub id. The settings are those of `LLM` that apply.
     """
 
-    def __init__(self, model: PathLike, **settings: Any) -> None:
+    def __init__(self, model: PathLike, **settings: Unpack[EmbedderSettings]) -> None:
         checked = replace(read_settings(settings, EMBEDDER_SETTINGS), cache_memory=0)
         self.engine = engine = Engine(model, checked, embeds=True)
         try:

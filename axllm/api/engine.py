@@ -3,18 +3,20 @@
 import logging
 import threading
 import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from time import perf_counter
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from typing_extensions import Self
 
 from axllm.api import prompts as tokens
 from axllm.api.loading import Background, default_options, for_use, load_stack, load_text_parts
 from axllm.api.prompts import PromptBuilder
 from axllm.api.requests import RequestBuilder
 from axllm.api.settings import PathLike, Settings
-from axllm.api.stream import Stream, TaskStream, start_together
+from axllm.api.stream import Stream, run_together
 from axllm.base.errors import AxllmError, DeviceError, InputError, ModelError
 from axllm.base.files import user_path
 from axllm.base.messages import Message
@@ -34,12 +36,14 @@ from axllm.runtime.backends import computed_by
 from axllm.runtime.checks import check_at_load, kind_checks, take_sound_shortcuts
 from axllm.runtime.logits import settle_soft_cap
 from axllm.runtime.runner import Runner
-from axllm.scheduler.generation import start_generation
 from axllm.scheduler.request import Request
 from axllm.scheduler.scheduler import Scheduler
-from axllm.scheduler.task import AnyTask, FunctionCall, Progressed, Task
+from axllm.scheduler.task import AnyTask, FunctionCall, Progressed, Task, WorkAhead
 from axllm.scheduler.worker import Worker
 from axllm.vision.reader import input_modalities, open_reader
+
+if TYPE_CHECKING:
+    from axllm.api.conversation import Turn
 
 T = TypeVar("T")
 
@@ -209,25 +213,29 @@ class Engine:
         progress: Progress | None = None,
         cancel: threading.Event | None = None,
         waited: float = 0.0,
+        turn: "Turn | None" = None,
     ) -> Stream:
         """The reply, which begins when it is first read. `waited` is the seconds it has spent in a caller's queue."""
-        task = start_generation(request)
-        task.meter.waited_before = waited
-        return TaskStream(self, task, progress, cancel)
+        return Stream(self, request, progress, cancel, waited, turn)
 
     def start(self, streams: Sequence[Stream]) -> None:
         """Have new streams begin in the same pass, and run to their end unread. Collect each with `result`."""
-        start_together(streams)
+        run_together(self, streams)
+
+    def prefill(
+        self, messages: list[Message], options: Options, progress: Progress | None, cancel: threading.Event | None
+    ) -> int:
+        """Read the part of a chat that stays as it is while its last message grows. Returns its tokens."""
+        if not (request := self.requests.ahead(messages, options)):
+            return 0
+        task = WorkAhead(request.prompt, request.adapter)
+        task.cancel_event = cancel
+        return self.run(task, progress)
 
     def enqueue(self, tasks: Sequence[AnyTask]) -> None:
         if getattr(self._callbacks, "running", False):
             raise AxllmError("This model is busy with the request that made this callback. Call it afterwards.")
         self.worker.submit(tasks)
-
-    def next_event(self, task: AnyTask) -> Any:
-        """Wait for what a submitted task sends next."""
-        self.worker.refuse_forked_child()
-        return task.events.get()
 
     def show_progress(self, task: AnyTask, event: Progressed, progress: Progress | None) -> None:
         """In the caller's thread. The task waits for it, so that it can still cancel the next pass."""
@@ -247,8 +255,9 @@ class Engine:
             self.disk.prepare(sequence.prompt.keys, task.adapter)
         try:
             self.enqueue([task])
-            while isinstance(event := self.next_event(task), Progressed):
+            while isinstance(event := task.events.get(), Progressed):
                 self.show_progress(task, event, progress)
+                self.worker.refuse_forked_child()  # the callback may have forked
         except BaseException:
             task.cancel_requested = True
             self.worker.wake()
@@ -270,7 +279,11 @@ def check_callbacks(progress: Any, cancel: Any) -> None:
         raise InputError("progress must be a function of (done, total), and cancel a threading.Event.")
 
 
-_Self = TypeVar("_Self", bound="LoadedModel")
+def take_callbacks(options: dict[str, Any]) -> tuple[Progress | None, threading.Event | None]:
+    """Remove `progress` and `cancel` from a call's keywords, which leaves the options."""
+    progress, cancel = options.pop("progress", None), options.pop("cancel", None)
+    check_callbacks(progress, cancel)
+    return progress, cancel
 
 
 class LoadedModel:
@@ -298,15 +311,8 @@ class LoadedModel:
         """Release the device. Harmless when repeated."""
         self.engine.close()
 
-    def __enter__(self: _Self) -> _Self:
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-
-def read_settings(given: Mapping[str, Any], known: Collection[str]) -> Settings:
-    """None means the default."""
-    for name in given.keys() - set(known):
-        raise InputError(f"Unknown setting '{name}'. There are: {', '.join(known)}.")
-    return Settings(**{name: value for name, value in given.items() if value is not None})

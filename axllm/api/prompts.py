@@ -11,8 +11,7 @@ import numpy as np
 
 from axllm.base.errors import ContextOverflowError, InputError
 from axllm.base.messages import Message, Part, is_list
-from axllm.base.options import Options
-from axllm.base.parameters import read_switch
+from axllm.base.options import Options, read_switch
 from axllm.base.tensors import BF16, Array
 from axllm.chat.template import ChatTemplate
 from axllm.runtime.runner import Runner

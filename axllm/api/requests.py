@@ -12,7 +12,7 @@ import numpy as np
 
 from axllm.api.prompts import PromptBuilder, Rendered, is_continued
 from axllm.base.errors import AxllmError, ContextOverflowError, InputError
-from axllm.base.messages import Message, count_instructions, parse_messages, with_system
+from axllm.base.messages import Message, count_instructions, with_system
 from axllm.base.options import Options, check_options
 from axllm.chat.constraint import Constraint, Grammars
 from axllm.chat.reply_formats import REPLY_FORMATS, ReplyFormat
@@ -181,9 +181,9 @@ class RequestBuilder:
         by_default = self.prompts.template.output.thinks_by_default
         return by_default if options.enable_thinking is None else options.enable_thinking
 
-    def render(self, messages: Any, options: Options) -> Rendered:
+    def render(self, messages: list[Message], options: Options) -> Rendered:
         """Callers count a chat's tokens with this, so its text need not fit in the context."""
-        checked = self.with_system(parse_messages(messages), options.cache_salt)
+        checked = self.with_system(messages, options.cache_salt)
         if options.trim:
             return trim(self.prompts, checked, options)[0]
         return self.prompts.render(checked, options, any_length=True)
@@ -200,9 +200,9 @@ class RequestBuilder:
         self.warn_past_prefill_limit(len(prompt))
         return request
 
-    def ahead(self, messages: Any, options: Options) -> Request | None:
+    def ahead(self, messages: list[Message], options: Options) -> Request | None:
         """`chat` without what may still change: the last word, and the template's tail. None if nothing is left."""
-        checked = self.with_system(parse_messages(messages), options.cache_salt)
+        checked = self.with_system(messages, options.cache_salt)
         chat, kept = fit(self.prompts, checked, options)
         if not (length := self.prompts.settled_length(kept, options, chat)):
             return None

@@ -3,13 +3,13 @@
 import datetime
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from axllm.base.errors import InputError
-from axllm.base.parameters import declare, parameters_of, read_switch
+from axllm.base.options import declare, parameters_of, read_switch
 
 if TYPE_CHECKING:
     from axllm.model.description import Model
@@ -52,8 +52,6 @@ class Settings:
     adapters: Mapping[str, PathLike] | None = declare(None, object, None)
 
     def __post_init__(self) -> None:
-        if self.weights == "":  # as an unset variable gives it
-            self.weights = None
         for name, parameter in SETTINGS.items():
             value = getattr(self, name)
             if parameter.kind is bool:
@@ -132,8 +130,43 @@ def _are_named_paths(value: Any) -> bool:
 
 
 SETTINGS = parameters_of(Settings)
-# The rest concern prompts, pictures or adapters, which an embedding model does not have.
-EMBEDDER_SETTINGS = (
-    *("backend", "tokenizer", "build", "devices", "device_memory", "max_context", "weights", "groups"),
-    *("skip_check", "trust_remote_code", "parallel", "progress", "final_norm"),
-)
+
+
+class EmbedderSettings(TypedDict, total=False):
+    """The keywords of `Embedder`. None means the default."""
+
+    backend: Literal["auto", "native", "axengine", "sim"] | None
+    tokenizer: PathLike | None
+    build: str | None
+    devices: Sequence[int] | str | int | None
+    device_memory: float | None
+    max_context: int | None
+    weights: Literal["f32", "s8"] | None
+    groups: str | None
+    skip_check: bool | None
+    trust_remote_code: bool | None
+    parallel: int | None
+    progress: Callable[[int, int], None] | None
+    final_norm: bool | None
+
+
+class LLMSettings(EmbedderSettings, total=False):
+    """With those that concern prompts, pictures or adapters: a keyword for each field of `Settings`."""
+
+    encoder: str | None
+    image_size: int | tuple[int, int] | str | None
+    cache_dir: PathLike | None
+    cache_memory: float | None
+    snapshot_memory: float | None
+    date: datetime.date | str | None
+    adapters: Mapping[str, PathLike] | None
+
+
+EMBEDDER_SETTINGS = tuple(EmbedderSettings.__annotations__)
+
+
+def read_settings(given: Mapping[str, Any], known: Collection[str]) -> Settings:
+    """None means the default."""
+    for name in given.keys() - set(known):
+        raise InputError(f"Unknown setting '{name}'. There are: {', '.join(known)}.")
+    return Settings(**{name: value for name, value in given.items() if value is not None})

@@ -1,60 +1,112 @@
 """A reply as it is generated: an iterator, also for asyncio, that can be cancelled from any thread."""
 
 import math
-import os
 import threading
-from abc import abstractmethod
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, suppress
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import TYPE_CHECKING
-from weakref import WeakSet
 
 from axllm.base.errors import AxllmError
 from axllm.base.results import Chunk, Reply
 from axllm.model.description import Progress
-from axllm.scheduler.generation import Generation, Written
+from axllm.scheduler.generation import Written, start_generation
+from axllm.scheduler.request import Request
 from axllm.scheduler.task import Ended, Progressed
 
 if TYPE_CHECKING:
+    from axllm.api.conversation import Turn
     from axllm.api.engine import Engine
 
-_STREAMS: "WeakSet[Stream]" = WeakSet()
+_AHEAD = 16  # chunks that may wait for the reader, so that its work overlaps the device's
 
 
 class Stream(Iterator[Chunk]):
-    """Work begins with the first read, and stays a few chunks ahead. At the end, `reply` holds the whole."""
+    """Work begins with the first read, and stays a few chunks ahead. At the end, `reply` holds the whole.
 
-    def __init__(self, engine: "Engine") -> None:
+    A conversation's turn that calls functions has several rounds, each a request of its own. They are read as one.
+    """
+
+    def __init__(
+        self,
+        engine: "Engine",
+        request: Request,
+        progress: Progress | None,
+        cancel: threading.Event | None,
+        waited: float,
+        turn: "Turn | None",
+    ) -> None:
         self.reply: Reply | None = None
-        self._engine = engine
-        self._ended = False
-        self._reading: AbstractContextManager[object] = threading.RLock()
-        _STREAMS.add(self)
+        self._engine, self._progress, self._cancel_event, self._turn = engine, progress, cancel, turn
+        self._reading = threading.RLock()
+        self._chunks: deque[Chunk] = deque()  # received, and not yet read
+        self._wants_chunks = True  # False once only the whole reply matters
+        self._cancelled = self._ended = False
+        self._begin_round(request)
+        self._task.meter.waited_before = waited
 
-    @abstractmethod
     def cancel(self) -> None:
         """Stop within one pass. The reader still gets a last chunk, with the finish reason 'cancelled'."""
+        self._cancelled = self._task.cancel_requested = True
+        if self._started and not self._ended:
+            self._engine.worker.wake()
 
     def close(self) -> None:
         """Cancel, and drop what has not been read."""
         self.cancel()
         # A signal handler or a callback can get here in the middle of a read, and must leave the end to that read.
         if not self._engine.worker.in_forked_child and not self._reading._is_owned():  # type: ignore[attr-defined]
-            with self._reading:
-                self._read_to_end()
+            self._read_to_end()
 
     def result(self) -> Reply:
         """Generate the rest, and return the whole reply."""
-        with self._reading:
-            self._read_to_end()
+        self._read_to_end()
         if not self.reply:
             raise AxllmError("This stream has failed, so it has no reply.")
         return self.reply
 
-    @abstractmethod
-    def __aiter__(self) -> AsyncIterator[Chunk]:
+    def __next__(self) -> Chunk:
+        with self._locked():
+            while not self._chunks and not self._ended:
+                self._advance()
+            try:
+                return self._chunks.popleft()
+            except IndexError:
+                raise StopIteration from None
+
+    async def __aiter__(self) -> AsyncIterator[Chunk]:
         """The event loop never blocks. Leaving the loop early cancels the reply."""
+        import asyncio
+
+        loop, arrived = asyncio.get_running_loop(), asyncio.Event()
+
+        def on_event() -> None:
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(arrived.set)
+
+        try:
+            while not self._ended:
+                self._engine.worker.refuse_forked_child()  # no event would ever come
+                if self._turn and self._between_rounds:
+                    await self._turn.run_calls_async(lambda: self._task.cancelled)
+                else:
+                    self._task.on_event = on_event
+                    self._ask_for_more()
+                    while self._started and self._task.events.empty() and not self._ended:
+                        await arrived.wait()
+                        arrived.clear()
+                if self._progress:  # a caller's function, which may take long
+                    await asyncio.to_thread(self._advance_locked)
+                else:
+                    self._advance_locked()
+                while self._chunks:
+                    yield self._chunks.popleft()
+        except Exception:
+            self.cancel()
+            self._ended = True
+            raise
+        finally:
+            self.cancel()
 
     def __enter__(self) -> "Stream":
         return self
@@ -62,93 +114,35 @@ class Stream(Iterator[Chunk]):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    @abstractmethod
-    def _read_to_end(self) -> None:
-        """Wait for the end, and drop the chunks."""
+    def __del__(self) -> None:
+        if hasattr(self, "_task"):  # Ctrl-C may have cut __init__ short
+            self.cancel()  # else it would keep its cache rows for good
 
+    def _locked(self) -> AbstractContextManager[object]:
+        """A forked child must not wait for the lock: the thread that held it at the fork does not exist there."""
+        if self._ended:
+            return nullcontext()
+        self._engine.worker.refuse_forked_child()
+        return self._reading
 
-class _RefusingLock:
-    """Stands in a forked child for the lock of a stream that only the parent can finish."""
-
-    def __init__(self, engine: "Engine") -> None:
-        self._worker = engine.worker
-
-    def __enter__(self) -> None:
-        self._worker.refuse_forked_child()
-
-    def __exit__(self, *exception: object) -> None:
-        pass
-
-
-def _replace_locks() -> None:
-    """A thread that was reading at the fork does not exist in the child, so it would never let go there."""
-    for stream in _STREAMS:
-        stream._reading = threading.RLock() if stream._ended else _RefusingLock(stream._engine)
-
-
-os.register_at_fork(after_in_child=_replace_locks)
-
-
-_AHEAD = 16  # chunks that may wait for the reader, so that its work overlaps the device's
-
-
-class TaskStream(Stream):
-    def __init__(
-        self, engine: "Engine", task: Generation, progress: Progress | None, cancel: threading.Event | None
-    ) -> None:
-        super().__init__(engine)
-        self._task, self._progress = task, progress
-        task.wants_progress, task.cancel_event = progress is not None, cancel
-        self._started = False
-        self._chunks: deque[Chunk] = deque()  # received, and not yet read
-        self._wants_chunks = True  # False once only the whole reply matters
+    def _begin_round(self, request: Request) -> None:
+        self._started = self._between_rounds = False
         self._chunks_received = 0
         self._tokens_read: dict[int, int] = {}  # by choice
         self._cut_short = False  # by a reader that has seen only `_tokens_read`
-        self._on_reply: Callable[[Reply], None] | None = None
-
-    def cancel(self) -> None:
-        self._task.cancel_requested = True
-        if self._started and not self._ended:
-            self._engine.worker.wake()
-
-    def __next__(self) -> Chunk:
-        with self._reading:
-            while not self._chunks and not self._ended:
-                self._receive()
-            if self._chunks:
-                return self._chunks.popleft()
-        raise StopIteration
-
-    async def __aiter__(self) -> AsyncIterator[Chunk]:
-        import asyncio
-
-        if not self._ended:
-            self._engine.worker.refuse_forked_child()  # no event would ever come
-        loop, arrived = asyncio.get_running_loop(), asyncio.Event()
-
-        def on_event() -> None:
-            with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(arrived.set)
-
-        self._task.on_event = on_event
-        try:
-            while not self._ended:
-                self._ask_for_more()
-                while self._started and self._task.events.empty() and not self._ended:
-                    await arrived.wait()
-                    arrived.clear()
-                if self._progress:  # a caller's function, which may take long
-                    await asyncio.to_thread(self._receive_locked)
-                else:
-                    self._receive_locked()
-                while self._chunks:
-                    yield self._chunks.popleft()
-        finally:
+        task = start_generation(request)
+        task.wants_progress, task.cancel_event = self._progress is not None, self._cancel_event
+        self._task = task
+        if self._cancelled:  # by another thread, while the round was being made
             self.cancel()
 
-    def __del__(self) -> None:
-        self.cancel()  # else it would keep its cache rows for good
+    def _read_to_end(self) -> None:
+        """Wait for the end, and drop the chunks."""
+        with self._locked():
+            self._run_ahead()
+            while not self._ended:
+                self._advance()
+            self._chunks.clear()
 
     def _run_ahead(self) -> None:
         """Nobody will read chunks any more, so the task need not wait for that."""
@@ -159,8 +153,7 @@ class TaskStream(Stream):
                 self._engine.worker.wake()
 
     def _ask_for_more(self) -> None:
-        task, worker = self._task, self._engine.worker
-
+        task = self._task
         if task.cancelled:
             self._cut_short = self._wants_chunks
             self.cancel()
@@ -171,74 +164,79 @@ class TaskStream(Stream):
         elif self._wants_chunks and task.chunks_allowed - self._chunks_received <= _AHEAD // 2:
             allowed_before, task.chunks_allowed = task.chunks_allowed, self._chunks_received + _AHEAD
             if task.chunks_sent >= allowed_before:  # else it has not paused, and will see the new limit
-                worker.wake()
+                self._engine.worker.wake()
 
-    def _read_to_end(self) -> None:
-        self._run_ahead()
-        while not self._ended:
-            self._receive()
-        self._chunks.clear()
-
-    def _receive_locked(self) -> None:
-        with self._reading:
+    def _advance_locked(self) -> None:
+        with self._locked():
             if not self._ended:
-                self._receive()
+                self._advance()
 
-    def _receive(self) -> None:
-        """Wait for the task's next event. An error or an interrupt ends the stream, and the task with it."""
+    def _advance(self) -> None:
+        """Wait for the task's next event, or run a round's calls. An error or an interrupt ends the stream."""
+        task = self._task
         try:
-            self._ask_for_more()
-            self._handle(self._engine.next_event(self._task) if self._started else Ended(None))
+            if self._turn and self._between_rounds:
+                self._turn.run_calls(lambda: task.cancelled)
+                self._go_on(self._turn.after_calls(task.cancelled))
+            else:
+                self._engine.worker.refuse_forked_child()  # a callback may have forked
+                self._ask_for_more()
+                self._handle(task.events.get() if self._started else Ended(None))
         except BaseException:
             self.cancel()
             self._ended = True
             raise
         finally:
-            if self._ended and self._task.on_event:  # an event loop may be waiting for what this thread has taken
-                self._task.on_event()
+            if self._ended and task.on_event:  # an event loop may be waiting for what this thread has taken
+                task.on_event()
 
     def _handle(self, event: Written | Progressed | Ended) -> None:
         if isinstance(event, Progressed):
             self._engine.show_progress(self._task, event, None if self._cut_short else self._progress)
         elif isinstance(event, Ended):
-            self._finish(event.error)
+            self._end_round(event.error)
         elif self._wants_chunks and not self._cut_short:
-            self._chunks.append(event.chunk)
+            self._chunks.extend(self._turn.show([event.chunk]) if self._turn else [event.chunk])
             self._chunks_received += 1
             self._tokens_read[event.chunk.index] = event.tokens
 
-    def _finish(self, error: BaseException | None) -> None:
+    def _end_round(self, error: BaseException | None) -> None:
         if error and not self._cut_short:
             raise error
-        chunks, self.reply = self._task.finish(self._tokens_read if self._cut_short else None)
-        chunks[-1].usage, chunks[-1].stats = self.reply.usage, self.reply.stats
+        chunks, reply = self._task.finish(self._tokens_read if self._cut_short else None)
+        if self._turn:
+            self._turn.record(reply)
+        if self._turn and self._turn.runs_functions:
+            self._chunks.extend(self._turn.show(chunks))
+            self._between_rounds = True
+        else:
+            self._end(chunks, reply)
+
+    def _go_on(self, following: Request | Reply) -> None:
+        """With the turn's next request, or its whole reply."""
+        if isinstance(following, Reply):
+            self._end([Chunk(0, finish_reason=following.finish_reason)], following)
+        else:
+            on_event = self._task.on_event
+            self._begin_round(following)
+            self._task.on_event = on_event
+
+    def _end(self, chunks: list[Chunk], reply: Reply) -> None:
+        chunks[-1].usage, chunks[-1].stats = reply.usage, reply.stats
         self._chunks.extend(chunks)
+        self.reply = reply
         self._ended = True
-        if self._on_reply:
-            self._on_reply(self.reply)
 
 
-def start_together(streams: Sequence[Stream]) -> None:
-    """Start new streams of one model at once, to run to their end unread. Collect each with `result`."""
-    together = [_of_one_task(stream) for stream in streams]
-    for stream in together:
+def run_together(engine: "Engine", streams: Sequence[Stream]) -> None:
+    """The work of `Engine.start`."""
+    for stream in streams:
         stream._run_ahead()
         stream._started = True
     try:
-        if together:
-            together[0]._engine.enqueue([stream._task for stream in together])
+        engine.enqueue([stream._task for stream in streams])
     except BaseException:
-        for stream in together:
+        for stream in streams:
             stream.cancel()
             stream._ended = True
         raise
-
-
-def on_reply(stream: Stream, callback: Callable[[Reply], None]) -> None:
-    """Have a new stream pass its whole reply to `callback`, before the reader gets the last chunk."""
-    _of_one_task(stream)._on_reply = callback
-
-
-def _of_one_task(stream: Stream) -> TaskStream:
-    assert isinstance(stream, TaskStream), "only a conversation makes another kind"
-    return stream

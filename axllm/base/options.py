@@ -1,19 +1,86 @@
-"""A request's options, and their one check. The commands' flags and the server's fields follow from these."""
+"""A request's options, and their one check.
+
+Each is declared once, as a field of `Options`. Its check, its flag and its field in the server follow from that.
+A new one also gets a line in `ReplyOptions`, which gives the library's keyword its type.
+`axllm --help` imports this module, so it imports nothing slow.
+"""
 
 import difflib
 import math
 import os
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from numbers import Integral, Real
+from typing import Any, Literal, TypedDict
 
 from axllm.base.errors import InputError
 from axllm.base.messages import Tool, is_list, parse_tools, plain_json
-from axllm.base.parameters import Parameter, declare, parameters_of
 from axllm.grammar.limits import MAX_TOOLS, SchemaBudget, check_length, naming_tool
 
 MAX_CHOICES = 64
 _GREEDY_BELOW = 1e-5  # a temperature
+
+
+@dataclass(frozen=True)
+class Parameter:
+    kind: type  # of its flag's value. A number, a bool or a choice is also checked by it.
+    help: str | None  # None: it has no flag
+    least: float = 0
+    most: float = math.inf
+    metavar: str | None = None
+    choices: tuple[str, ...] = ()
+    repeats: bool = False  # its flag can be given several times
+    other_flags: tuple[str, ...] = ()
+
+    @property
+    def is_simple(self) -> bool:
+        return self.kind in (bool, int, float) or bool(self.choices)
+
+    def check(self, name: str, value: Any) -> Any:
+        """A simple parameter's value, as its own type."""
+        if self.choices:
+            if not isinstance(value, str) or value not in self.choices:
+                raise InputError(f"{name} must be one of {', '.join(self.choices)}, not {value!r:.40}.")
+            return value
+        if self.kind is bool:
+            if not isinstance(value, bool):
+                raise _not_a_switch(name, value)
+            return value
+        whole = self.kind is int
+        if whole and isinstance(value, float) and value.is_integer():  # as data frames write a column with gaps
+            value = int(value)
+        is_number = isinstance(value, Integral if whole else Real) and not isinstance(value, bool)
+        if not (is_number and self.least <= value <= self.most and value != math.inf):
+            bounds = f"of {self.least:g} or more" if self.most == math.inf else f"from {self.least:g} to {self.most:g}"
+            raise InputError(f"{name} must be a {'whole number' if whole else 'number'} {bounds}, not {value!r:.40}.")
+        try:
+            return self.kind(value)
+        except OverflowError as error:
+            raise InputError(f"{name} is too large a number.") from error
+
+
+def read_switch(name: str, value: Any) -> bool:
+    """For a Python argument, where None, 0 and 1 will do. A string such as "false" would count as true."""
+    if getattr(value, "ndim", 0) or value not in (None, False, True):
+        raise _not_a_switch(name, value)
+    return bool(value)
+
+
+def _not_a_switch(name: str, value: Any) -> InputError:
+    return InputError(f"{name} must be true or false, not {value!r:.40}.")
+
+
+def declare(default: Any, kind: type, help: str | None, *limits: float, **flag: Any) -> Any:
+    """A dataclass field. `limits` are a number's least and most."""
+    metadata = {"parameter": Parameter(kind, help, *limits, **flag)}  # type: ignore[arg-type]
+    return (
+        field(default_factory=dict, metadata=metadata) if default == {} else field(default=default, metadata=metadata)
+    )
+
+
+def parameters_of(declared: type) -> dict[str, Parameter]:
+    return {item.name: item.metadata["parameter"] for item in fields(declared)}
 
 
 @dataclass(frozen=True)
@@ -88,6 +155,57 @@ class Options:
 
 OPTIONS = parameters_of(Options)
 OPTION_NAMES = frozenset(OPTIONS)
+
+Tools = Sequence[Mapping[str, Any] | Callable[..., object]]
+
+
+class PromptOptions(TypedDict, total=False):
+    """The keywords that shape a prompt and its cache. Here and below, None means the default."""
+
+    enable_thinking: bool | None
+    adapter: str | os.PathLike[str] | Literal[False] | None
+    trim: bool | None
+    cache_salt: str | None
+
+
+class ClassifyOptions(PromptOptions, total=False):
+    tools: Tools | None
+
+
+class ReplyOptions(ClassifyOptions, total=False):
+    """A keyword for each field of `Options`."""
+
+    max_tokens: int | None
+    min_tokens: int | None
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    min_p: float | None
+    seed: int | None
+    frequency_penalty: float | None
+    presence_penalty: float | None
+    repetition_penalty: float | None
+    penalty_window: int | None
+    logit_bias: Mapping[int, float] | Mapping[str, float] | None
+    stop: str | Sequence[str] | None
+    ignore_eos: bool | None
+    runaway_guard: bool | None
+    logprobs: int | None
+    n: int | None
+    best_of: int | None
+    beam_width: int | None
+    length_penalty: float | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    thinking_budget: int | None
+    json_schema: Mapping[str, Any] | None
+    speculate: bool | None
+    continue_final_message: bool | None
+
+
+class ChatOptions(ReplyOptions, total=False):
+    progress: Callable[[int, int], None] | None
+    cancel: threading.Event | None
 
 
 _BIAS = Parameter(float, None, -math.inf, 1e9)
@@ -189,7 +307,7 @@ def _json_schema(value: Any) -> dict[str, Any]:
         raise InputError("json_schema must be a JSON schema object.")
     if isinstance(value.get("schema"), Mapping) and value.keys() <= {"name", "description", "strict", "schema"}:
         value = value["schema"]  # OpenAI's wrapper, which as a schema would allow anything
-    schema = plain_json(dict(value), "json_schema")
+    schema: dict[str, Any] = plain_json(dict(value), "json_schema")
     check_length(schema, "json_schema")
     return schema
 

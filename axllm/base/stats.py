@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from time import perf_counter
 from typing import NamedTuple
 
@@ -127,6 +127,33 @@ class Meter:
             queue_time=self._queue_time or 0.0,
             encoder_time=self.encoder_time,
         )
+
+
+_SUMMED = (
+    *("queue_time", "device_time", "host_time", "encoder_time", "prefill_passes", "decode_passes"),
+    *("drafted_tokens", "accepted_tokens", "cached_in_context", "cached_in_memory", "cached_on_disk"),
+)
+
+
+def stats_of_rounds(rounds: Sequence[Stats], usage: Usage, function_time: float, finish_reason: str) -> Stats:
+    """For a turn with calls. The functions' time is a part of the total, and not of the model's own speeds."""
+    total_time = sum(x.total_time for x in rounds) + function_time
+    prefill_time = sum(x.time_to_first_token for x in rounds)
+    prefilled = sum(x.prefill_tokens_per_second * x.time_to_first_token for x in rounds)
+    decode_time = sum(x.total_time - x.time_to_first_token for x in rounds)
+    decoded = [x.decode_tokens_per_second * (x.total_time - x.time_to_first_token) for x in rounds]
+    passes = sum(ratio(tokens, x.tokens_per_pass) for tokens, x in zip(decoded, rounds, strict=True))
+    return replace(
+        rounds[0],  # for its time to the first token
+        **{name: sum(getattr(x, name) for x in rounds) for name in _SUMMED},
+        total_time=total_time,
+        tokens_per_second=ratio(usage.completion_tokens, total_time),
+        prefill_tokens_per_second=ratio(prefilled, prefill_time),
+        decode_tokens_per_second=ratio(sum(decoded), decode_time),
+        time_per_output_token=ratio(decode_time, sum(decoded)),
+        tokens_per_pass=ratio(sum(decoded), passes),
+        finish_reason=finish_reason,
+    )
 
 
 class Totals:

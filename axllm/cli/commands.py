@@ -13,8 +13,7 @@ from click import Argument, Option
 
 import axllm
 from axllm.api.settings import EMBEDDER_SETTINGS, SETTINGS
-from axllm.base.options import OPTIONS
-from axllm.base.parameters import Parameter
+from axllm.base.options import OPTIONS, Parameter
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem

@@ -14,6 +14,7 @@ from pydantic import BaseModel
 
 import axllm
 from axllm import ContextOverflowError, InputError
+from axllm.api.conversation import Turn
 from axllm.base.messages import parse_messages
 from tests.support.scenes import scene
 from tests.support.vision_builds import vision_build
@@ -123,19 +124,15 @@ def test_a_result_that_does_not_fit_is_named_and_costs_no_history(llm, trim):
 
 
 def test_stats_cover_the_whole_turn(llm, monkeypatch):
-    clock, rounds, chat = [0], [], llm.chat
+    clock, rounds, record = [0], [], Turn.record
 
     def look():
         clock[0] += 1000
 
-    def spy(*arguments, **options):
-        rounds.append(chat(*arguments, **options))
-        return rounds[-1]
-
-    monkeypatch.setattr("axllm.api.tool_stream.perf_counter", lambda: clock[0], raising=False)
-    monkeypatch.setattr(llm, "chat", spy)
+    monkeypatch.setattr("axllm.api.conversation.perf_counter", lambda: clock[0])
+    monkeypatch.setattr(Turn, "record", lambda turn, reply: rounds.append(reply) or record(turn, reply))
     reply = llm.conversation(tools=[look]).send("Go")
-    stats, (first, second) = reply.stats, (stream.reply.stats for stream in rounds)
+    stats, (first, second) = reply.stats, (one.stats for one in rounds)
     assert stats.total_time == pytest.approx(first.total_time + 1000 + second.total_time)
     assert stats.time_to_first_token == first.time_to_first_token
     assert stats.decode_passes == first.decode_passes + second.decode_passes

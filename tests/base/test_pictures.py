@@ -18,8 +18,8 @@ import pytest
 from PIL import Image, ImageDraw, ImageFile, ImageOps, JpegImagePlugin
 
 from axllm import Conversation, InputError
-from axllm.api.stream import TaskStream
 from axllm.base.messages import parse_messages
+from axllm.base.options import Options
 from axllm.base.pictures import BICUBIC, LANCZOS, Picture, open_picture
 from tests.support import slow
 
@@ -337,18 +337,15 @@ def test_no_media_is_dropped(messages, cause):
 
 @pytest.mark.parametrize("asks_for_pixels", [True, False])
 def test_a_history_keeps_only_what_the_model_saw(asks_for_pixels):
-    def chat(messages, **options):
-        def result():
-            stream._on_reply(SimpleNamespace(token_ids=[1], message={"role": "assistant"}, dropped_messages=0))
-
+    def submit(request, progress, cancel, turn):
         if asks_for_pixels:
-            parse_messages(messages)[-1].pictures[0].pixels(64, 64)
-        stream = Mock(spec=TaskStream, result=result)
-        return stream
+            request[-1].pictures[0].pixels(64, 64)
+        turn.record(SimpleNamespace(token_ids=[], tool_calls=[]))
 
     frame = noise(2560, 1440)
-    talk = Conversation(SimpleNamespace(chat=chat), None, {})
-    talk.send("Who is it?", images=[frame])
+    engine = SimpleNamespace(options=lambda given: Options(), prepare_chat=lambda messages, _: messages, submit=submit)
+    talk = Conversation(engine, None, {})
+    talk.send("Who is it?", images=[frame], stream=True)
     [kept] = parse_messages(talk.messages)[0].pictures
     assert len(pickle.dumps(talk.messages)) < (20_000 if asks_for_pixels else frame.nbytes / 3)
     assert kept == open_picture(frame)
