@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from typing_extensions import Unpack
 
-from axllm.api.engine import Engine, LoadedModel, check_callbacks
-from axllm.api.prompts import checked_text, enough_of
+from axllm.api.engine import Engine, LoadedModel, check_callbacks, check_text
+from axllm.api.requests import enough_of
 from axllm.api.settings import EMBEDDER_SETTINGS, EmbedderSettings, PathLike, read_settings
 from axllm.base.errors import AxllmError, InputError, ModelError, TextOverflowError
 from axllm.base.options import read_switch
@@ -23,7 +23,7 @@ from axllm.tokenizer.tokenizer import Tokenizer
 
 class TextReader:
     def __init__(self, engine: Engine) -> None:
-        self._tokenizer, self._prompts, self._limit = engine.tokenizer, engine.requests.prompts, engine.layout.limit
+        self._tokenizer, self._requests, self._limit = engine.tokenizer, engine.requests, engine.layout.limit
         self._start, self._end = _special_tokens(engine.tokenizer)
         if (name := engine.model.end_token) and not self._end:
             if name not in engine.tokenizer.controls:
@@ -42,7 +42,7 @@ class TextReader:
             if isinstance(text, str):
                 start = enough_of(self._tokenizer, text, self._limit)
                 is_whole = len(start) == len(text)
-                body = self._prompts.ids(self.tokenize(opening + start))
+                body = self._requests.ids(self.tokenize(opening + start))
             else:
                 body = self.tokenize(opening) + self._given_ids(text)
         except InputError as error:
@@ -62,7 +62,7 @@ class TextReader:
     def _given_ids(self, given: Any) -> list[int]:
         """Without the start and end tokens, which a client's own tokenizer may have added."""
         try:
-            ids = self._prompts.ids(given)
+            ids = self._requests.ids(given)
         except InputError as error:
             raise InputError(f"It must be a string or a list of this model's token ids, not {given!r:.40}.") from error
         if ids[: len(self._start)] == self._start:
@@ -140,7 +140,8 @@ class Embedder(LoadedModel):
 
     def tokenize(self, text: str) -> list[int]:
         """A text's own token ids, without the start and end tokens that `encode` adds."""
-        return self._reader.tokenize(checked_text(text))
+        check_text(text)
+        return self._reader.tokenize(text)
 
     def render(self, text: Text, *, instruction: str | None = None, truncate: bool = False) -> list[int]:
         """The token ids that `encode` would run for one text."""

@@ -5,34 +5,37 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from datetime import date
 from pathlib import Path
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from typing_extensions import Self
 
-from axllm.api import prompts as tokens
-from axllm.api.loading import Background, default_options, for_use, load_stack, load_text_parts
-from axllm.api.prompts import PromptBuilder
-from axllm.api.requests import RequestBuilder
+from axllm.api.requests import RequestBuilder, are_token_ids
 from axllm.api.settings import PathLike, Settings
 from axllm.api.stream import Stream, run_together
 from axllm.base.errors import AxllmError, DeviceError, InputError, ModelError
 from axllm.base.files import user_path
 from axllm.base.messages import Message
-from axllm.base.options import Options
+from axllm.base.options import Options, check_options
+from axllm.base.pictures import Picture
 from axllm.cache.disk import DiskCache
 from axllm.cache.file import Entry
 from axllm.cache.identity import Identifier
 from axllm.cache.kv import KVCache
 from axllm.cache.store import Store, cache_directory, named_directory
+from axllm.chat.template import ChatTemplate
+from axllm.device.contract import may_hold_norm
 from axllm.device.drivers.signals import release_postponed
 from axllm.device.layout import OutputHead
 from axllm.device.memory import MIB
 from axllm.device.stack import Shortcut, Stack
-from axllm.model.description import Progress
+from axllm.model.description import Model, Progress
 from axllm.model.embeddings import open_embeddings
-from axllm.runtime.backends import computed_by
+from axllm.model.folder import check_last_token_pooling
+from axllm.runtime.backends import computed_by, open_stack
 from axllm.runtime.checks import check_at_load, kind_checks, take_sound_shortcuts
 from axllm.runtime.logits import settle_soft_cap
 from axllm.runtime.runner import Runner
@@ -40,7 +43,8 @@ from axllm.scheduler.request import Request
 from axllm.scheduler.scheduler import Scheduler
 from axllm.scheduler.task import AnyTask, FunctionCall, Progressed, Task, WorkAhead
 from axllm.scheduler.worker import Worker
-from axllm.vision.reader import input_modalities, open_reader
+from axllm.tokenizer.tokenizer import Tokenizer
+from axllm.vision.reader import family_of, input_modalities
 
 if TYPE_CHECKING:
     from axllm.api.conversation import Turn
@@ -59,19 +63,19 @@ class Engine:
         began, today = perf_counter(), settings.today()
         if embeds is False and not settings.final_norm:
             raise InputError("final_norm=False (--no-final-norm) is only for embeddings.")
-        self.model = model = for_use(settings.locate(name), embeds)
+        self.model = model = _for_use(settings.locate(name), embeds)
         identifier = Identifier(model, computed_by(model, settings.weights))
         self.parallel = settings.parallel
-        self.defaults = default_options(model)
+        self.defaults = _default_options(model)
         self.adapters: dict[str, list[Path] | Path] = {**model.adapters}
         self.adapters |= {key: user_path(path) for key, path in (settings.adapters or {}).items()}
         self._callbacks = threading.local()
         progress = settings.progress or (lambda done, total: None)
-        text = Background(lambda: load_text_parts(model, today, settings.trust_remote_code))
-        stack = load_stack(model, settings, progress, text)
+        text = _Background(lambda: _load_text_parts(model, today, settings.trust_remote_code))
+        stack = _load_stack(model, settings, progress, text)
         try:
-            tokenizer, template, reply_format, stop_ids = text.result()
-            self.tokenizer, self.template, self.reply_format = tokenizer, template, reply_format
+            self.tokenizer, self.template, stop_ids = text.result()
+            self.reply_format = self.template.output.reply_format
             self.layout, self.backend, self.device = stack.layout, stack.backend, stack.device
             self.input_modalities = input_modalities(model, stack.layout)
             self.runner = self._open_runner(stack, int(settings.snapshot_memory * MIB))
@@ -79,17 +83,8 @@ class Engine:
             store = Store(cache_directory(settings.cache_dir))
             is_named = bool(named_directory(settings.cache_dir))
             self.disk = DiskCache(stack, model.name, identifier, store, is_named)
-            prompts = PromptBuilder(tokenizer, template, self.runner, open_reader(model, tokenizer, stack))
             self.requests = RequestBuilder(
-                model,
-                tokenizer,
-                prompts,
-                reply_format,
-                self.stop_ids,
-                self.runner,
-                self.defaults,
-                self.adapters,
-                self.disk.spelling,
+                model, self.tokenizer, self.template, self.stop_ids, self.runner, self.adapters, self.disk.spelling
             )
             self.cache = KVCache(self.runner, self.disk, int(settings.cache_memory * MIB))
             is_untried = stack.needs_check or (model.compiled and kind_checks(stack.layout))
@@ -185,11 +180,26 @@ class Engine:
 
     def options(self, given: Mapping[str, Any]) -> Options:
         """A caller's options over the model's defaults. Nothing checks them again."""
-        return self.requests.options(given)
+        options = check_options(given, self.defaults)
+        if any(token >= self.vocab for token in options.logit_bias):
+            raise InputError(f"logit_bias has a token id past the vocabulary of {self.vocab}.")
+        if self.layout.head is OutputHead.BEST_TOKEN and options.needs_logits:
+            raise InputError(
+                "This build was compiled with --post_topk and gives no logits, so it is greedy only: "
+                "no sampling, penalties, logprobs, n or schemas."
+            )
+        if given.get("enable_thinking") is False:  # some templates have no switch, and always open a thought
+            options = replace(options, thinking_budget=0)
+        return options
 
     def check(self, given: Mapping[str, Any]) -> None:
         """For options that many requests will share: a bad adapter or schema fails now, and not in each."""
-        self.requests.check(given)
+        self.requests.check(self.options(given))
+
+    def check_pictures(self, pictures: Sequence[Picture]) -> None:
+        """Raises if the model takes no pictures, or not so many. No question need be typed or sent to learn that."""
+        if pictures:
+            self.requests.render([Message("user", tuple(pictures))], self.options({}))
 
     def prepare_chat(self, messages: list[Message], options: Options) -> Request:
         """Render a chat, in the caller's thread. Whatever is wrong with a request raises here."""
@@ -274,6 +284,89 @@ class Engine:
         self.worker.close()
 
 
+class _Background(Generic[T]):
+    """For work that needs no undoing. Unlike an executor's, this thread does not hold up the exit after Ctrl-C."""
+
+    def __init__(self, function: Callable[[], T]) -> None:
+        self._error: BaseException | None = None
+        self._thread = threading.Thread(target=self._run, args=[function], name="axllm-load", daemon=True)
+        self._thread.start()
+
+    def _run(self, function: Callable[[], T]) -> None:
+        try:
+            self._result = function()
+        except BaseException as error:
+            self._error = error
+
+    def raise_if_failed(self) -> None:
+        """Does not wait."""
+        if self._error:
+            raise self._error
+
+    def result(self) -> T:
+        self._thread.join()
+        self.raise_if_failed()
+        return self._result
+
+
+def _for_use(model: Model, embeds: bool | None) -> Model:
+    """An embedder loads no image encoder, and a post model only for its norm."""
+    if embeds or (embeds is None and model.embeds):
+        check_last_token_pooling(model)
+        return replace(model, embeds=True, vision=None, post=model.post if may_hold_norm(model) else None)
+    if model.embeds:
+        raise ModelError(f"{model.name} is an embedding model, so it cannot reply. Use Embedder, or 'axllm embed'.")
+    return model
+
+
+def _load_text_parts(
+    model: Model, today: date | None, trust_remote_code: bool
+) -> tuple[Tokenizer, ChatTemplate, set[int]]:
+    """Probing the template also compiles it, so the first request does not wait for that."""
+    from axllm.chat.loading import load_text
+
+    reserved = family.reserved if (family := family_of(model)) else ()
+    tokenizer, template, stop_ids = load_text(model, today, trust_remote_code, reserved)
+    return tokenizer, template, stop_ids | template.output.turn_ends
+
+
+def _load_stack(model: Model, settings: Settings, progress: Progress, text: _Background[Any]) -> Stack:
+    """Stops at the next file if the tokenizer fails meanwhile. If both fail, the error is always the tokenizer's."""
+
+    def before_each_file(done: int, total: int) -> None:
+        text.raise_if_failed()
+        progress(done, total)
+
+    try:
+        return open_stack(
+            model,
+            settings.backend,
+            devices=settings.cards(model),
+            max_context=settings.max_context,
+            device_memory=settings.device_memory,
+            groups=settings.groups,
+            weights=settings.weights,
+            progress=before_each_file,
+        )
+    except Exception:  # Ctrl-C does not wait
+        text.result()
+        raise
+
+
+def _default_options(model: Model) -> dict[str, Any]:
+    defaults = model.sampling | ({} if model.thinking is None else {"enable_thinking": model.thinking})
+    try:
+        check_options({}, defaults)
+    except InputError as error:
+        raise ModelError(f"The sampling settings in {model.folder} are wrong: {error}") from error
+    return defaults
+
+
+def check_text(text: object) -> None:
+    if not isinstance(text, str):
+        raise InputError(f"tokenize takes a string, not {text!r:.40}.")
+
+
 def check_callbacks(progress: Any, cancel: Any) -> None:
     if not (progress is None or callable(progress)) or not (cancel is None or hasattr(cancel, "is_set")):
         raise InputError("progress must be a function of (done, total), and cancel a threading.Event.")
@@ -305,7 +398,13 @@ class LoadedModel:
         return self.engine.layout.limit
 
     def detokenize(self, ids: Sequence[int]) -> str:
-        return tokens.detokenize(self.engine.tokenizer, ids)
+        tokenizer = self.engine.tokenizer
+        if not are_token_ids(ids):
+            raise InputError("detokenize takes a list of token ids.")
+        for token in ids:
+            if not 0 <= token < tokenizer.size:
+                raise InputError(f"The token id {token} is outside the vocabulary of {tokenizer.size}.")
+        return tokenizer.decode([int(token) for token in ids])
 
     def close(self) -> None:
         """Release the device. Harmless when repeated."""

@@ -6,9 +6,8 @@ from typing import Any, Literal, overload
 
 from typing_extensions import Unpack
 
-from axllm.api import prompts as tokens
 from axllm.api.conversation import Conversation, TurnOptions
-from axllm.api.engine import Engine, LoadedModel, check_callbacks, take_callbacks
+from axllm.api.engine import Engine, LoadedModel, check_callbacks, check_text, take_callbacks
 from axllm.api.precompute import store_opening
 from axllm.api.settings import SETTINGS, LLMSettings, PathLike, read_settings
 from axllm.api.stream import Stream
@@ -116,7 +115,10 @@ class LLM(LoadedModel):
 
     def tokenize(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         """The token ids of a text. `add_special_tokens` adds what `generate` does, such as a BOS token."""
-        return tokens.tokenize(self.engine.tokenizer, text, add_special_tokens)
+        check_text(text)
+        return self.engine.tokenizer.encode(
+            text, add_special_tokens=read_switch("add_special_tokens", add_special_tokens)
+        )
 
     def render(self, messages: Messages, **options: Unpack[ReplyOptions]) -> list[int]:
         """The token ids of the prompt that `chat` would run with these options."""
@@ -127,7 +129,7 @@ class LLM(LoadedModel):
 
         Text begins with the model's BOS token, if it has one. `embed(tokenize(text))` leaves that out.
         """
-        return to_float32(self.engine.runner.embeddings[self.engine.requests.prompts.ids(prompt)])
+        return to_float32(self.engine.runner.embeddings[self.engine.requests.ids(prompt)])
 
     def logits(
         self, prompt: Prompt, *, adapter: PathLike | Literal[False] | None = None, cache_salt: str | None = None

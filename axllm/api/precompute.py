@@ -65,7 +65,7 @@ def _inner_snapshots(
 
     So take one before a changing end, one before the example turns, and one after the last picture.
     """
-    instructions = engine.requests.prompts.opening(messages[: count_instructions(messages)], options)
+    instructions = engine.requests.opening(messages[: count_instructions(messages)], options)
     end = common_prefix(instructions.ids, prompt.ids)
     lengths = {length for length in (end - CHANGING_END, end) if CHANGING_END <= length < len(prompt)}
     lengths |= {span.stop for span in prompt.spans[-1:]}
@@ -88,7 +88,7 @@ def store_opening(
     metadata = plain_json(metadata or {}, "metadata")
     messages = engine.requests.with_system(messages, options.cache_salt)
     system = messages[0].text if messages and messages[0].role == "system" else ""
-    opening = engine.requests.prompts.opening(messages, options)
+    opening = engine.requests.opening(messages, options)
     if system not in opening.text:  # some templates trim it
         system = system.strip()
     if not opening.ids:
@@ -97,7 +97,7 @@ def store_opening(
         log.warning(
             "This model's template prints the date, so tomorrow only part of the cache will match. --date pins it."
         )
-    prompt = engine.requests.prompts.prompt(opening, options.cache_salt)
+    prompt = engine.requests.prompt(opening, options.cache_salt)
     engine.requests.warn_past_prefill_limit(len(prompt), stored=True)
     adapter = engine.requests.adapter(options.adapter)
     engine.runner.stack.check_adapter(adapter)

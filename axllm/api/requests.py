@@ -1,108 +1,55 @@
-"""From what a caller gives (messages, text, ids or embedding rows, and options) to a checked request."""
+"""From parsed messages, text, ids or embedding rows to a request that the scheduler can run."""
 
 import json
 import logging
-from collections.abc import Callable, Mapping
-from dataclasses import replace
-from functools import cached_property
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
-from axllm.api.prompts import PromptBuilder, Rendered, is_continued
+from axllm.api.trimming import room_for_prompt, trim, turn_starts
 from axllm.base.errors import AxllmError, ContextOverflowError, InputError
-from axllm.base.messages import Message, count_instructions, with_system
-from axllm.base.options import Options, check_options
+from axllm.base.messages import Message, Part, is_list, with_system
+from axllm.base.options import Options
+from axllm.base.tensors import BF16, Array
 from axllm.chat.constraint import Constraint, Grammars
-from axllm.chat.reply_formats import REPLY_FORMATS, ReplyFormat
+from axllm.chat.reply_formats import REPLY_FORMATS
+from axllm.chat.template import ChatTemplate
 from axllm.device.layout import OutputHead
 from axllm.grammar.limits import naming_tool
 from axllm.model.adapters import Adapter, open_adapter
 from axllm.model.description import Model
 from axllm.runtime.runner import Runner
-from axllm.runtime.slot import Prompt
+from axllm.runtime.slot import Prompt, common_prefix
 from axllm.scheduler.request import Request
 from axllm.tokenizer.tokenizer import Tokenizer
-
-
-def room_for_prompt(limit: int, options: Options) -> int:
-    """The most tokens that a trimmed prompt should have, which leaves some of the context for the reply."""
-    return limit - min(options.max_tokens or limit, limit // 4)
-
-
-def fit(prompts: PromptBuilder, messages: list[Message], options: Options) -> tuple[Rendered, list[Message]]:
-    """The chat's prompt, trimmed if that is asked for, and the messages that are in it."""
-    if options.trim:
-        return trim(prompts, messages, options)
-    try:
-        return _render(prompts, messages, options), messages
-    except ContextOverflowError as error:
-        if len(_turn_starts(messages)) > 1:
-            error.advice = "Shorten the chat, or set trim to leave its oldest turns out of the prompt."
-        raise
-
-
-def trim(prompts: PromptBuilder, messages: list[Message], options: Options) -> tuple[Rendered, list[Message]]:
-    """Begin with the last turn alone, which must fit, and move the start back for as long as the prompt fits."""
-    room, starts = room_for_prompt(prompts.limit, options), _turn_starts(messages)
-    kept = _starting_at(messages, starts[-1])
-    chat = _render(prompts, kept, options)
-    spare = min(room, prompts.reach(messages)) - len(chat.ids)
-    # So many recent turns are as good as sure to fit, although their size is only an estimate.
-    recent = _turn_within(prompts, messages, starts, spare // 3)
-    for turn in _rounded_down(recent):
-        more = _starting_at(messages, starts[turn])
-        if len(more) == len(kept):
-            continue
-        try:
-            longer = _render(prompts, more, options)
-        except ContextOverflowError:
-            break
-        if len(longer.ids) > room:
-            break
-        chat, kept = longer, more
-    return chat, kept
-
-
-def _starting_at(messages: list[Message], start: int) -> list[Message]:
-    return [message for message in messages[:start] if message.role == "system"] + messages[start:]
-
-
-def _render(prompts: PromptBuilder, messages: list[Message], options: Options) -> Rendered:
-    chat = prompts.render(messages, options)
-    if len(chat.ids) > prompts.limit:
-        raise ContextOverflowError(len(chat.ids), prompts.limit)
-    return chat
-
-
-def _turn_starts(messages: list[Message]) -> list[int]:
-    """A turn is a user's message with all that answers it."""
-    questions = (at for at, message in enumerate(messages) if message.role == "user")
-    return sorted({count_instructions(messages), *questions})
-
-
-def _turn_within(prompts: PromptBuilder, messages: list[Message], starts: list[int], tokens: int) -> int:
-    """The number of the earliest turn that begins within about so many tokens before the last turn."""
-    for turn in range(len(starts) - 1, 0, -1):
-        tokens -= sum(map(prompts.size_of, messages[starts[turn - 1] : starts[turn]]))
-        if tokens < 0:
-            return turn
-    return 0
-
-
-def _rounded_down(turn: int) -> list[int]:
-    """A turn's number, rounded down to multiples of 1, 2, 4 and so on: 13 gives 13, 12, 8 and 0.
-
-    A prompt that starts at a new place has to be read again. Round numbers stay the same while the chat grows,
-    so the start moves only now and then.
-    """
-    return sorted({turn - turn % 2**power for power in range(turn.bit_length() + 1)}, reverse=True)
-
-
-_NEEDS_LOGITS = ("temperature", "logit_bias", "min_tokens", "frequency_penalty", "presence_penalty", "beam_width")
+from axllm.vision.families import Tile
+from axllm.vision.reader import PictureReader, open_reader
 
 log = logging.getLogger(__name__)
+
+_CHARACTERS_PER_TOKEN = 16  # only padding has more on average, and it is the slowest text to tokenise
+_PIECE = 4096  # characters that are tokenised in one go
+_ALWAYS_WHOLE = 4 * _PIECE
+_TOKENS_PER_CUT = 64  # a cut adds no more than this, even through a word or a control token
+_TOKENS_AROUND_MESSAGE = 5  # its role and markers, in most templates
+_LAST_WORD = re.compile(r"\s?\S{0,12}\s{0,12}\Z")  # bounded, as Chinese has no spaces
+_GOES_ON = "TheReplyGoesOnHere"  # shows where the template begins to close a turn
+_LEAST_OPENING = 16  # tokens; a shorter one is read again sooner than its snapshot is taken
+
+
+@dataclass(frozen=True)
+class Rendered:
+    """A chat as the model reads it. Its pictures have their places, but are not decoded yet."""
+
+    text: str
+    ids: list[int]
+    tiles: Mapping[int, Tile] = field(default_factory=dict)  # by their first token
 
 
 class RequestBuilder:
@@ -112,19 +59,99 @@ class RequestBuilder:
         self,
         model: Model,
         tokenizer: Tokenizer,
-        prompts: PromptBuilder,
-        reply_format: ReplyFormat,
+        template: ChatTemplate,
         stop_ids: list[int],
         runner: Runner,
-        defaults: Mapping[str, Any],
         adapters: dict[str, list[Path] | Path],
         spelling: Callable[[str, str | None], str],
     ) -> None:
-        self._spelling = spelling
-        self._model, self._tokenizer, self.prompts, self._stop_ids = model, tokenizer, prompts, stop_ids
-        self._runner, self._layout, self._limit = runner, runner.layout, runner.layout.limit
-        self._defaults, self._adapters, self._format = defaults, adapters, reply_format
+        self._model, self._tokenizer, self._template, self._stop_ids = model, tokenizer, template, stop_ids
+        self._runner, self._layout, self.limit = runner, runner.layout, runner.layout.limit
+        self._adapters, self._spelling, self._format = adapters, spelling, template.output.reply_format
+        self._reader = open_reader(model, tokenizer, runner.stack)  # or why the model takes no pictures
         self._warned_of_prefill_limit = False
+
+    def chat(self, messages: list[Message], options: Options) -> Request:
+        messages = self.with_system(messages, options.cache_salt)
+        chat, kept = self._fit(messages, options)
+        in_thought = chat.text.rstrip().endswith(self._format.think)
+        request = self._request(self._with_checkpoints(chat, options), options, in_thought)
+        request.chat = not is_continued(messages, options)  # in mid-turn, a leading space is content
+        request.dropped_messages = len(messages) - len(kept)
+        self.warn_past_prefill_limit(len(request.prompt))
+        return request
+
+    def ahead(self, messages: list[Message], options: Options) -> Request | None:
+        """`chat` without what may still change: the last word, and the template's tail. None if nothing is left."""
+        chat, kept = self._fit(self.with_system(messages, options.cache_salt), options)
+        *earlier, last = kept
+        length = len(chat.ids)
+        for ending in ("", "7"):  # a template may trim the first, and the second may be what is there
+            variant = self._render([*earlier, replace(last, content=_with_ending(last.content, ending))], options)
+            length = min(length, common_prefix(chat.ids, variant.ids))
+        if not length:
+            return None
+        prompt = self._with_checkpoints(chat, options)
+        checkpoints = tuple(at for at in prompt.checkpoints if at <= length)
+        return self._request(replace(prompt.cut(length), checkpoints=checkpoints), options)
+
+    def raw(self, given: object, options: Options) -> Request:
+        if options.tools:
+            raise InputError("tools need the chat template. Use chat(), not generate().")
+        kept = slice(-room_for_prompt(self.limit, options) if options.trim else 0, None)
+        if isinstance(given, np.ndarray) and given.ndim > 1:
+            prompt = Prompt.from_embeddings(self._rows(given)[kept].astype(np.float32))
+        else:
+            if isinstance(given, str) and options.trim:
+                given = enough_of(self._tokenizer, given, self.limit, from_end=True)
+            elif isinstance(given, str):
+                self._refuse_oversized(given)
+            prompt = Prompt.from_ids(self.ids(given)[kept])
+            if self._runner.states.in_use:  # for a repeat, or a longer prompt whose last word splits differently
+                prompt = replace(prompt, checkpoints=(len(prompt) - 1,))
+        request = self._request(prompt.salted(options.cache_salt), options)
+        self.warn_past_prefill_limit(len(prompt))
+        return request
+
+    def check(self, options: Options) -> None:
+        """Raises for an adapter or a schema that no request could use."""
+        self._request(Prompt.from_ids([0]), options)
+
+    def _request(self, prompt: Prompt, options: Options, in_thought: bool = False) -> Request:
+        if options.may_call_tools and not self._format.has_calls and not options.constrained:
+            raise InputError(
+                "This model's chat template asks for tool calls in a format that cannot be read, so it takes tools "
+                "only when tool_choice requires a call. "
+                f"The formats are {', '.join(known.name for known in REPLY_FORMATS)}."
+            )
+        if not len(prompt):
+            raise InputError("The prompt is empty.")
+        if len(prompt) > self.limit:
+            raise ContextOverflowError(len(prompt), self.limit)
+        adapter = self.adapter(options.adapter)
+        self._runner.stack.check_adapter(adapter)
+        max_tokens = min(options.max_tokens or self.limit, max(1, self.limit - len(prompt)))
+        request = Request(prompt, options, max_tokens, self._tokenizer, self._stop_ids, adapter, in_thought=in_thought)
+        request.reply_format = self._format
+        if options.constrained:
+            request.constraint = self._grammars.compile(options, self._format, in_thought)
+        elif options.has_strict_tools:
+            request.constraint = self._strict_calls(options, in_thought)
+        return request
+
+    def _strict_calls(self, options: Options, in_thought: bool) -> Constraint | None:
+        """Every call of a strict tool is checked once it is written. A grammar, where possible, makes it pass."""
+        from axllm.grammar.validation import require_checkable
+
+        for tool in (tool for tool in options.tools or () if tool.strict):
+            with naming_tool(tool.name):
+                require_checkable(json.dumps(tool.parameters))
+        if self._layout.head is OutputHead.BEST_TOKEN:
+            return None
+        try:
+            return self._grammars.strict_calls(options, self._format, in_thought)
+        except AxllmError:  # for example without the schema extra
+            return None
 
     @cached_property
     def _grammars(self) -> Grammars:
@@ -151,80 +178,10 @@ class RequestBuilder:
         name = self._model.default_adapter if name is None else name
         return open_adapter(name, self._adapters, self._layout.layers) if isinstance(name, str) else None
 
-    def options(self, given: Mapping[str, Any]) -> Options:
-        options = check_options(given, self._defaults)
-        if any(token >= self._runner.vocab for token in options.logit_bias):
-            raise InputError(f"logit_bias has a token id past the vocabulary of {self._runner.vocab}.")
-        if self._layout.head is OutputHead.BEST_TOKEN:
-            asked = [name for name in _NEEDS_LOGITS if getattr(options, name)]
-            if (
-                asked
-                or options.constrained
-                or options.width > 1
-                or options.logprobs is not None
-                or options.repetition_penalty != 1
-            ):
-                raise InputError(
-                    "This build was compiled with --post_topk and gives no logits, so it is greedy only: "
-                    "no sampling, penalties, logprobs, n or schemas."
-                )
-        if given.get("enable_thinking") is False:  # some templates have no switch, and always open a thought
-            options = replace(options, thinking_budget=0)
-        return options
-
-    def check(self, given: Mapping[str, Any]) -> None:
-        """For options that many requests will share: a bad adapter or schema fails now, and not in each."""
-        self._request(Prompt.from_ids([0]), self.options(given), in_thought=False)
-
     def thinks(self, options: Options) -> bool:
         """Whether a reply with these options may think first."""
-        by_default = self.prompts.template.output.thinks_by_default
+        by_default = self._template.output.thinks_by_default
         return by_default if options.enable_thinking is None else options.enable_thinking
-
-    def render(self, messages: list[Message], options: Options) -> Rendered:
-        """Callers count a chat's tokens with this, so its text need not fit in the context."""
-        checked = self.with_system(messages, options.cache_salt)
-        if options.trim:
-            return trim(self.prompts, checked, options)[0]
-        return self.prompts.render(checked, options, any_length=True)
-
-    def chat(self, messages: list[Message], options: Options) -> Request:
-        checked = self.with_system(messages, options.cache_salt)
-        chat, kept = fit(self.prompts, checked, options)
-        prompt = self.prompts.prompt(chat, options.cache_salt)
-        if self._runner.states.in_use:
-            prompt = replace(prompt, checkpoints=self.prompts.checkpoints(options, chat))
-        request = self._request(prompt, options, in_thought=chat.text.rstrip().endswith(self._format.think))
-        request.chat = not is_continued(checked, options)  # in mid-turn, a leading space is content
-        request.dropped_messages = len(checked) - len(kept)
-        self.warn_past_prefill_limit(len(prompt))
-        return request
-
-    def ahead(self, messages: list[Message], options: Options) -> Request | None:
-        """`chat` without what may still change: the last word, and the template's tail. None if nothing is left."""
-        checked = self.with_system(messages, options.cache_salt)
-        chat, kept = fit(self.prompts, checked, options)
-        if not (length := self.prompts.settled_length(kept, options, chat)):
-            return None
-        prompt = self.prompts.prompt(chat, options.cache_salt).cut(length)
-        if self._runner.states.in_use:
-            checkpoints = self.prompts.checkpoints(options, chat)
-            prompt = replace(prompt, checkpoints=tuple(at for at in checkpoints if at <= length))
-        return self._request(prompt, options, in_thought=False)
-
-    def raw(self, prompt: Any, options: Options) -> Request:
-        if options.tools:
-            raise InputError("tools need the chat template. Use chat(), not generate().")
-        room = room_for_prompt(self._limit, options) if options.trim else None
-        if isinstance(prompt, np.ndarray) and prompt.ndim > 1:
-            checked = Prompt.from_embeddings(self.prompts.rows_to_run(prompt, room))
-        else:
-            checked = Prompt.from_ids(self.prompts.ids_to_run(prompt, room))
-            if self._runner.states.in_use:  # for a repeat, or a longer prompt whose last word splits differently
-                checked = replace(checked, checkpoints=(len(checked) - 1,))
-        request = self._request(checked.salted(options.cache_salt), options, in_thought=False)
-        self.warn_past_prefill_limit(len(checked))
-        return request
 
     def with_system(self, messages: list[Message], salt: str | None = None) -> list[Message]:
         """With the default system prompt of the vendor's config, if there is no other.
@@ -237,38 +194,177 @@ class RequestBuilder:
         system = self._spelling(messages[0].text, salt)
         return [replace(messages[0], content=system), *messages[1:]]
 
-    def _request(self, prompt: Prompt, options: Options, in_thought: bool) -> Request:
-        if options.may_call_tools and not self._format.has_calls and not options.constrained:
-            raise InputError(
-                "This model's chat template asks for tool calls in a format that cannot be read, so it takes tools "
-                "only when tool_choice requires a call. "
-                f"The formats are {', '.join(known.name for known in REPLY_FORMATS)}."
-            )
-        if not len(prompt):
-            raise InputError("The prompt is empty.")
-        if len(prompt) > self._limit:
-            raise ContextOverflowError(len(prompt), self._limit)
-        adapter = self.adapter(options.adapter)
-        self._runner.stack.check_adapter(adapter)
-        max_tokens = min(options.max_tokens or self._limit, max(1, self._limit - len(prompt)))
-        request = Request(prompt, options, max_tokens, self._tokenizer, self._stop_ids, adapter, in_thought=in_thought)
-        request.reply_format = self._format
-        if options.constrained:
-            request.constraint = self._grammars.compile(options, self._format, in_thought)
-        elif options.has_strict_tools:
-            request.constraint = self._strict_calls(options, in_thought)
-        return request
+    def render(self, messages: list[Message], options: Options) -> Rendered:
+        """Callers count a chat's tokens with this, so its text need not fit in the context."""
+        messages = self.with_system(messages, options.cache_salt)
+        return trim(self, messages, options)[0] if options.trim else self._render(messages, options, any_length=True)
 
-    def _strict_calls(self, options: Options, in_thought: bool) -> Constraint | None:
-        """Every call of a strict tool is checked once it is written. A grammar, where possible, makes it pass."""
-        from axllm.grammar.validation import require_checkable
+    def render_within_context(self, messages: list[Message], options: Options) -> Rendered:
+        chat = self._render(messages, options)
+        if len(chat.ids) > self.limit:
+            raise ContextOverflowError(len(chat.ids), self.limit)
+        return chat
 
-        for tool in (tool for tool in options.tools or () if tool.strict):
-            with naming_tool(tool.name):
-                require_checkable(json.dumps(tool.parameters))
-        if self._layout.head is OutputHead.BEST_TOKEN:
-            return None
+    def _fit(self, messages: list[Message], options: Options) -> tuple[Rendered, list[Message]]:
+        """The chat's prompt, trimmed if that is asked for, and the messages that are in it."""
+        if options.trim:
+            return trim(self, messages, options)
         try:
-            return self._grammars.strict_calls(options, self._format, in_thought)
-        except AxllmError:  # for example without the schema extra
-            return None
+            return self.render_within_context(messages, options), messages
+        except ContextOverflowError as error:
+            if len(turn_starts(messages)) > 1:
+                error.advice = "Shorten the chat, or set trim to leave its oldest turns out of the prompt."
+            raise
+
+    def _render(self, messages: list[Message], options: Options, *, any_length: bool = False) -> Rendered:
+        """A chat that is far too long raises as soon as that is certain, unless its caller wants `any_length`."""
+        if len(messages) > self.limit and not any_length:  # each takes a token, and some templates take quadratic time
+            raise ContextOverflowError(len(messages), self.limit, exact=False)
+        parts = [part for message in messages for part in message.media]
+        marks = self._pictures().marks if parts else {}
+        text = self._text(messages, options, marks)
+        tiles: list[Tile] = []
+        if parts:
+            text, tiles = self._pictures().expand(text, parts)
+        if not any_length:
+            self._refuse_oversized(text)
+        ids = self._known(self._tokenizer.encode(text))
+        if not parts:
+            return Rendered(text, ids)
+        reader = self._pictures()
+        ids, placed = reader.place(ids, tiles)
+        reader.check_fits(len(ids), placed, sum(len(message.pictures) for message in messages))
+        return Rendered(text, ids, placed)
+
+    def _text(self, messages: list[Message], options: Options, marks: Mapping[str, str]) -> str:
+        render = partial(self._template.render, tools=options.tools, thinking=options.enable_thinking, marks=marks)
+        if not is_continued(messages, options):
+            return render(messages)
+        if options.constrained:
+            raise InputError("The assistant's last message cannot be continued under a schema or a required call.")
+        *earlier, last = messages
+        text = render([*earlier, replace(last, content=last.text + _GOES_ON)], open_reply=False)
+        return text.rpartition(_GOES_ON)[0]
+
+    def prompt(self, chat: Rendered, salt: str | None) -> Prompt:
+        prompt = self._pictures().prompt(chat.ids, chat.tiles, salt) if chat.tiles else Prompt.from_ids(chat.ids)
+        return prompt.salted(salt)
+
+    def opening(self, messages: list[Message], options: Options) -> Rendered:
+        """What every conversation starting with `messages` begins with.
+
+        Two are rendered and compared, since a template may not render a system message alone.
+        """
+        one, other = (self._render([*messages, Message("user", word)], options) for word in ("Ask", "7"))
+        ids = one.ids[: common_prefix(one.ids, other.ids)]
+        if len(ids) > self.limit:
+            raise ContextOverflowError(len(ids), self.limit)
+        differences = (at for at, (a, b) in enumerate(zip(one.text, other.text, strict=False)) if a != b)
+        text = self._tokenizer.unescape(one.text[: next(differences, len(one.text))])
+        return Rendered(text, ids, {start: tile for start, tile in one.tiles.items() if start < len(ids)})
+
+    def _with_checkpoints(self, chat: Rendered, options: Options) -> Prompt:
+        """The chat's prompt. A recurrent model keeps its state where later prompts are likely to part from this one.
+
+        Another conversation parts after the instructions, another question after the last picture,
+        and the next turn before the reply's opening.
+        """
+        prompt = self.prompt(chat, options.cache_salt)
+        if not self._runner.states.in_use:
+            return prompt
+        opening = common_prefix(self._tokenizer.encode(self._template.instructions_in(chat.text)), chat.ids)
+        after_pictures = self._pictures().end_of(chat.tiles) if chat.tiles else 0
+        reply_opening = self._template.output.reply_opening_tokens[options.enable_thinking]
+        before_reply = len(chat.ids) - max(1, reply_opening)
+        earlier = {opening if opening >= _LEAST_OPENING else 0, after_pictures}
+        return replace(prompt, checkpoints=(*sorted(at for at in earlier if 0 < at < before_reply), before_reply))
+
+    def reach(self, messages: list[Message]) -> int:
+        """The part of the context that these messages' pictures must lie within."""
+        return self._pictures().reach if any(message.media for message in messages) else self.limit
+
+    def size_of(self, message: Message) -> int:
+        """About how many tokens a message takes. One that is longer than the context is not counted to its end."""
+        text = enough_of(self._tokenizer, message.text + str(message.as_dict().get("tool_calls", "")), self.limit)
+        in_pictures = sum(self._pictures().size_of(part) for part in message.media)
+        return len(self._tokenizer.encode(text)) + in_pictures + _TOKENS_AROUND_MESSAGE
+
+    def forget_pictures(self) -> None:
+        """Drop the encoder's recent outputs, for a benchmark."""
+        self._pictures().forget()
+
+    def ids(self, prompt: object) -> list[int]:
+        """Of text or token ids, however many."""
+        if isinstance(prompt, str):
+            return self._known(self._tokenizer.encode(prompt, add_special_tokens=True))
+        if not are_token_ids(prompt):
+            raise InputError("A prompt must be text or a list of token ids. generate also takes embedding rows.")
+        return self._known([int(token) for token in prompt])
+
+    def _rows(self, prompt: Array) -> Array:
+        hidden = self._runner.layout.hidden
+        rows: Array = prompt[0] if prompt.ndim == 3 and len(prompt) == 1 else prompt
+        if rows.ndim != 2 or rows.shape[1] != hidden or not (rows.dtype.kind == "f" or rows.dtype == BF16):
+            raise InputError(
+                f"Embedding rows must be floats of shape (n, {hidden}), not {prompt.dtype} {prompt.shape}."
+            )
+        if not (np.abs(rows.astype(np.float64)) < 3e38).all():
+            raise InputError("The embedding rows hold NaN or infinite values.")
+        return rows
+
+    def _pictures(self) -> PictureReader:
+        if isinstance(self._reader, str):
+            raise InputError(self._reader)
+        return self._reader
+
+    def _refuse_oversized(self, text: str) -> None:
+        if len(enough_of(self._tokenizer, text, self.limit)) < len(text):
+            raise ContextOverflowError(self.limit + 1, self.limit, exact=False)
+
+    def _known(self, ids: list[int]) -> list[int]:
+        rows = len(self._runner.embeddings)
+        if ids and not 0 <= min(ids) <= max(ids) < rows:
+            raise InputError(f"The prompt has a token id outside the model's vocabulary of {rows}.")
+        return ids
+
+
+def is_continued(messages: list[Message], options: Options) -> bool:
+    """Whether the reply goes on with the last message. One that ends in tool calls is complete."""
+    if not (options.continue_final_message and messages):
+        return False
+    return messages[-1].role == "assistant" and not messages[-1].tool_calls
+
+
+def _with_ending(content: str | tuple[Part, ...], ending: str) -> str | tuple[Part, ...]:
+    """With another last word, since one that is half typed splits into other tokens than the whole."""
+    if isinstance(content, str):
+        return _LAST_WORD.sub(ending, content, count=1)
+    *parts, last = content
+    return (*parts, _LAST_WORD.sub(ending, last, count=1)) if isinstance(last, str) else (*content, ending)
+
+
+def enough_of(tokenizer: Tokenizer, text: str, limit: int, *, from_end: bool = False) -> str:
+    """The text, or a start (or end) of it that already has more than `limit` tokens. The rest is never tokenised."""
+    if len(text) <= _ALWAYS_WHOLE:
+        return text
+    most_characters, tokens = max(limit * _CHARACTERS_PER_TOKEN, 2 * _ALWAYS_WHOLE), 0
+    for done in range(0, len(text), _PIECE):
+        if done >= most_characters:
+            raise InputError(
+                f"The text has {len(text):,} characters, and this context takes at most {most_characters:,}. "
+                "Remove its long runs of white space or of one mark."
+            )
+        part = text[-(done + _PIECE) :] if from_end else text[: done + _PIECE]
+        piece = part[: len(part) - done] if from_end else part[done:]
+        piece = piece.encode(errors="replace").decode()  # `encode` reports bad Unicode later
+        tokens += len(tokenizer.encode(piece)) - _TOKENS_PER_CUT
+        if tokens > limit:
+            return part
+    return text
+
+
+def are_token_ids(value: Any) -> TypeGuard[Sequence[int]]:
+    if isinstance(value, memoryview) and value.itemsize > 1:  # single bytes are more likely encoded text
+        value = np.asarray(value)
+    is_flat = is_list(value) or (isinstance(value, np.ndarray) and value.ndim == 1)
+    return is_flat and all(kind is not bool and issubclass(kind, Integral) for kind in set(map(type, value)))

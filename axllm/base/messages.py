@@ -118,6 +118,17 @@ def with_system(messages: Sequence[Message], system: str | None) -> list[Message
     return [parser.parse({"role": "system", "content": system}, "The system prompt"), *messages]
 
 
+def with_pictures(messages: list[Message], pictures: Sequence[Picture]) -> list[Message]:
+    """With these pictures at the start of the first user message."""
+    if not pictures:
+        return messages
+    first = next((at for at, message in enumerate(messages) if message.role == "user"), None)
+    if first is None:
+        raise InputError("Pictures go into a user message, and this chat has none.")
+    message = replace(messages[first], content=(*pictures, *filter(None, messages[first].parts)))
+    return [*messages[:first], message, *messages[first + 1 :]]
+
+
 def parse_messages(
     messages: object, *, allow_paths: bool = True, folder: Path | None = None, max_pictures: float = MAX_PICTURES
 ) -> list[Message]:

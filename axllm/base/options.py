@@ -149,6 +149,13 @@ class Options:
         return self.json_schema is not None or self.must_call_tool
 
     @property
+    def needs_logits(self) -> bool:
+        """Whether the likeliest token alone will not do."""
+        penalises = self.frequency_penalty or self.presence_penalty or self.repetition_penalty != 1
+        steers = self.temperature or self.logit_bias or self.min_tokens or self.constrained
+        return bool(penalises or steers or self.beam_width or self.width > 1 or self.logprobs is not None)
+
+    @property
     def has_strict_tools(self) -> bool:
         return self.may_call_tools and any(tool.strict for tool in self.tools or ())
 

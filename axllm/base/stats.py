@@ -156,6 +156,20 @@ def stats_of_rounds(rounds: Sequence[Stats], usage: Usage, function_time: float,
     )
 
 
+def log_fields(usage: Usage, stats: Stats) -> dict[str, object]:
+    """What the log says about a reply: counts and times, and none of its text."""
+    return {
+        "finish_reason": stats.finish_reason,
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "cached_tokens": usage.cached_tokens,
+        "cached_in_memory": stats.cached_in_memory or None,
+        "cached_on_disk": stats.cached_on_disk or None,
+        "queue_seconds": stats.queue_time,
+        "first_token_seconds": stats.queue_time + stats.time_to_first_token,
+    }
+
+
 class Totals:
     """Sums over many replies, in constant memory."""
 

@@ -19,7 +19,6 @@ from typing import Any, BinaryIO
 import xxhash
 
 from axllm.api.engine import Engine
-from axllm.api.reply_log import log_reply
 from axllm.api.stream import Stream
 from axllm.base.errors import InputError, ModelError
 from axllm.base.files import (
@@ -37,6 +36,7 @@ from axllm.base.stats import Totals
 from axllm.cli import terminal
 from axllm.cli.flags import Flags, Prompting
 from axllm.cli.rows import OPTION_KEYS, PICTURE_KEYS, Row, RowFile
+from axllm.cli.terminal import log_reply
 
 _REPEATED = ("prompt", "messages", "system")
 _STORED_OPTIONS = OPTION_KEYS - {"cache_salt", "continue_final_message"}

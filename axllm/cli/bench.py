@@ -214,7 +214,7 @@ class Bench:
         """Drop what these replies left in memory."""
         self._llm.reset()
         if any(reply.stats.encoder_time for reply in replies):
-            self._engine.requests.prompts.forget_pictures()
+            self._engine.requests.forget_pictures()
 
     def _send_rows(self, rows: list[Row], progress: Progress | None = None) -> list[Reply]:
         """Each client sends the next row as soon as it has its reply."""

@@ -6,12 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from axllm.api.engine import Engine
-from axllm.api.pictures import with_pictures
 from axllm.api.precompute import export_vendor, import_vendor
 from axllm.api.settings import Settings
 from axllm.base.errors import CacheError, InputError
 from axllm.base.files import read_prompt
-from axllm.base.messages import Message, parse_tools, with_system
+from axllm.base.messages import Message, parse_tools, with_pictures, with_system
 from axllm.base.options import Options
 from axllm.cache.disk import tidy_system_prompt
 from axllm.cache.file import Entry, read_entry
@@ -260,7 +259,7 @@ def _stored_system_prompt(engine: Engine, name: str | None) -> str:
         way = "Choose with --id or --system-file" if prompts else "Give one with --system-file"
         raise InputError(f"{len(prompts)} stored system prompts suit this model. {way}.")
     system = prompts.pop()
-    alone = engine.requests.prompts.opening(with_system([], system), Options()).ids
+    alone = engine.requests.opening(with_system([], system), Options()).ids
     if min(len(entry.tokens) for entry in entries) > len(alone):
         raise InputError(
             "This cache has tools or example turns, and the vendor's folders hold only a system prompt. "

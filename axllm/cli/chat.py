@@ -12,19 +12,17 @@ from pathlib import Path
 from typing import Any
 
 from axllm.api.llm import LLM
-from axllm.api.pictures import check_pictures, with_pictures
 from axllm.api.precompute import store_opening
-from axllm.api.reply_log import log_reply
 from axllm.api.stream import Stream
 from axllm.base.errors import AxllmError, CacheError, InputError
 from axllm.base.files import atomic_write, encode_json, parse_json, read_json, read_stdin, stdin_lines, user_path
-from axllm.base.messages import Message, count_instructions, parse_messages, with_system
+from axllm.base.messages import Message, count_instructions, parse_messages, with_pictures, with_system
 from axllm.base.options import OPTION_NAMES, with_defaults
 from axllm.base.pictures import Picture, open_picture
 from axllm.base.results import Chunk, Reply
 from axllm.cli.chat_input import QUOTES, Keyboard, ReadAhead, holding_keys, read_entries
 from axllm.cli.flags import Flags, Prompting
-from axllm.cli.terminal import note, print_json, progress_bar, say
+from axllm.cli.terminal import log_reply, note, print_json, progress_bar, say
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -257,7 +255,7 @@ class Repl:
         """[FILE]: attach a picture to the next message"""
         if argument:
             pictures = [*self._attached, open_picture(_path(argument, "/image door.jpg"))]
-            check_pictures(self._llm, pictures)
+            self._llm.engine.check_pictures(pictures)
             self._attached = pictures
         self._show_attached()
 
@@ -301,7 +299,7 @@ class Repl:
             return
         new = with_system([], argument)
         requests = self._engine.requests
-        requests.prompts.opening(new, requests.options(self._options))  # refuses one that is too long
+        requests.opening(new, self._engine.options(self._options))  # refuses one that is too long
         self._talk.messages[: len(self._system())] = [message.as_dict() for message in new]
         note("The system prompt was replaced.")
 

@@ -9,11 +9,10 @@ from typing import Any, TypeVar
 
 from axllm.api.engine import Engine
 from axllm.api.llm import LLM
-from axllm.api.pictures import check_pictures, with_pictures
 from axllm.api.settings import SETTINGS
 from axllm.base.errors import InputError
 from axllm.base.files import parse_json, read_json, read_prompt
-from axllm.base.messages import Message, parse_messages, with_system
+from axllm.base.messages import Message, parse_messages, with_pictures, with_system
 from axllm.base.options import OPTIONS, check_options
 from axllm.base.pictures import Picture, open_picture
 from axllm.cli import terminal
@@ -93,5 +92,5 @@ class Flags(Namespace):
         """The LLM, and a log if any flag asks for one. Raises at once if the model cannot take the `pictures`."""
         wants_log = any(value for name, value in vars(self).items() if name.startswith("log_"))
         with self.log() if wants_log else nullcontext(), self.open_model(LLM) as llm:
-            check_pictures(llm, pictures)
+            llm.engine.check_pictures(pictures)
             yield llm

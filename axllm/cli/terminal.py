@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from axllm.base.results import Reply
+from axllm.base.stats import log_fields
 from axllm.model import downloads
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -99,3 +101,9 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int], None] | None]:
     finally:
         if is_shown:
             show(1, 1)
+
+
+def log_reply(reply: Reply) -> None:
+    total = reply.stats.queue_time + reply.stats.total_time
+    fields = log_fields(reply.usage, reply.stats) | {"total_seconds": total}
+    logging.getLogger(__name__).info("Reply", extra={"fields": fields})

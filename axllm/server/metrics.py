@@ -11,9 +11,8 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from axllm.api.reply_log import reply_fields
 from axllm.base.results import Reply
-from axllm.base.stats import Totals
+from axllm.base.stats import Totals, log_fields
 from axllm.server.answers import is_cancelled, outcome_of
 from axllm.server.limits import Connections, Traffic
 
@@ -158,7 +157,7 @@ class RequestLog:
             self._metrics.count_refusal(status, code)
         if outcome.reply:
             self._metrics.count_reply(outcome.reply, seconds)
-            fields |= reply_fields(outcome.reply)
+            fields |= log_fields(outcome.reply.usage, outcome.reply.stats)
         elif outcome.began_reply:
             self._metrics.count_failure()
         elif outcome.prompt_tokens is not None:

@@ -15,10 +15,9 @@ from starlette.responses import Response
 from axllm.api.embedder import Embedder
 from axllm.api.engine import Engine
 from axllm.api.llm import LLM
-from axllm.api.pictures import check_pictures, with_pictures
 from axllm.api.stream import Stream
 from axllm.base.errors import AxllmError, ContextOverflowError, ModelError
-from axllm.base.messages import Message, parse_messages, with_system
+from axllm.base.messages import Message, parse_messages, with_pictures, with_system
 from axllm.base.options import Options, with_defaults
 from axllm.base.pictures import Picture
 from axllm.base.tensors import Array
@@ -58,7 +57,7 @@ class Service:
 
     def _check_flags(self, llm: LLM) -> None:
         llm.engine.check(self._defaults)
-        check_pictures(llm, self._pictures)
+        llm.engine.check_pictures(self._pictures)
 
     async def read(self, request: Request, kind: type[B]) -> B:
         return kind.parse(await read_json(request, kind.may_have_pictures and self.models.take_pictures))

@@ -21,7 +21,7 @@ def warnings(caplog):
 
 def system_prompt(llm, tokens):
     """One whose stored opening has this many tokens."""
-    prompts = llm.engine.requests.prompts
+    prompts = llm.engine.requests
     texts = ("7" * length for length in range(1, 200))
     opening = lambda text: prompts.opening(parse_messages([{"role": "system", "content": text}]), Options()).ids  # noqa: E731
     return next(text for text in texts if len(opening(text)) == tokens)

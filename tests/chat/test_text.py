@@ -80,7 +80,7 @@ def test_prompts_equal_transformers_with_one_bos(llm):
     messages = [{"role": "system", "content": " go\n"}, *user(MIXED)]
     expected = reference_for(llm).apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
     assert llm.render(messages) == expected
-    assert llm.engine.requests.prompts.ids("good") == reference_for(llm)("good").input_ids
+    assert llm.engine.requests.ids("good") == reference_for(llm)("good").input_ids
 
 
 def test_only_the_template_makes_control_tokens(llm):

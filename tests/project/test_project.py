@@ -40,6 +40,7 @@ ORDER = [
 ENGINE_INTERFACE = {
     "options",
     "check",
+    "check_pictures",
     "prepare_chat",
     "prepare_text",
     "submit",
