@@ -12,11 +12,13 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from numbers import Integral, Real
-from typing import Any, Literal, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from axllm.base.errors import InputError
-from axllm.base.messages import Tool, is_list, parse_tools, plain_json
 from axllm.grammar.limits import MAX_TOOLS, SchemaBudget, check_length, naming_tool
+
+if TYPE_CHECKING:
+    from axllm.base.messages import Tool
 
 MAX_CHOICES = 64
 _GREEDY_BELOW = 1e-5  # a temperature
@@ -107,7 +109,7 @@ class Options:
     best_of: int | None = declare(None, int, "Sample this many, and keep the n likeliest.", 1, MAX_CHOICES)
     beam_width: int | None = declare(None, int, "Search with this many beams.", 1, MAX_CHOICES)
     length_penalty: float = declare(1.0, float, "For beams.", -10, 10)
-    tools: list[Tool] | None = declare(None, str, "A JSON list of functions, from a file or inline.", metavar="FILE")
+    tools: list["Tool"] | None = declare(None, str, "A JSON list of functions, from a file or inline.", metavar="FILE")
     # Once checked, it is 'auto', 'none', 'required', or {'name': ...}.
     tool_choice: Any = declare("auto", str, "Whether to call a tool, or which.", metavar="auto|none|required|NAME")
     parallel_tool_calls: bool = declare(True, bool, "Allow several calls in one reply (on).")
@@ -287,7 +289,7 @@ def _check(name: str, value: Any) -> Any:
 
 
 def _stop(value: Any) -> tuple[str, ...]:
-    stops = tuple(value) if is_list(value) else (value,)
+    stops = tuple(value) if isinstance(value, Sequence) and not isinstance(value, str) else (value,)
     if len(stops) > 64 or not all(isinstance(stop, str) and 0 < len(stop) <= 1024 for stop in stops):
         raise InputError("stop must be a string or a list of at most 64, each of 1 to 1024 characters.")
     return stops
@@ -310,6 +312,8 @@ def _tool_choice(value: Any) -> Any:
 
 
 def _json_schema(value: Any) -> dict[str, Any]:
+    from axllm.base.messages import plain_json
+
     if not isinstance(value, Mapping):
         raise InputError("json_schema must be a JSON schema object.")
     if isinstance(value.get("schema"), Mapping) and value.keys() <= {"name", "description", "strict", "schema"}:
@@ -319,7 +323,9 @@ def _json_schema(value: Any) -> dict[str, Any]:
     return schema
 
 
-def _tools(value: Any) -> list[Tool]:
+def _tools(value: Any) -> list["Tool"]:
+    from axllm.base.messages import is_list, parse_tools
+
     if is_list(value) and len(value) > MAX_TOOLS:
         raise InputError(f"There are {len(value):,} tools, and the limit is {MAX_TOOLS}.")
     tools, budget = parse_tools(value), SchemaBudget(enforced=False)

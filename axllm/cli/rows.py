@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
-from typing import IO, Any, NamedTuple, get_args, get_type_hints
+from typing import IO, Any, NamedTuple, get_args
 
 from axllm.api.engine import Engine
 from axllm.base.errors import InputError
@@ -29,7 +29,7 @@ from axllm.scheduler.request import Request
 PICTURE_KEYS = ("image", "images")
 # The last two are OpenAI's. They would change the answer, so a row that has them is refused.
 OPTION_KEYS = OPTION_NAMES | {"response_format", "max_completion_tokens"}
-_OPTION_TYPES = {name: {hint, *get_args(hint)} for name, hint in get_type_hints(Options).items()}
+_OPTION_TYPES = {name: {hint, *get_args(hint)} for name, hint in Options.__annotations__.items()}
 
 
 class Columns(NamedTuple):

@@ -1,6 +1,6 @@
 """Arguments that look right but are not get our own error, or work. They never mean something else."""
 
-from typing import get_args, get_type_hints
+from typing import get_args
 
 import numpy as np
 import pytest
@@ -20,7 +20,7 @@ WRONG = {
 
 def wrong_values(declared):
     """For each field that is annotated as only a switch or only a number."""
-    for name, hint in get_type_hints(declared).items():
+    for name, hint in declared.__annotations__.items():
         kinds = set(get_args(hint) or [hint]) - {type(None)}
         for value in WRONG.get(kinds.pop(), []) if len(kinds) == 1 else []:
             yield name, value
