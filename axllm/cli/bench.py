@@ -143,7 +143,7 @@ class Bench:
 
     def _one_length(self, length: int) -> dict[str, Any]:
         engine, flags = self._engine, self._flags
-        prompts = [self._random_ids(length) for _ in range(flags.concurrency)]
+        prompts = self._random.integers(engine.vocab // 8, engine.vocab // 2, (flags.concurrency, length)).tolist()
         for _ in range(flags.warmup):
             self._cold(prompts, min(flags.output_tokens, 4))
         replies, wall_time = [], 0.0
@@ -163,10 +163,6 @@ class Bench:
             | {"stored_time_to_first_token": first["time_to_first_token"]}
         )
 
-    def _random_ids(self, length: int) -> list[int]:
-        vocab = self._engine.vocab
-        return self._random.integers(vocab // 8, vocab // 2, length).tolist()
-
     def _fixed_length(self, max_tokens: int) -> dict[str, Any]:
         # Drafts would measure how much a reply repeats itself, not the device.
         fixed = {"ignore_eos": True, "min_tokens": 0, "max_tokens": max_tokens}
@@ -174,11 +170,11 @@ class Bench:
 
     def _cold(self, prompts: list[list[int]], max_tokens: int) -> tuple[list[Reply], float]:
         """Send the prompts at once, with nothing cached in memory. Returns the replies, and the seconds for all."""
-        options = self._fixed_length(max_tokens)
+        engine, options = self._engine, self._engine.options(self._fixed_length(max_tokens))
         self._llm.reset()
         began = perf_counter()
-        streams = [self._llm.generate(ids, stream=True, **options) for ids in prompts]
-        self._engine.start(streams)
+        streams = [engine.submit(engine.prepare_text(ids, options)) for ids in prompts]
+        engine.start(streams)
         return [stream.result() for stream in streams], perf_counter() - began
 
     def _dataset(self, rows: list[Row]) -> dict[str, Any]:
@@ -219,9 +215,8 @@ class Bench:
     def _send_rows(self, rows: list[Row], progress: Progress | None = None) -> list[Reply]:
         """Each client sends the next row as soon as it has its reply."""
         give_up = threading.Event()
-        prompting = replace(
-            self._prompting, options={"max_tokens": self._flags.output_tokens} | self._prompting.options
-        )
+        options = {"max_tokens": self._flags.output_tokens} | self._prompting.options
+        prompting = replace(self._prompting, options=options)
 
         def ask(row: Row) -> Reply:
             try:
@@ -338,9 +333,8 @@ def _print_report(report: dict[str, Any]) -> None:
     terminal.print_table(("prompt\ntokens", "reply\ntokens", *columns), rows)
     if report["concurrency"] > 1:
         terminal.say("\n")
-        terminal.print_table(
-            ("prompt\ntokens", "queue\nms", "\np90", "all clients\ntokens/s"), map(_queue_row, report["results"])
-        )
+        headings = ("prompt\ntokens", "queue\nms", "\np90", "all clients\ntokens/s")
+        terminal.print_table(headings, map(_queue_row, report["results"]))
 
 
 def _queue_row(result: dict[str, Any]) -> list[Any]:

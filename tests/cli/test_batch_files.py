@@ -187,7 +187,7 @@ def test_a_prompt_from_standard_input_follows_the_rules_for_files(monkeypatch):
 
     assert from_stdin("你好\r\n吗".encode("utf-16")) == "你好\n吗"
     with pytest.raises(InputError, match="8 MiB"):
-        from_stdin(b"y\n" * (5 << 20))
+        from_stdin((b"y" * 1023 + b"\n") * (10 << 10))
 
 
 def run(llm, system=None, resume_anyway=False, settings=None, encoding=None, **options):

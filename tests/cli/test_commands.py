@@ -1,29 +1,27 @@
-"""generate, batch, inspect, doctor and bench, as a user runs them."""
+"""generate, batch, inspect and bench, as a user runs them."""
 
-import importlib.util
 import json
 import shlex
 import subprocess
 import sys
+import time
 from pathlib import Path
 
-import numpy as np
 import pytest
-from safetensors.numpy import load_file, save_file
 
 from axllm import DeviceError, InputError
-from axllm.api.settings import Settings
 from axllm.base.files import read_prompt
 from axllm.cli.batch import Batch
-from axllm.cli.doctor import examine
 from axllm.cli.flags import Prompting
-from tests.support import ENCODINGS, axllm, tiny, user
-from tests.support.emulator.models import compile_model
+from axllm.runtime.runner import Runner
+from tests.support import ENCODINGS, axllm, user
 
 
 def test_help_imports_nothing_heavy():
-    code = "import sys, axllm.cli; print({'numpy', 'rich', 'tokenizers', 'logging'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+    code = "import sys, axllm.cli; axllm.cli.run(['--help']); print(*sys.modules)"
+    *usage, modules = subprocess.check_output([sys.executable, "-c", code], text=True).splitlines()
+    assert any("Answer one prompt." in line for line in usage)
+    assert {"numpy", "rich", "tokenizers", "logging"} & set(modules.split()) == set()
 
 
 def test_generate(checkpoint, load):
@@ -242,63 +240,10 @@ def test_inspect_with_and_without_a_driver(use_driver, compiled):
     assert "3 layers: decode on 255; 16 rows on 0, 16, 64, 128" in axllm("inspect", compiled).stdout
 
 
-def failures(model, reference=None):
-    return {
-        x.check: x.detail for x in examine(str(model), Settings(), reference and str(reference)) if x.status == "FAILED"
-    }
-
-
-def test_doctor_passes_a_sound_device(driver, checkpoint, tmp_path):
-    model = compile_model(checkpoint, tmp_path / "model", noise=0.01)
-    report = json.loads(axllm("doctor", model, "--reference", checkpoint, "--json", env=driver.environment()).stdout)
-    passed = {check["check"] for check in report["checks"] if check["status"] == "ok"}
-    assert {
-        "memory",
-        "prefill, history 128",
-        "decode, history 255",
-        "masks with gaps",
-        "masks with branches",
-        "reference",
-    } < passed
-    assert ("native against axengine" in passed) == bool(importlib.util.find_spec("axengine"))
-
-
-def test_doctor_passes_a_top_k_build(card, checkpoint, tmp_path):
-    found = examine(str(compile_model(checkpoint, tmp_path / "model", top_k=1)), Settings(), None)
-    assert [(x.check, x.status) for x in found if x.status not in ("ok", "note")] == [
-        ("native against axengine", "skipped")
-    ]
-
-
-@pytest.mark.parametrize(
-    ("kind", "fault", "checks"),
-    [
-        ("chip", "drop_flush", {"memory"}),
-        ("chip", "drop_invalidate", {"hand-over"}),
-        ("card", "drop_copies", {"memory", "hand-over"}),
-        ("card", "plain_masks", {"masks with gaps", "masks with branches"}),
-    ],
-)
-def test_doctor_finds_a_faulty_driver(use_driver, compiled, kind, fault, checks):
-    use_driver(kind)[fault] = 1
-    assert failures(compiled).keys() >= checks
-
-
-@pytest.mark.parametrize("weight", ["mlp.down_proj", "self_attn.v_proj"])
-def test_doctor_names_the_layer_that_was_converted_badly(card, checkpoint, tmp_path, weight):
-    altered = tiny.write_checkpoint(tmp_path / "altered")
-    tensors, name = load_file(altered / "model.safetensors"), f"model.layers.1.{weight}.weight"
-    tensors[name] = np.concatenate((tensors[name][:4][::-1], tensors[name][4:]))
-    save_file(tensors, altered / "model.safetensors")
-    found = failures(compile_model(altered, tmp_path / "model"), checkpoint)
-    assert list(found) == ["reference"]
-    assert "is layer 1 " in found["reference"]
-
-
-def test_bench(card, compiled):
+def test_bench(card, compiled, monkeypatch):
     arguments = ["bench", compiled, "--prompt-tokens", "32,128", "--output-tokens", 4, "--runs", 2, "--min-tokens", 2]
-    cheap_chunks = "from axllm.device.stack import Stack; Stack.chunk_cost = (1.5, 0)"
-    done = axllm(*arguments, "--json", "--trace", "trace.json", "--plot", "plot.png", before=cheap_chunks)
+    monkeypatch.setattr("axllm.device.stack.Stack.chunk_cost", (1.5, 0))
+    done = axllm(*arguments, "--json", "--trace", "trace.json", "--plot", "plot.png")
     report = json.loads(done.stdout)
     short, long = report["results"]
     assert (short["totals"]["prefill_passes"], long["totals"]["decode_passes"], long["totals"]["cached_tokens"]) == (
@@ -317,17 +262,11 @@ def test_bench(card, compiled):
     assert "do not fit" in axllm("bench", compiled, "--prompt-tokens", 250, status=1).stderr
 
 
-TEN_MS_A_TOKEN = """
-import time
-from axllm.runtime.runner import Runner
-post = Runner.post
-Runner.post = lambda *given: time.sleep(0.01) or post(*given)
-"""
-
-
-def test_bench_with_several_clients(card, compiled):
+def test_bench_with_several_clients(card, compiled, monkeypatch):
+    post = Runner.post
+    monkeypatch.setattr(Runner, "post", lambda *given: time.sleep(0.01) or post(*given))
     arguments = ["bench", compiled, "--output-tokens", 4, "--concurrency", 3, "--parallel", 1]
-    report = json.loads(axllm(*arguments, "--prompt-tokens", 32, "--runs", 2, "--json", before=TEN_MS_A_TOKEN).stdout)
+    report = json.loads(axllm(*arguments, "--prompt-tokens", 32, "--runs", 2, "--json").stdout)
     (result,) = report["results"]
     totals = result["totals"]
     assert (report["concurrency"], report["parallel"]) == (3, 1)

@@ -1,21 +1,31 @@
-"""The doctor's closing verdict, and its report when the driver does not start."""
+"""`axllm doctor`: what it finds, its last line, and its report when the driver does not start."""
 
+import importlib.util
 import json
 import os
 import subprocess
 
+import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from axllm.api.settings import Settings
 from axllm.cli import doctor
 from axllm.cli import doctor_checks as driver_check
 from axllm.cli.doctor import conclusion
 from tests.support import axllm, tiny
-from tests.support.emulator.models import compile_model
+from tests.support.emulator.models import SMALL, compile_model
 
 
-def conclude(model=None, reference=None):
-    return conclusion(list(doctor.examine(model and str(model), Settings(), reference and str(reference))))
+def examine(model=None, reference=None, **settings):
+    """Without the trial start of the driver, which takes a process and has tests of its own."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(driver_check, "_fatal_start", lambda kind: None)
+        return list(doctor.examine(model and str(model), Settings(**settings), reference and str(reference)))
+
+
+def conclude(*models, **settings):
+    return conclusion(examine(*models, **settings))
 
 
 def card_library(folder, start):
@@ -30,11 +40,11 @@ def card_library(folder, start):
 
 def test_only_a_model_on_a_device_is_called_ready(use_driver, checkpoint, compiled):
     assert "no driver was found" in conclude()
-    assert "works on the simulator" in conclude(checkpoint)
+    assert "works on the simulator" in conclude(checkpoint, groups=SMALL)
     assert conclude(compiled).startswith("Not ready. The model did not load")
     use_driver("chip")
     assert "No model was tested" in conclude()
-    assert "works on the simulator" in conclude(checkpoint)
+    assert "works on the simulator" in conclude(checkpoint, groups=SMALL)
     assert conclude(compiled).startswith("Ready.")
 
 
@@ -89,7 +99,7 @@ def test_an_unforeseen_error_becomes_a_finding(card, compiled, monkeypatch):
         raise OSError("no such ioctl")
 
     monkeypatch.setattr(driver_check, "_memory", fail)
-    found = {finding.check: finding for finding in doctor.examine(str(compiled), Settings(), None)}
+    found = {finding.check: finding for finding in examine(compiled)}
     assert "OSError: no such ioctl" in found["card"].detail
     assert found["load"].status == "ok"
 
@@ -97,3 +107,54 @@ def test_an_unforeseen_error_becomes_a_finding(card, compiled, monkeypatch):
 def test_branches_that_mix_do_not_stop_a_chat():
     findings = [doctor.Finding("load", "ok", ""), doctor.Finding("masks with branches", "FAILED", "")]
     assert conclusion(findings).startswith("Ready to chat. One check failed")
+
+
+def failures(model, reference=None):
+    return {x.check: x.detail for x in examine(model, reference) if x.status == "FAILED"}
+
+
+def test_doctor_passes_a_sound_device(driver, checkpoint, tmp_path):
+    model = compile_model(checkpoint, tmp_path / "model", noise=0.01)
+    report = json.loads(axllm("doctor", model, "--reference", checkpoint, "--json", env=driver.environment()).stdout)
+    passed = {check["check"] for check in report["checks"] if check["status"] == "ok"}
+    assert {
+        "memory",
+        "prefill, history 128",
+        "decode, history 255",
+        "masks with gaps",
+        "masks with branches",
+        "reference",
+    } < passed
+    assert ("native against axengine" in passed) == bool(importlib.util.find_spec("axengine"))
+
+
+def test_doctor_passes_a_top_k_build(card, checkpoint, tmp_path):
+    found = examine(compile_model(checkpoint, tmp_path / "model", top_k=1))
+    assert [(x.check, x.status) for x in found if x.status not in ("ok", "note")] == [
+        ("native against axengine", "skipped")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("kind", "fault", "checks"),
+    [
+        ("chip", "drop_flush", {"memory"}),
+        ("chip", "drop_invalidate", {"hand-over"}),
+        ("card", "drop_copies", {"memory", "hand-over"}),
+        ("card", "plain_masks", {"masks with gaps", "masks with branches"}),
+    ],
+)
+def test_doctor_finds_a_faulty_driver(use_driver, compiled, kind, fault, checks):
+    use_driver(kind)[fault] = 1
+    assert failures(compiled).keys() >= checks
+
+
+@pytest.mark.parametrize("weight", ["mlp.down_proj", "self_attn.v_proj"])
+def test_doctor_names_the_layer_that_was_converted_badly(card, checkpoint, tmp_path, weight):
+    altered = tiny.write_checkpoint(tmp_path / "altered")
+    tensors, name = load_file(altered / "model.safetensors"), f"model.layers.1.{weight}.weight"
+    tensors[name] = np.concatenate((tensors[name][:4][::-1], tensors[name][4:]))
+    save_file(tensors, altered / "model.safetensors")
+    found = failures(compile_model(altered, tmp_path / "model"), checkpoint)
+    assert list(found) == ["reference"]
+    assert "is layer 1 " in found["reference"]

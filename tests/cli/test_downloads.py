@@ -7,7 +7,6 @@ import subprocess
 import sys
 import threading
 import time
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +21,6 @@ from tests.support import COMMAND, ROOT
 from tests.support.embedding_models import TEXTS, embedding_build, write_embedding_checkpoint
 from tests.support.mock_hub import TOKEN, MockHub
 
-axllm = partial(support.axllm, process=True)  # the hub's client reads its variables once, when it is imported
 ORIGINAL = "Qwen/Qwen3-Embedding-0.6B"
 
 
@@ -46,6 +44,11 @@ def leave(tmp_path, monkeypatch):
     """Call it to go to a directory that has no ./models."""
     (tmp_path / "elsewhere").mkdir()
     return lambda: monkeypatch.chdir(tmp_path / "elsewhere")
+
+
+def axllm(*arguments, **keywords):
+    """Whatever may download gets a process, since the hub's client reads its variables when it is imported."""
+    return support.axllm(*arguments, process=arguments[0] not in ("list", "rm"), **keywords)
 
 
 def pull(repo, **env):
