@@ -3,6 +3,7 @@
 import math
 import os
 import platform
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,7 @@ from axllm.model.encoder_files import VisionFiles
 
 def inspect(flags: Flags) -> None:
     with terminal.progress_bar("Loading") as progress:
-        facts = inspect_model(flags.model, Settings(**flags.settings() | {"skip_check": True, "progress": progress}))
+        facts = inspect_model(flags.model, replace(Settings(**flags.settings()), skip_check=True, progress=progress))
     if flags.json:
         terminal.print_json(facts)
     else:

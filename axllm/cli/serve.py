@@ -23,8 +23,8 @@ def serve(flags: Flags) -> None:
         raise InputError("--lora takes NAME=FOLDER.")
     flags.adapters = dict(item.split("=", 1) for item in flags.lora) or None
     host, api_key, prompting = flags.host, _api_key(flags.api_key), flags.prompting()
+    access = Access(host, flags.allow_host, flags.allow_origin, has_key=bool(api_key))
     with listen(host, flags.port) as socket, flags.log(), closing(Models(flags.models, flags.settings())) as models:
-        access = Access(host, flags.allow_host, flags.allow_origin, has_key=bool(api_key))
 
         def announce() -> None:
             served = ", ".join(model.name for model in models.all())

@@ -86,6 +86,8 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int], None] | None]:
         yield None
         return
 
+    is_shown = False
+
     def show(done: int, total: int) -> None:
         nonlocal is_shown
         filled = 24 * done // max(total, 1)
@@ -95,7 +97,6 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int], None] | None]:
         sys.stderr.flush()
         is_shown = done < total
 
-    is_shown = False
     try:
         yield show
     finally:
