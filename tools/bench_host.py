@@ -22,6 +22,7 @@ from axllm.api.precompute import store_tokens
 from axllm.base.tensors import BF16
 from axllm.cache.file import write_entry
 from axllm.device.drivers import open_devices
+from axllm.device.drivers.library import CallList
 from axllm.model.axmodel import read_axmodel
 from axllm.tokenizer.tokenizer import BYTE_CHARS
 from tests.support import tiny
@@ -60,18 +61,18 @@ class WholeCache:
                 [self.device.allocate(x.nbytes + 127 & ~127, bool(n)) for x in side]
                 for n, side in enumerate((inputs, outputs))
             ]
-            program.bind(0, *buffers)
-            self.files.append((program, *buffers, {x.name: np.full(x.shape, 0, x.dtype) for x in inputs}, outputs))
+            calls = CallList({path.name: program.bind(0, *buffers)})
+            self.files.append((calls, *buffers, {x.name: np.full(x.shape, 0, x.dtype) for x in inputs}, outputs))
 
     def step(self, position):
         device, hidden = self.device, np.zeros((1, 1, 1536), BF16)
-        for program, inputs, outputs, feed, tensors in self.files:
+        for calls, inputs, outputs, feed, tensors in self.files:
             for buffer, array in zip(inputs, (feed | {"input": hidden}).values(), strict=True):
                 if self.kind == "card":  # straight from numpy, as axengine does
                     device._rt.axclrtMemcpy(buffer.address, array.ctypes.data, array.nbytes, 1)
                 else:
                     device.write(buffer, 0, array)
-            program.run(0)
+            calls.run()
             *rows, hidden = (
                 device.read(b, 0, x.nbytes).view(BF16).copy() for b, x in zip(outputs, tensors, strict=True)
             )

@@ -1,19 +1,22 @@
-"""The consecutive layers on one device: loading their files, and the buffers that they share."""
+"""The consecutive layers on one device: their files, their buffers, and the driver calls that make a pass."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from time import perf_counter
 from typing import NamedTuple
 
-from axllm.base.errors import DeviceError, InputError
+from axllm.base.errors import InputError
 from axllm.base.tensors import BF16, Array
-from axllm.device.drivers.base import Buffer, CardStream, Device, Program, RowOutputs, SplitNpuError, aligned
-from axllm.device.drivers.library import DriverCall, RowAddresses
+from axllm.device.drivers.base import Buffer, Device, Program, aligned
+from axllm.device.drivers.library import CallList, DriverCall, Varying
 from axllm.device.layout import CACHE_OUTPUTS, CACHES, PER_LAYER_INPUT, Layout
 from axllm.device.memory import MemoryPlan
-from axllm.device.stack import POST, Call, model_name
+from axllm.device.stack import POST, Call, Shortcut, model_name
 from axllm.model.axmodel import Signature
+
+_ADVICE = (
+    "If the file is truncated or for another chip, download it again. If device memory is full, try --device-memory."
+)
 
 
 class Binding(NamedTuple):
@@ -27,11 +30,14 @@ class Binding(NamedTuple):
 
 @dataclass(frozen=True)
 class Wiring:
+    """Which buffer each tensor gets. Tensors with the same key share one."""
+
     layout: Layout
     first_layers: tuple[int, ...] = (0,)  # of each device
     chained: bool = True  # one layer's output buffer is the next one's input
     recurrent_by_row: bool = False
     buffer_per_reader: bool = False  # else the layers that read one layer's K and V share a copy of them
+    shortcuts: tuple[Shortcut, ...] = ()
 
     def bindings(self, layer: int) -> Iterator[Binding]:
         if layer == POST:
@@ -83,63 +89,22 @@ class Wiring:
         return sizes
 
 
-class RunError(DeviceError):
-    """An error that already says where in the model it happened."""
-
-    @classmethod
-    def at(cls, layer: int, error: Exception) -> "RunError":
-        return cls(f"Running {model_name(layer)} failed: {error}")
-
-
-class PreparedRun:
-    def __init__(
-        self, calls: Mapping[int, Sequence[DriverCall]], addresses: RowAddresses | None, stream: CardStream | None
-    ) -> None:
-        """`calls` are by layer. With `addresses` K and V go in place, and with a `stream` the calls are queued."""
-        self._layers = list(calls)
-        self._calls = [call.run for of_layer in calls.values() for call in of_layer]
-        self._origins = {call.run: (layer, call) for layer, of_layer in calls.items() for call in of_layer}
-        self._addresses, self._stream = addresses, stream
-
-    def run(self, row: int = 0) -> None:
-        """K and V that go in place go to this cache row. No call is still running afterwards, even if this raises."""
-        if self._addresses:
-            self._addresses.point_at(row)
-        if self._stream:
-            self._stream.open()
-        try:
-            for run in self._calls:
-                if code := run():
-                    layer, call = self._origins[run]
-                    raise RunError.at(layer, call.failure(code))
-        finally:
-            if self._stream:
-                self._wait(self._stream)
-
-    def _wait(self, stream: CardStream) -> None:
-        try:
-            stream.wait()
-        except DeviceError as error:  # the driver does not say which call it was
-            raise RunError(f"Running layers {self._layers[0]} to {self._layers[-1]} failed: {error}") from error
-
-
-_ADVICE = (
-    "If the file is truncated or for another chip, download it again. If device memory is full, try --device-memory."
-)
-
-
 class Block:
+    """Every pass runs in one way: its driver calls are recorded the first time, and then replayed."""
+
     wiring: Wiring
 
     def __init__(self, device: Device, files: dict[int, Path], budget: int | None) -> None:
         self.device, self.files = device, files
-        self.layers = [layer for layer in files if layer != POST]
+        self.layers = range(min(files.keys() - {POST}), max(files) + 1)
         self.buffers: dict[str, Buffer] = {}
-        self._programs: dict[int, Program] = {}  # those that stay loaded
-        self._runs: dict[tuple[int, Binding], PreparedRun] = {}  # one layer each, for those programs
-        self._steps: dict[Hashable, PreparedRun] = {}  # whole decode steps
-        self._masks: dict[int, bytes] = {}  # on the device, by layer type
-        self._needs_only_caches = False  # no layer takes another's K and V, or a per-layer input
+        self.programs: dict[int, Program] = {}  # those that stay loaded
+        self.mirror_fillers: set[int] = set()  # layers before which a pass's K and V are copied from their source
+        self._bound: dict[tuple[int, Binding], list[DriverCall]] = {}  # for the programs that stay loaded
+        self._recorded: dict[Hashable, CallList] = {}
+        self._inputs: dict[str, Array] = {}  # host memory that the recorded calls upload from, by buffer
+        self._masks: dict[str, bytes] = {}  # as they are on the device
+        self._visitor: Program | None = None  # a program that is loaded for one pass
         with device.borrowed():
             self.plan = MemoryPlan(device, files, budget)
 
@@ -149,10 +114,13 @@ class Block:
             with self.plan.measuring(layer):
                 program = self._load_file(layer)
             if self.plan.keeps(layer):
-                self._programs[layer] = program
+                self.programs[layer] = program
             else:
                 program.unload()
         return program.signature
+
+    def _load_file(self, layer: int) -> Program:
+        return self.device.load(self.files[layer], model_name(layer), _ADVICE)
 
     def wire(self, wiring: Wiring, signatures: dict[int, Signature]) -> None:
         """Allocate the buffers that are still missing, and bind the programs that stay loaded."""
@@ -161,60 +129,74 @@ class Block:
             key: need for key, need in sizes.items() if key not in self.buffers or self.buffers[key].size < need[0]
         }
         with self.device.borrowed():
-            self._unload(self.plan.make_room(sum(size for size, _ in missing.values())))
-            self._forget_prepared()
-            self._masks.clear()
+            self.unload(self.plan.make_room(sum(size for size, _ in missing.values())))
+            self.forget_passes()
+            self._bound.clear()
             for key, (size, output) in missing.items():
                 self.buffers[key] = self.device.allocate(size, output)
                 self.device.zero(self.buffers[key])
+                if key in ("input", "indices") or key.startswith("mask"):
+                    self._inputs[key] = self.device.host_memory(size)
+                elif key == PER_LAYER_INPUT:
+                    self._inputs[key] = self.device.host_memory(size * wiring.layout.layers)
             self.wiring = wiring
-            reads_others = any(wiring.layout.specs[layer].kv_source is not None for layer in self.layers)
-            self._needs_only_caches = not (reads_others or wiring.layout.per_layer_width)
-            for layer, program in self._programs.items():
+            for layer in self.programs:
                 for binding in wiring.bindings(layer):
-                    self._runs[layer, binding] = self._prepare([(layer, program, binding)])
-
-    def make_room_for_encoder(self, size: int, loaded: int) -> None:
-        """Only while the device is borrowed."""
-        self._unload(self.plan.make_room_for_encoder(size, loaded))
-
-    def _unload(self, layers: list[int]) -> None:
-        for layer in layers:
-            self._forget_prepared()
-            self._programs.pop(layer).unload()
-
-    def _forget_prepared(self) -> None:
-        self._runs.clear()
-        self._steps.clear()
-
-    @property
-    def can_prepare_steps(self) -> bool:
-        """Whether the host has nothing to load, copy or upload between the layers of a decode step."""
-        return len(self._programs) == len(self.files) and self._needs_only_caches
+                    self._model_calls(layer, binding)
+            if output := wiring.layout.post_output if POST in self.files else None:
+                buffer = self.buffer(POST, output.role, True)
+                self._download_post, data = self.device.download_call(buffer, output.nbytes)
+                self._post_output = data.view(output.dtype or BF16)
 
     def buffer(self, layer: int, role: str, output: bool = False, side: int = 0, by_row: bool = False) -> Buffer:
         return self.buffers[self.wiring.key(layer, role, output, side, by_row)]
 
-    def upload(self, hidden: Array, call: Call) -> None:
-        """The inputs that all layers share. Only while the device is borrowed, like the methods below."""
-        write, buffers = self.device.write, self.buffers
-        write(buffers["input"], 0, hidden.tobytes())
-        write(buffers["indices"], 0, call.indices.tobytes())
-        for layer_type, mask in enumerate(call.masks):
-            buffer, data = buffers.get(f"mask {layer_type}"), mask.tobytes()
-            if buffer and data != self._masks.pop(layer_type, None):  # popped, since the write may fail halfway
-                write(buffer, 0, data)
-            self._masks[layer_type] = data
+    # The methods below need the device to be borrowed.
 
-    def writers(self, call: Call) -> list[Callable[[], None]]:
-        """What `upload` does, for arrays that are updated in place."""
-        self._masks.clear()  # the writers will change the device's masks without recording them
-        arrays = {"input": call.hidden, "indices": call.indices} | {f"mask {n}": x for n, x in enumerate(call.masks)}
-        return [self.device.writer(self.buffers[key], array) for key, array in arrays.items()]
+    def unload(self, layers: list[int]) -> None:
+        for layer in layers:
+            self.forget_passes()
+            self.programs.pop(layer).unload()
 
-    def read_output(self, layer: int, like: Array) -> Array:
-        data = self.device.read(self.buffer(layer, "output", True), 0, like.nbytes)
-        return data.view(BF16).reshape(like.shape).copy()
+    def forget_passes(self) -> None:
+        """Nothing is left running on the device afterwards."""
+        self._recorded.clear()
+        self._masks.clear()
+        if self.device.stream:
+            self.device.stream.close()
+
+    def run(self, call: Call, layers: range, sides: Mapping[int, int]) -> None:
+        """Run one layer, or several that stay loaded. `sides` says which state buffer each recurrent layer reads."""
+        try:
+            uploads = self._stage_inputs(call) if layers.start == self.layers.start else ()
+            key = (call.shape, layers, uploads, *sides.values())
+            calls = self._recorded.get(key)
+            if calls is None:
+                calls = self._record(call, layers, uploads, sides)
+                depends_on_real_rows = self.wiring.recurrent_by_row and call.shape.rows > 1
+                if not (self._visitor or depends_on_real_rows):
+                    self._recorded[key] = calls
+            calls.run(call.start, call.real)
+        except BaseException:
+            self.forget_passes()
+            raise
+        finally:
+            if layers.start not in self.programs:
+                self._visitor = None
+                self.device.unload_all_but(self.programs.values())  # also one that is half loaded
+
+    def post(self, row: int | None) -> Array:
+        """The post model's output for a row of the last layer's. With None, for the row in its own input buffer."""
+        calls = self._recorded.get((POST, row))
+        if calls is None:
+            calls = self._recorded[POST, row] = self._record_post(row)
+        calls.run()
+        return self._post_output
+
+    def read_output(self, layer: int, rows: int) -> Array:
+        """A copy of a layer's first output rows."""
+        data = self.device.read(self.buffer(layer, "output", True), 0, 2 * rows * self.wiring.layout.hidden)
+        return data.view(BF16).reshape(rows, -1).copy()
 
     def add_to_output(self, layer: int, rows: slice, features: Array) -> None:
         """No compiled file adds, so these rows visit the host."""
@@ -222,71 +204,126 @@ class Block:
         hidden = self.device.read(output, offset, features.nbytes).view(BF16).reshape(features.shape)
         self.device.write(output, offset, hidden + features)
 
-    def execute(self, layer: int, binding: Binding, row: int = 0) -> None:
-        """`row` is the cache row for K and V, if they go in place."""
-        prepared = self._runs.get((layer, binding))
-        if not prepared and layer in self._programs:
-            prepared = self._runs[layer, binding] = self._prepare([(layer, self._programs[layer], binding)])
-        if prepared:
-            prepared.run(row)
-            return
-        try:
-            self._prepare([(layer, self._load_file(layer), binding)]).run(row)
-        finally:
-            self.device.unload_all_but(self._programs.values())  # also one that is half loaded
+    def _stage_inputs(self, call: Call) -> tuple[tuple[str, int], ...]:
+        """Copy a pass's inputs to host memory. Returns the key and size of each that must go up before it."""
+        inputs = {"input": call.hidden.tobytes(), "indices": call.indices.tobytes()}
+        for layer_type, mask in enumerate(call.masks):
+            key, data = f"mask {layer_type}", mask.tobytes()
+            if key in self._inputs and data != self._masks.get(key):
+                inputs[key] = self._masks[key] = data
+        uploads = []
+        for key, data in inputs.items():
+            self._inputs[key].data[: len(data)] = data
+            uploads.append((key, len(data)))
+        if call.per_layer is not None:
+            self._inputs[PER_LAYER_INPUT].data[: call.per_layer.nbytes] = call.per_layer.tobytes()
+        return tuple(uploads)
 
-    def decode_step(self, call: Call, sides: dict[int, int], queued: bool) -> PreparedRun:
-        """With rows in place. `sides` says which state buffer each recurrent layer reads."""
-        key = (call.shape, call.depth, queued, *sides.values())
-        if step := self._steps.get(key):
-            return step
-        layout, parts = self.wiring.layout, []
-        for layer in self.layers_in(call):
-            group = call.shape.groups[layout.type_of[layer]]
-            binding = Binding(group.number, sides.get(layer, 0), in_place=layout.specs[layer].kv_width > 0)
-            parts.append((layer, self._programs[layer], binding))
-        step = self._steps[key] = self._prepare(parts, self.device.stream if queued else None)
-        return step
+    def _record(
+        self, call: Call, layers: range, uploads: Sequence[tuple[str, int]], sides: Mapping[int, int]
+    ) -> CallList:
+        calls = {model_name(layer): self._layer_calls(layer, call, sides.get(layer, 0)) for layer in layers}
+        is_queued = Shortcut.ONE_STREAM in self.wiring.shortcuts and call.shape.rows == 1 and len(layers) > 1
+        if is_queued and (stream := self.device.stream):
+            calls = {place: stream.queued(of_layer) for place, of_layer in calls.items()}
+            calls[f"layers {layers[0]} to {layers[-1]}"] = [stream.wait_call()]  # it does not say which one failed
+        calls[model_name(layers[0])][:0] = [self._upload(key, 0, size) for key, size in uploads]
+        return CallList(calls)
 
-    def layers_in(self, call: Call) -> list[int]:
-        return self.layers if call.depth is None else [layer for layer in self.layers if layer < call.depth]
+    def _record_post(self, row: int | None) -> CallList:
+        in_place = row == 0 and self.wiring.chained
+        calls = []
+        if row is not None and not in_place:
+            size, output = 2 * self.wiring.layout.hidden, self.buffer(self.layers[-1], "output", True)
+            calls = self.device.copy_calls(
+                self.buffers["post input"], 0, output.first((row + 1) * size), row * size, size
+            )
+        calls += self._model_calls(POST, Binding(0, in_place=in_place))
+        return CallList({model_name(POST): [*calls, self._download_post]})
 
-    def _prepare(self, parts: list[tuple[int, Program, Binding]], stream: CardStream | None = None) -> PreparedRun:
-        """Each part is a layer, its program, and the buffers that it is to run with."""
-        in_place = [x.signature[binding.group] for layer, x, binding in parts if binding.in_place and layer != POST]
-        addresses = RowAddresses(sum(len(tensors.outputs) for tensors in in_place)) if in_place else None
-        calls = {layer: self._calls(layer, program, binding, addresses, stream) for layer, program, binding in parts}
-        return PreparedRun(calls, addresses, stream)
+    def _upload(self, key: str, start: int, size: int) -> DriverCall:
+        return self.device.upload_call(self.buffers[key], 0, self._inputs[key][start : start + size])
 
-    def _calls(
-        self, layer: int, program: Program, binding: Binding, addresses: RowAddresses | None, stream: CardStream | None
-    ) -> list[DriverCall]:
+    def _layer_calls(self, layer: int, call: Call, side: int) -> list[DriverCall]:
+        wiring, calls = self.wiring, []
+        spec, group = wiring.layout.specs[layer], call.shape.groups[wiring.layout.type_of[layer]]
+        if not wiring.chained and layer != self.layers.start:
+            size, previous = call.hidden.nbytes, self.buffer(layer - 1, "output", True)
+            calls += self.device.copy_calls(self.buffers["input"], 0, previous.first(size), 0, size)
+        if spec.state_bytes and wiring.recurrent_by_row and group.rows > 1:
+            return calls + self._calls_by_row(layer, call, side)
+        if call.per_layer is not None:
+            size = call.per_layer[layer].nbytes
+            calls.append(self._upload(PER_LAYER_INPUT, layer * size, size))
+        if layer in self.mirror_fillers:
+            calls += self._mirror_calls(layer, group.history)
+        in_place = spec.kv_width > 0 and group.rows == 1 and Shortcut.ROWS_IN_PLACE in wiring.shortcuts
+        calls += self._model_calls(layer, Binding(group.number, side, in_place=in_place))
+        if spec.kv_width and not in_place:
+            row = 2 * spec.kv_width
+            for role, output in zip(CACHES, CACHE_OUTPUTS, strict=True):
+                cache, rows = self.buffer(layer, role), self.buffers[output].first(group.rows * row)
+                calls += self.device.copy_calls(cache, Varying(per_start=row), rows, 0, Varying(per_real=row))
+        return calls
+
+    def _mirror_calls(self, layer: int, history: int) -> Iterator[DriverCall]:
+        """The pass's K and V go to their own rows for later passes, and then after the history for this one."""
+        layout = self.wiring.layout
+        source = layout.specs[layer].kv_source
+        assert source is not None
+        row = 2 * layout.specs[source].kv_width
+        own_rows, size = Varying(per_start=row), Varying(per_real=row)
+        for role in CACHES:
+            mirror, cache = self.buffer(layer, role), self.buffer(source, role)
+            for offset in (own_rows, history * row):
+                yield from self.device.copy_calls(mirror, offset, cache, own_rows, size)
+
+    def _calls_by_row(self, layer: int, call: Call, side: int) -> list[DriverCall]:
+        """Feed a chunk to a recurrent layer's decode group. The old state, on `side`, stays whole here too."""
+        layout, buffers, copy, upload = (
+            self.wiring.layout,
+            self.buffers,
+            self.device.copy_calls,
+            self.device.upload_call,
+        )
+        size, hidden, output = 2 * layout.hidden, self.buffer(layer, "input"), self.buffer(layer, "output", True)
+        positions = self._inputs["indices"][: call.indices.nbytes].reshape(*call.indices.shape, -1)
+        calls = copy(output, 0, hidden, 0, call.hidden.nbytes)  # so that pad rows are finite
+        calls.append(upload(buffers["row mask"], 0, self._inputs[f"mask {layout.type_of[layer]}"][:2]))
+        for row in range(call.real):
+            for role, state_size in zip(CACHES, layout.specs[layer].state_bytes or (), strict=True):
+                state = self.buffer(layer, role, side=1 - side if row else side)
+                calls += copy(buffers[f"row {role}"], 0, state, 0, state_size)
+            calls += copy(buffers["row input"], 0, hidden.first((row + 1) * size), row * size, size)
+            calls += [upload(buffers["row indices"], 4 * axis, x) for axis, x in enumerate(positions[:, row])]
+            if call.per_layer is not None:
+                width = 2 * layout.per_layer_width
+                calls.append(self._upload(PER_LAYER_INPUT, (layer * call.shape.rows + row) * width, width))
+            calls += self._model_calls(layer, Binding(layout.decode_group(layer).number, side, by_row=True))
+            calls += copy(output.first((row + 1) * size), row * size, buffers["row output"], 0, size)
+        return calls
+
+    def _model_calls(self, layer: int, binding: Binding) -> list[DriverCall]:
+        if layer not in self.programs:
+            self._visitor = self._visitor or self._load_file(layer)
+            return self._bind(self._visitor, layer, binding)
+        if (layer, binding) not in self._bound:
+            self._bound[layer, binding] = self._bind(self.programs[layer], layer, binding)
+        return self._bound[layer, binding]
+
+    def _bind(self, program: Program, layer: int, binding: Binding) -> list[DriverCall]:
         group, side, by_row, in_place = binding
         tensors = program.signature[group]
         inputs = [self.buffer(layer, tensor.role, False, side, by_row) for tensor in tensors.inputs]
         outputs = [self.buffer(layer, tensor.role, True, side, by_row) for tensor in tensors.outputs]
-        rows = None
         if in_place and layer == POST:
             inputs = [self.buffer(self.layers[-1], "output", True)]
-        elif in_place and addresses:
-            roles = [tensor.role for tensor in tensors.outputs]
-            numbers = [roles.index(role) for role in CACHE_OUTPUTS]
-            caches = [self.buffer(layer, role) for role in CACHES]
-            rows = RowOutputs(numbers, caches, tensors.outputs[numbers[0]].nbytes, addresses)
-        program.bind(group, inputs, outputs, binding)
-        return program.prepare(group, binding, rows, stream)
-
-    def _load_file(self, layer: int) -> Program:
-        return load_program(self.device, self.files[layer], model_name(layer), _ADVICE)
-
-
-def load_program(device: Device, path: Path, name: str, advice: str) -> Program:
-    try:
-        return device.load(path)
-    except SplitNpuError:
-        raise  # it names its own cause and cure
-    except DeviceError as error:
-        raise DeviceError(f"Loading {name} ({path}, {path.stat().st_size} bytes) failed: {error}\n{advice}") from error
+        elif in_place:
+            for number, tensor in enumerate(tensors.outputs):
+                if tensor.role in CACHE_OUTPUTS:
+                    cache = self.buffer(layer, tensor.role.removesuffix("_out"))
+                    outputs[number] = cache._replace(row_bytes=tensor.nbytes)
+        return program.bind(group, inputs, outputs)
 
 
 def split_layers(devices: Sequence[Device], paths: dict[int, Path], budget: int | None) -> list[Block]:
@@ -301,28 +338,3 @@ def split_layers(devices: Sequence[Device], paths: dict[int, Path], budget: int 
             files[POST] = paths[POST]
         blocks.append(Block(device, files, budget))
     return blocks
-
-
-class RepeatedStep:
-    def __init__(self, block: Block, call: Call, queued: bool) -> None:
-        self._block, self._call, self._queued = block, call, queued
-        self._writers: list[Callable[[], None]] = []
-        self._layers: PreparedRun | None = None
-
-    def run(self, row: int) -> float | None:
-        """K and V go to this cache row. Returns the seconds that the layers took, or None if it cannot run."""
-        block = self._block
-        with block.device.borrowed():
-            if not block.can_prepare_steps:  # at any step, since another thread's image encoder can unload layers
-                return None
-            if self._layers is None:
-                self._writers = block.writers(self._call)
-                self._layers = block.decode_step(self._call, {}, self._queued)
-            try:
-                for write in self._writers:
-                    write()
-            except DeviceError as error:
-                raise RunError.at(0, error) from error
-            start = perf_counter()
-            self._layers.run(row)
-            return perf_counter() - start

@@ -8,9 +8,9 @@ import numpy as np
 
 from axllm.base.errors import DeviceError
 from axllm.base.tensors import Array
-from axllm.device.block import load_program
 from axllm.device.contract import complete_types
 from axllm.device.drivers.base import Buffer, Device, Program, aligned
+from axllm.device.drivers.library import CallList
 from axllm.device.encoder import CompiledEncoder, Spent
 from axllm.device.stack import ENCODER
 from axllm.model.axmodel import Tensor, Tensors
@@ -43,15 +43,16 @@ class DeviceEncoder(CompiledEncoder):
         self._device = device = self._beside.another()
         before = device.free_memory()
         advice = "The file may be damaged or for another chip, or the device's memory full."
-        self._program = load_program(device, self._path, "the image encoder", advice)
+        program = device.load(self._path, "the image encoder", advice)
         after = device.free_memory()
         taken = size if before is None or after is None else max(size, before - after)
-        tensors = self._typed_tensors(self._program)
+        tensors = self._typed_tensors(program)
         self._make_room(taken + _buffer_bytes(tensors), taken)
         try:
             self._inputs = [device.allocate(aligned(x.nbytes), output=False) for x in tensors.inputs]
             self._outputs = [(x, device.allocate(aligned(x.nbytes), output=True)) for x in tensors.outputs]
-            self._program.bind(0, self._inputs, [buffer for _, buffer in self._outputs])
+            calls = program.bind(0, self._inputs, [buffer for _, buffer in self._outputs])
+            self._calls = CallList({"the image encoder": calls})
         except DeviceError as error:
             raise DeviceError(f"Giving the image encoder its buffers failed: {error}") from error
         return tensors
@@ -67,7 +68,7 @@ class DeviceEncoder(CompiledEncoder):
         assert device
         with device.borrowed():
             device.write(self._inputs[0], 0, pixels)
-            self._program.run(0)
+            self._calls.run()
             return [_read(device, buffer, tensor) for tensor, buffer in self._outputs]
 
     def _unload(self) -> None:

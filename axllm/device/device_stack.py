@@ -1,6 +1,7 @@
 """The stack that keeps the KV rows, the recurrent state and hidden states on the device: the `native` backend."""
 
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from time import perf_counter
@@ -9,77 +10,41 @@ import numpy as np
 
 from axllm.base.errors import DeviceError
 from axllm.base.tensors import BF16, Array
-from axllm.device.block import Binding, Block, RepeatedStep, RunError, Wiring, split_layers
+from axllm.device.block import Block, Wiring, split_layers
 from axllm.device.contract import complete_types, model_files, model_headers, read_layout
 from axllm.device.device_encoder import DeviceEncoder
 from axllm.device.drivers.base import Buffer, Device
-from axllm.device.layout import CACHES, PER_LAYER_INPUT, Group, Layout
-from axllm.device.stack import POST, Call, Fault, Shortcut, Stack, StateSides
+from axllm.device.drivers.library import RunError
+from axllm.device.layout import CACHES
+from axllm.device.stack import POST, Call, Fault, Shortcut, Stack, StateSides, model_name
 from axllm.model.axmodel import Signature
 from axllm.model.description import Model, Progress
 from axllm.model.read_ahead import reading_ahead
 
-_CURRENT, _STALE = b"\0", b"\1"
+_STALE_RUN = re.compile(b"\1\1*")
 
 
 class Mirror:
-    """A copy of a layer's cache, in which each call's own rows follow the group's history.
+    """A copy of a layer's cache for the layers that share it, in which a pass's own rows follow the group's history.
 
-    The cache itself cannot serve, because other sequences' rows may lie there. Only rows that
-    differ are copied: in a decode step, the new row to its place in the cache and to the end.
+    The cache itself cannot serve, because other sequences' rows may lie there.
     """
 
-    def __init__(self, layout: Layout, source: int, buffers: list[Buffer]) -> None:
-        self.source, self.buffers = source, buffers
-        self.row_bytes = 2 * layout.specs[source].kv_width
-        self._stale = bytearray(_STALE * layout.cache_rows(source))
+    def __init__(self, source: int, rows: int) -> None:
+        self.source = source
+        self._stale = bytearray(b"\1" * rows)  # 1 for a row that differs from the cache's
 
-    def outdate(self, start: int = 0, stop: int | None = None) -> None:
-        """These rows no longer equal the cache's."""
-        self._stale[start:stop] = _STALE * len(self._stale[start:stop])
+    def mark(self, start: int, stop: int | None, *, stale: bool) -> None:
+        self._stale[start:stop] = bytes([stale]) * len(self._stale[start:stop])
 
-    def copies(self, group: Group, call: Call) -> Iterator[tuple[int, int, int]]:
-        """What to copy before `group` runs, as (row here, row in the cache, rows). Each counts as done at the next."""
-        history = min(group.history, len(self._stale))
-        while (start := self._stale.find(_STALE, 0, history)) >= 0:
-            stop = self._stale.find(_CURRENT, start, history)
-            stop = history if stop < 0 else stop
-            yield start, start, stop - start
-            self._stale[start:stop] = bytes(stop - start)
-        self.outdate(group.history, group.history + call.real)
-        yield group.history, call.start, call.real
-
-
-Execute = Callable[[Block, int, Binding, int], None]  # runs and times a layer on so many rows
-
-
-def run_by_row(block: Block, layer: int, call: Call, side: int, execute: Execute) -> None:
-    """Feed a chunk to a recurrent layer's decode group. The old state, on `side`, stays whole here too."""
-    device, buffers, layout = block.device, block.buffers, block.wiring.layout
-    size, state_bytes = 2 * layout.hidden, layout.specs[layer].state_bytes or ()
-    hidden, output = block.buffer(layer, "input"), block.buffer(layer, "output", True)
-    device.zero(output)  # pad rows must be finite
-    device.write(buffers["row mask"], 0, np.ones(1, BF16))
-    for row in range(call.real):
-        for role, state_size in zip(CACHES, state_bytes, strict=True):
-            state = block.buffer(layer, role, side=1 - side if row else side)
-            device.copy(buffers[f"row {role}"], 0, state, 0, state_size)
-        device.copy(buffers["row input"], 0, hidden, row * size, size)
-        device.write(buffers["row indices"], 0, call.indices[:, row])
-        if call.per_layer is not None:
-            device.write(buffers[PER_LAYER_INPUT], 0, call.per_layer[layer, row])
-        execute(block, layer, Binding(layout.decode_group(layer).number, side, by_row=True), 1)
-        device.copy(output, row * size, buffers["row output"], 0, size)
-
-
-_POST_OF_COPY, _POST_IN_PLACE = Binding(0), Binding(0, in_place=True)
+    def stale_runs(self, start: int, stop: int) -> list[tuple[int, int]]:
+        """The start and stop of each run of stale rows among these."""
+        return [run.span() for run in _STALE_RUN.finditer(self._stale, start, stop)]
 
 
 class DeviceStack(Stack):
     backend = "native"
     needs_check = True
-    _queued = False
-    _repeated: RepeatedStep | None = None  # kept for as long as each call repeats the one before
 
     def __init__(
         self, devices: Sequence[Device], model: Model, max_context: int | None, budget: int | None, progress: Progress
@@ -113,14 +78,15 @@ class DeviceStack(Stack):
         layers = [self._signatures[layer] for layer in range(len(model.layers))]
         self.layout = read_layout(layers, self._signatures.get(POST), model.layer_kinds, limit, model.embeds)
         self._sides = StateSides(self.layout)
-        self.first_layers = tuple(block.layers[0] for block in self._blocks)
+        self.first_layers = tuple(block.layers.start for block in self._blocks)
         self._wire(Wiring(self.layout, self.first_layers))
         if model.vision:  # on the first card, since the last has the post model
             self.encoder = DeviceEncoder(model, self.layout.hidden, self.encoder_spent, devices[0], self._fit_encoder)
             self._cleanup.callback(self.encoder.close)
 
     def _fit_encoder(self, size: int, loaded: int) -> None:
-        self._blocks[0].make_room_for_encoder(size, loaded)
+        block = self._blocks[0]
+        block.unload(block.plan.make_room_for_encoder(size, loaded))
         self._count_memory()
 
     def _count_memory(self) -> None:
@@ -133,20 +99,16 @@ class DeviceStack(Stack):
         self._wiring = wiring
         self._count_memory()
         layers = range(self.layout.layers)
-        self._outputs = [self._block_of[layer].buffer(layer, "output", True) for layer in layers]
         self._caches = [[self._block_of[layer].buffer(layer, role) for role in CACHES] for layer in layers]
         self._mirrors: dict[int, Mirror] = {}  # by the first layer that reads each
         seen = set()
         for layer, spec in enumerate(self.layout.specs):
-            place = self._block_of[layer], self._caches[layer][0]
-            if spec.kv_source is not None and place not in seen:
-                seen.add(place)
-                self._mirrors[layer] = Mirror(self.layout, spec.kv_source, self._caches[layer])
-        if output := self.layout.post_output:
-            last = self._blocks[-1]
-            with last.device.borrowed():
-                self._read_post, data = last.device.reader(last.buffer(POST, output.role, True), output.nbytes)
-            self._post_output = data.view(np.dtype(output.dtype))
+            block = self._block_of[layer]
+            if spec.kv_source is not None and (block, self._caches[layer][0]) not in seen:
+                seen.add((block, self._caches[layer][0]))
+                self._mirrors[layer] = Mirror(spec.kv_source, self.layout.cache_rows(spec.kv_source))
+                if spec.kv_source in block.layers:
+                    block.mirror_fillers.add(layer)
 
     @property
     def chained(self) -> bool:
@@ -160,16 +122,17 @@ class DeviceStack(Stack):
     def possible_shortcuts(self) -> tuple[Shortcut, ...]:
         if not self.chained:
             return ()
-        can_queue = all(block.device.stream and block.can_prepare_steps for block in self._blocks)
-        return tuple(Shortcut) if can_queue else (Shortcut.ROWS_IN_PLACE,)
+        copies_between_layers = self._mirrors or self.layout.per_layer_width  # a copy cannot be queued
+        can_queue = all(block.device.stream and len(block.programs) == len(block.files) for block in self._blocks)
+        return tuple(Shortcut) if can_queue and not copies_between_layers else (Shortcut.ROWS_IN_PLACE,)
 
     def use_shortcuts(self, shortcuts: tuple[Shortcut, ...]) -> None:
         super().use_shortcuts(shortcuts)
-        self._queued = Shortcut.ONE_STREAM in shortcuts
-        for device in (block.device for block in self._blocks):
-            if device.stream and not self._queued:
-                with device.borrowed():
-                    device.stream.close()
+        self._wiring = replace(self._wiring, shortcuts=shortcuts)
+        for block in self._blocks:
+            with block.device.borrowed():
+                block.forget_passes()
+                block.wiring = self._wiring
 
     def _avoid(self, fault: Fault) -> str | None:
         """The routes are those of the vendor's own programs."""
@@ -188,131 +151,99 @@ class DeviceStack(Stack):
         return warning
 
     def run(self, call: Call) -> None:
-        self._repeated = (self._repeated or self._prepare_repeats(call)) if call.repeats else None
-        if self._repeated and (seconds := self._repeated.run(call.start)) is not None:
-            self.device_time += seconds
-            return
         self._sides.forget_previous()
         for mirror in self._mirrors.values():
-            if self._wiring.buffer_per_reader:
-                mirror.outdate()  # this route trusts nothing that a layer was given before
-            else:
-                mirror.outdate(call.start, call.start + call.real)
-        self._run_blocks(call)
+            mirror.mark(call.start, call.start + call.real, stale=True)
+        depth = self.layout.layers if call.depth is None else call.depth
+        for block in self._blocks:
+            if layers := block.layers[: max(depth - block.layers.start, 0)]:
+                call = self._run_block(block, layers, call)
         self._sides.swap(call.depth)
 
-    def _prepare_repeats(self, call: Call) -> RepeatedStep | None:
-        if len(self._blocks) > 1 or self._sides.current or not self._is_plain_step(call):
-            return None
-        return RepeatedStep(self._blocks[0], call, self._queued)
-
-    def _is_plain_step(self, call: Call) -> bool:
-        is_watched = self.tap or self.trace is not None
-        return call.shape.rows == 1 and bool(self.shortcuts) and call.deepstack is None and not is_watched
-
-    def _run_blocks(self, call: Call) -> None:
-        hidden, is_plain_step = call.hidden, self._is_plain_step(call)
-        for block in self._blocks:
-            if not (layers := block.layers_in(call)):
-                return
-            layer = layers[0]
-            try:
-                if self._mirrors:
-                    self._fetch_shared_rows(block, call)
-                with block.device.borrowed():
-                    block.upload(hidden, call)
-                    if is_plain_step and block.can_prepare_steps:
-                        step, start = block.decode_step(call, self._sides.current, self._queued), perf_counter()
-                        step.run(call.start)
-                        self.device_time += perf_counter() - start
-                    else:
-                        for layer in layers:
-                            self._run_layer(block, layer, call)
-                    if block is not self._blocks[-1]:
-                        layer = layers[-1]
-                        hidden = block.read_output(layer, hidden)
-            except RunError:
-                raise
-            except DeviceError as error:
-                raise RunError.at(layer, error) from error
-
-    def _group(self, layer: int, call: Call) -> Group:
-        return call.shape.groups[self.layout.type_of[layer]]
-
-    def _fetch_shared_rows(self, block: Block, call: Call) -> None:
-        """K and V from earlier cards cross through the host. Only one card is borrowed at a time."""
-        for reader, mirror in self._mirrors.items():
-            if reader in block.files and mirror.source not in block.files:
-                for row, cache_row, count in mirror.copies(self._group(reader, call), call):
-                    rows = self.read_rows(mirror.source, cache_row, cache_row + count)
-                    self._write_halves(reader, row * mirror.row_bytes, rows)
-
-    def _run_layer(self, block: Block, layer: int, call: Call) -> None:
-        device, buffers = block.device, block.buffers
-        spec, group = self.layout.specs[layer], self._group(layer, call)
-        if not self._wiring.chained and layer != block.layers[0]:
-            device.copy(buffers["input"], 0, self._outputs[layer - 1], 0, call.hidden.nbytes)
-        if call.per_layer is not None:
-            device.write(buffers[PER_LAYER_INPUT], 0, call.per_layer[layer])
-        if spec.kv_width and group.rows == 1 and self.shortcuts:
-            self._execute(block, layer, Binding(group.number, in_place=True), 1, call.start)
-        elif spec.kv_width:
-            self._execute(block, layer, Binding(group.number), call.real)
-            offset, size = call.start * 2 * spec.kv_width, call.real * 2 * spec.kv_width
-            keys, values = self._caches[layer]
-            device.copy(keys, offset, buffers["K_cache_out"], 0, size)
-            device.copy(values, offset, buffers["V_cache_out"], 0, size)
-        elif spec.kv_source is not None:
-            self._copy_shared_rows(block, layer, call)
-            self._execute(block, layer, Binding(group.number), call.real)
-        elif self._wiring.recurrent_by_row and group.rows > 1:
-            run_by_row(block, layer, call, self._sides.current[layer], self._execute)
-        else:
-            self._execute(block, layer, Binding(group.number, self._sides.current[layer]), call.real)
-        if self.tap:
-            self.tap(layer, block.read_output(layer, call.hidden)[0, : call.real])
-        if deepstack := call.deepstack_for(layer):
-            block.add_to_output(layer, *deepstack)
-
-    def _copy_shared_rows(self, block: Block, reader: int, call: Call) -> None:
-        mirror = self._mirrors.get(reader)
-        if mirror and mirror.source in block.files:
-            size = mirror.row_bytes
-            for row, cache_row, count in mirror.copies(self._group(reader, call), call):
-                for target, cache in zip(mirror.buffers, self._caches[mirror.source], strict=True):
-                    block.device.copy(target, row * size, cache, cache_row * size, count * size)
-
-    def _execute(self, block: Block, layer: int, binding: Binding, rows: int, cache_row: int = 0) -> None:
-        start = perf_counter()
-        block.execute(layer, binding, cache_row)
-        self._spent(layer, rows, start, perf_counter())
-
-    def read_output(self, rows: int) -> Array:
-        device = self._blocks[-1].device
-        with device.borrowed():
-            return device.read(self._outputs[-1], 0, 2 * rows * self.layout.hidden).view(BF16).reshape(rows, -1).copy()
-
-    def post_of(self, hidden: Array) -> Array:
-        return self.post(hidden)
-
-    def post(self, row: int | Array) -> Array:
-        """`row` is the number of a row of the last call's output, or the row itself."""
-        block, size, binding = self._blocks[-1], 2 * self.layout.hidden, _POST_OF_COPY
+    def _run_block(self, block: Block, layers: range, call: Call) -> Call:
+        """Returns the call for the next device."""
+        span = layers
         try:
+            mirrors = self._update_mirrors(block, layers, call) if self._mirrors else {}
             with block.device.borrowed():
-                if isinstance(row, np.ndarray):
-                    block.device.write(block.buffers["post input"], 0, row)
-                elif row == 0 and self._wiring.chained:
-                    binding = _POST_IN_PLACE
-                else:
-                    block.device.copy(block.buffers["post input"], 0, self._outputs[-1], row * size, size)
-                self._execute(block, POST, binding, 1)
-                self._read_post.make()
-                return self._post_output
+                for span in self._spans(block, layers, call):
+                    start = perf_counter()
+                    block.run(call, span, self._sides.current)
+                    self._spent(span.start, call.real, start, perf_counter())
+                    if self.tap:
+                        self.tap(span.start, block.read_output(span.start, call.real))
+                    if deepstack := call.deepstack_for(span.start):
+                        block.add_to_output(span.start, *deepstack)
+                if block is not self._blocks[-1]:
+                    call = call._replace(hidden=block.read_output(layers[-1], call.shape.rows)[None])
         except RunError:
             raise
         except DeviceError as error:
-            raise RunError.at(POST, error) from error
+            raise RunError.at(model_name(span.start), error) from error
+        for mirror, history in mirrors.items():
+            mirror.mark(call.start, min(call.start + call.real, history), stale=False)
+        return call
+
+    def _spans(self, block: Block, layers: range, call: Call) -> list[range]:
+        """The runs of layers between which the host has nothing to do. Usually that is all of them at once."""
+        is_watched = self.tap or self.trace is not None
+        if is_watched or len(block.programs) < len(block.files):
+            alone = len(layers)
+        elif call.deepstack is not None:
+            alone = max(len(call.deepstack) - layers.start, 0)
+        else:
+            return [layers]
+        spans = [range(layer, layer + 1) for layer in layers[:alone]]
+        return [*spans, layers[alone:]] if layers[alone:] else spans
+
+    def _update_mirrors(self, block: Block, layers: range, call: Call) -> dict[Mirror, int]:
+        """Bring their histories up to date. Returns the history of each that the pass itself adds its rows to."""
+        filled, stop = {}, call.start + call.real
+        for reader, mirror in self._mirrors.items():
+            if reader not in layers:
+                continue
+            history = call.shape.groups[self.layout.type_of[reader]].history
+            if self._wiring.buffer_per_reader:
+                mirror.mark(0, None, stale=True)  # this route trusts nothing that a layer was given before
+            for first, last in mirror.stale_runs(0, min(call.start, history)) + mirror.stale_runs(stop, history):
+                self._copy_to_mirror(reader, first, first, last)
+                mirror.mark(first, last, stale=False)
+            mirror.mark(history, history + call.real, stale=True)
+            if reader in block.mirror_fillers:
+                filled[mirror] = history
+            else:
+                self._copy_to_mirror(reader, history, call.start, stop)
+        return filled
+
+    def _copy_to_mirror(self, reader: int, row: int, start: int, stop: int) -> None:
+        """The source's cache rows from `start` to `stop` go to `row`. From an earlier card they cross the host."""
+        source, block = self._mirrors[reader].source, self._block_of[reader]
+        size = 2 * self.layout.specs[source].kv_width
+        if source not in block.layers:
+            self._write_halves(reader, row * size, self.read_rows(source, start, stop))
+            return
+        with block.device.borrowed():
+            for mirror, cache in zip(self._caches[reader], self._caches[source], strict=True):
+                block.device.copy(mirror, row * size, cache, start * size, (stop - start) * size)
+
+    def read_output(self, rows: int) -> Array:
+        block = self._blocks[-1]
+        with block.device.borrowed():
+            return block.read_output(block.layers[-1], rows)
+
+    def post_of(self, hidden: Array) -> Array:
+        block = self._blocks[-1]
+        with block.device.borrowed():
+            block.device.write(block.buffers["post input"], 0, hidden)
+        return self.post(None)
+
+    def post(self, row: int | None) -> Array:
+        block = self._blocks[-1]
+        with block.device.borrowed():
+            start = perf_counter()
+            output = block.post(row)
+        self._spent(POST, 1, start, perf_counter())
+        return output
 
     def read_rows(self, layer: int, start: int, stop: int) -> Array:
         device, width = self._block_of[layer].device, self.layout.specs[layer].kv_width
@@ -325,7 +256,7 @@ class DeviceStack(Stack):
     def write_rows(self, layer: int, start: int, rows: Array) -> None:
         for mirror in self._mirrors.values():
             if mirror.source == layer:
-                mirror.outdate(start, start + rows.shape[1])
+                mirror.mark(start, start + rows.shape[1], stale=True)
         self._write_halves(layer, 2 * start * self.layout.specs[layer].kv_width, rows)
 
     def _write_halves(self, layer: int, offset: int, rows: Array) -> None:

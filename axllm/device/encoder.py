@@ -13,6 +13,7 @@ import numpy as np
 from axllm.base.errors import DeviceError, InputError, ModelError
 from axllm.base.files import sample_digest
 from axllm.base.tensors import BF16, Array
+from axllm.device.drivers.library import RunError
 from axllm.model.axmodel import Header, Tensor, Tensors
 from axllm.model.builds import check_axmodel
 from axllm.model.description import Model
@@ -68,8 +69,10 @@ class Encoder(ABC):
         start = perf_counter()
         try:
             results = dict(zip(names, self._run(np.ascontiguousarray(pixels)), strict=True))
+        except RunError:
+            raise
         except DeviceError as error:
-            raise DeviceError(f"Running the image encoder failed: {error}") from error
+            raise RunError.at("the image encoder", error) from error
         self._spent(math.prod(outputs[0].shape[:-1]), start, perf_counter())
         if not all(np.isfinite(result).all() for result in results.values()):
             raise DeviceError("The image encoder gave values that are not numbers. Its file may be damaged.")

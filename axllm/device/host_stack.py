@@ -9,10 +9,10 @@ from typing import Any, Protocol
 import numpy as np
 
 from axllm.base.tensors import BF16, Array, as_bytes
-from axllm.device.block import RunError
 from axllm.device.contract import read_layout
+from axllm.device.drivers.library import RunError
 from axllm.device.layout import PER_LAYER_INPUT, Group
-from axllm.device.stack import POST, Call, Stack, StateSides
+from axllm.device.stack import POST, Call, Stack, StateSides, model_name
 from axllm.model.axmodel import Signature, Tensor, Tensors
 from axllm.model.description import Model
 
@@ -157,7 +157,7 @@ class HostStack(Stack):
         try:
             results = self._sessions[layer].run(None, feed, shape_group=group)
         except (RuntimeError, ValueError, AssertionError) as error:
-            raise RunError.at(layer, error) from error
+            raise RunError.at(model_name(layer), error) from error
         self._spent(layer, rows, start, perf_counter())
         return dict(zip(outputs, results, strict=True))
 

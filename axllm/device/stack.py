@@ -57,7 +57,6 @@ class Call(NamedTuple):
     depth: int | None = None  # a check may stop after so many layers
     per_layer: Array | None = None  # (layers, rows, width) bf16, where the layers take `per_layer_input`
     deepstack: Array | None = None  # (k, rows, H) bf16, zero outside pictures: item i is added to layer i's output
-    repeats: bool = False  # a decode step with the very arrays of the call before, updated in place
 
     def deepstack_for(self, layer: int) -> tuple[slice, Array] | None:
         """The rows of this layer's output from the first picture row to the last, and what to add to them."""

@@ -8,6 +8,7 @@ import pytest
 
 from axllm import DeviceError, InputError, ModelError
 from axllm.device.drivers import open_devices
+from axllm.device.drivers.library import CallList
 from axllm.model.folder import describe
 from axllm.sim.families import open_layer, open_network
 from axllm.sim.network import Head
@@ -129,9 +130,9 @@ def test_the_emulated_driver_refuses_a_state_output_bound_over_its_input(driver,
     with closing(open_devices([])[0]) as device, device.borrowed():
         program = device.load(build / "qwen2_p16_l0_together.axmodel")
         inputs, outputs = ([device.allocate(x.size, False) for x in side] for side in program.signature[0])
-        program.bind(0, inputs, [outputs[0], inputs[1], outputs[2]])
+        calls = CallList({"layer 0": program.bind(0, inputs, [outputs[0], inputs[1], outputs[2]])})
         with pytest.raises(DeviceError):
-            program.run(0)
+            calls.run()
     assert (driver["violations"], driver["decodes"]) == (1, 0)
     driver["violations"] = 0
 

@@ -2,21 +2,19 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from contextlib import AbstractContextManager, ExitStack, suppress
-from ctypes import byref, c_int32, c_void_p
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from axllm.base.errors import DeviceError
 from axllm.base.tensors import Array, as_bytes
 from axllm.device.drivers.library import (
+    CallList,
     DriverCall,
-    Library,
-    Prototypes,
-    RowAddresses,
+    Word,
     c_prints_to_stderr,
     check_not_inherited,
     device_lock,
@@ -24,42 +22,8 @@ from axllm.device.drivers.library import (
 from axllm.device.drivers.signals import release_on_signal
 from axllm.model.axmodel import Signature
 
-STREAM_PROTOTYPES: Prototypes = {
-    "axclrtCreateStream": (c_int32, c_void_p),
-    "axclrtDestroyStream": (c_int32, c_void_p),
-    "axclrtSynchronizeStream": (c_int32, c_void_p),
-}
-
-
-class CardStream:
-    """Calls run in the order in which they were queued. Whoever queues one must wait before giving the card back."""
-
-    def __init__(self, rt: Library) -> None:
-        self._rt = rt
-        self.handle = c_void_p()
-        self._cleanup = ExitStack()
-        self._is_open = False
-
-    def open(self) -> None:
-        """Harmless when repeated."""
-        if not self._is_open:
-            rt, handle = self._rt, self.handle
-            rt.acquire(self._cleanup, lambda: rt.axclrtDestroyStream(handle), "axclrtCreateStream", byref(handle))
-            self._is_open = True
-
-    def wait(self) -> None:
-        """Afterwards no call is left in the queue, even if this raises."""
-        try:
-            self._rt.call("axclrtSynchronizeStream", self.handle)
-        except DeviceError:
-            self.close()
-            raise
-
-    def close(self) -> None:
-        """The driver first finishes what is queued."""
-        self._is_open = False
-        self._cleanup.close()
-
+if TYPE_CHECKING:
+    from axllm.device.drivers.card import CardStream
 
 ALIGNMENT = 128
 
@@ -77,15 +41,10 @@ class Buffer(NamedTuple):
     size: int
     pointer: int = 0  # the CPU's, on a chip
     cached: bool = False
+    row_bytes: int = 0  # if set, an output goes to the row of this buffer at which the pass starts
 
-
-class RowOutputs(NamedTuple):
-    """The K and V outputs of a decode step, which go straight to a row of their caches."""
-
-    numbers: list[int]  # among the group's outputs
-    caches: list[Buffer]
-    row_bytes: int
-    addresses: RowAddresses  # holds the addresses of that row, and moves them from step to step
+    def first(self, size: int) -> "Buffer":
+        return self._replace(size=aligned(size))
 
 
 class Program(ABC):
@@ -100,21 +59,8 @@ class Program(ABC):
     def load(self, path: Path) -> None: ...
 
     @abstractmethod
-    def bind(self, group: int, inputs: list[Buffer], outputs: list[Buffer], variant: Hashable = None) -> None:
-        """Give every tensor of a group its buffer, in the signature's order.
-
-        A group keeps one set of buffers for each `variant`, so that changing between them costs nothing.
-        """
-
-    @abstractmethod
-    def prepare(
-        self, group: int, variant: Hashable = None, rows: RowOutputs | None = None, stream: CardStream | None = None
-    ) -> list[DriverCall]:
-        """The calls that run a group that is bound. With a `stream` it is only queued. Not valid after `unload`."""
-
-    def run(self, group: int) -> None:
-        for call in self.prepare(group):
-            call.make()
+    def bind(self, group: int, inputs: list[Buffer], outputs: list[Buffer]) -> list[DriverCall]:
+        """The calls that run a group with these buffers, in the signature's order. They are valid until `unload`."""
 
     def unload(self) -> None:
         self._cleanup.close()
@@ -130,7 +76,7 @@ class Device(ABC):
     name: str
     version: str
     can_reload = True  # whether a program that has run can be unloaded while its buffers stay in use
-    stream: CardStream | None = None  # this user's, where the hardware has streams
+    stream: "CardStream | None" = None  # this user's, where the hardware has streams
 
     def __init__(self, hardware: Hashable) -> None:
         """`hardware` is equal for all users of one chip or card."""
@@ -189,25 +135,42 @@ class Device(ABC):
         """Bytes that must not be changed, and are valid until this user next uses the device."""
 
     @abstractmethod
-    def writer(self, buffer: Buffer, source: Array) -> Callable[[], None]:
-        """A quicker `write` for every token: of this contiguous array as it then is, to an input's start."""
+    def host_memory(self, size: int) -> Array:
+        """Bytes that `upload_call` can send from. They last until `close`."""
 
     @abstractmethod
-    def reader(self, buffer: Buffer, size: int) -> tuple[DriverCall, Array]:
-        """A quicker `read` for every token: a call, and the bytes that it fills from an output's start."""
+    def upload_call(self, target: Buffer, offset: int, source: Array) -> DriverCall:
+        """A `write` for a `CallList`, to an input. `source` is a contiguous part of some `host_memory`."""
 
     @abstractmethod
+    def download_call(self, source: Buffer, size: int) -> tuple[DriverCall, Array]:
+        """A `read` for a `CallList`, from an output's start, and the bytes that it fills."""
+
+    @abstractmethod
+    def copy_calls(
+        self, target: Buffer, offset: Word, source: Buffer, source_offset: Word, size: Word
+    ) -> list[DriverCall]:
+        """Within the device. A chip syncs all of a cached buffer, so give only the `first` bytes that matter."""
+
     def copy(self, target: Buffer, offset: int, source: Buffer, source_offset: int, size: int) -> None:
-        """From one buffer to another, within the device."""
+        target, source = target.first(offset + size), source.first(source_offset + size)
+        CallList({"a copy": self.copy_calls(target, offset, source, source_offset, size)}).run()
 
     @abstractmethod
     def zero(self, buffer: Buffer) -> None: ...
 
-    def load(self, path: Path) -> Program:
+    def load(self, path: Path, name: str = "a model", advice: str = "") -> Program:
         program = self._program()
         self._programs.append(program)  # first, so that a load that is interrupted is undone too
-        with c_prints_to_stderr():
-            program.load(path)
+        try:
+            with c_prints_to_stderr():
+                program.load(path)
+        except SplitNpuError:
+            raise  # it names its own cause and cure
+        except DeviceError as error:
+            raise DeviceError(
+                f"Loading {name} ({path}, {path.stat().st_size} bytes) failed: {error}\n{advice}"
+            ) from error
         return program
 
     def unload_all_but(self, kept: Iterable[Program]) -> None:

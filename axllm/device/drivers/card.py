@@ -4,7 +4,7 @@ import atexit
 import ctypes
 import os
 import sys
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from ctypes import byref, c_char, c_char_p, c_int32, c_size_t, c_uint8, c_uint32, c_uint64, c_void_p
 from pathlib import Path
@@ -13,18 +13,18 @@ from typing import Any
 import numpy as np
 
 from axllm.base.errors import DeviceError
-from axllm.base.tensors import BF16, Array, as_bytes
-from axllm.device.drivers.base import (
-    STREAM_PROTOTYPES,
-    Buffer,
-    CardStream,
-    Device,
-    Program,
-    RowOutputs,
-    check_split,
-    raw_bytes,
+from axllm.base.tensors import BF16, Array
+from axllm.device.drivers.base import Buffer, Device, Program, check_split, raw_bytes
+from axllm.device.drivers.library import (
+    DriverCall,
+    Library,
+    Prototypes,
+    Varying,
+    Word,
+    c_prints_to_stderr,
+    process_lock,
+    share,
 )
-from axllm.device.drivers.library import DriverCall, Library, Prototypes, c_prints_to_stderr, process_lock, share
 from axllm.model.axmodel import Tensor, Tensors
 
 # What libaxcl_rt needs, each after those that it needs in turn.
@@ -68,7 +68,7 @@ class Runtime:
         with process_lock, c_prints_to_stderr():
             self._start()
             self.library.call("axclrtGetDeviceList", byref(cards))
-        return cards.devices[: cards.num]
+        return list(cards.devices[: cards.num])
 
     def _join(self, cleanup: ExitStack) -> None:
         share(cleanup, self, lambda undo: undo.callback(self._finalize))
@@ -147,7 +147,9 @@ PROTOTYPES: Prototypes = {
     "axclrtEngineDestroyIO": (c_int32, c_void_p),
     "axclrtEngineExecute": (c_int32, c_uint64, c_uint64, c_uint32, c_void_p),
     "axclrtEngineExecuteAsync": (c_int32, c_uint64, c_uint64, c_uint32, c_void_p, c_void_p),
-    **STREAM_PROTOTYPES,
+    "axclrtCreateStream": (c_int32, c_void_p),
+    "axclrtDestroyStream": (c_int32, c_void_p),
+    "axclrtSynchronizeStream": (c_int32, c_void_p),
 }
 for _side in ("Input", "Output"):
     PROTOTYPES |= {
@@ -165,7 +167,6 @@ class _Program(Program):
         super().__init__()
         self._rt = rt
         self._model, self._context, self._info = c_uint64(), c_uint64(), c_void_p()
-        self._ios: dict[tuple[int, Hashable], c_void_p] = {}
 
     def load(self, path: Path) -> None:
         rt, model, info, cleanup = self._rt, self._model, self._info, self._cleanup
@@ -204,41 +205,50 @@ class _Program(Program):
                 tensors[group].append(Tensor(name, tuple(dims.dims[: dims.dimCount]), _DTYPES.get(dtype.value), size))
         return tensors
 
-    def bind(self, group: int, inputs: list[Buffer], outputs: list[Buffer], variant: Hashable = None) -> None:
-        rt = self._rt
-        if (group, variant) not in self._ios:
-            io = c_void_p()
-            rt.acquire(
-                self._cleanup, lambda: rt.axclrtEngineDestroyIO(io), "axclrtEngineCreateIO", self._info, byref(io)
-            )
-            self._ios[group, variant] = io
+    def bind(self, group: int, inputs: list[Buffer], outputs: list[Buffer]) -> list[DriverCall]:
+        rt, handle, calls = self._rt, c_void_p(), []
+        rt.acquire(
+            self._cleanup, lambda: rt.axclrtEngineDestroyIO(handle), "axclrtEngineCreateIO", self._info, byref(handle)
+        )
+        io = handle.value or 0
         for side, buffers, tensors in zip(("Input", "Output"), (inputs, outputs), self.signature[group], strict=True):
+            name = f"axclrtEngineSet{side}BufferByIndex"  # it stays on the host, and is no request to the card
             for index, (buffer, tensor) in enumerate(zip(buffers, tensors, strict=True)):
-                rt.call(
-                    f"axclrtEngineSet{side}BufferByIndex",
-                    self._ios[group, variant],
-                    index,
-                    buffer.address,
-                    tensor.nbytes,
-                )
+                if buffer.row_bytes:
+                    row = Varying(buffer.address, per_start=buffer.row_bytes)
+                    calls.append(rt.record(name, io, index, row, tensor.nbytes, waits=False))
+                else:
+                    rt.call(name, io, index, buffer.address, tensor.nbytes)
+        return [*calls, rt.record("axclrtEngineExecute", self._model.value, self._context.value, group, io)]
 
-    def prepare(
-        self, group: int, variant: Hashable = None, rows: RowOutputs | None = None, stream: CardStream | None = None
-    ) -> list[DriverCall]:
-        io = self._ios[group, variant]
-        name, queue = ("axclrtEngineExecuteAsync", [stream.handle]) if stream else ("axclrtEngineExecute", [])
-        execute = self._rt.prepare(name, self._model.value, self._context.value, group, io.value, *queue)
-        return [*self._bind_rows(io, rows), execute] if rows else [execute]
 
-    def _bind_rows(self, io: c_void_p, rows: RowOutputs) -> Iterator[DriverCall]:
-        """Binding stays on the host: it is no request to the card."""
-        for number, cache in zip(rows.numbers, rows.caches, strict=True):
-            address = rows.addresses.new(c_void_p)
-            address.value = cache.address
-            rows.addresses.follow(address, 0, rows.row_bytes)
-            yield self._rt.prepare(
-                "axclrtEngineSetOutputBufferByIndex", io.value, number, address, rows.row_bytes, waits=False
-            )
+class CardStream:
+    """Calls run in the order in which they were queued. Whoever queues one must wait before giving the card back."""
+
+    def __init__(self, rt: Library) -> None:
+        self._rt, self._handle, self._cleanup = rt, c_void_p(), ExitStack()
+
+    def queued(self, calls: list[DriverCall]) -> list[DriverCall]:
+        """What `bind` gave, but only queuing the model. Like `wait_call`, it is valid until `close`."""
+        *binding, execute = calls
+        return [*binding, self._rt.record("axclrtEngineExecuteAsync", *execute.arguments, self._open())]
+
+    def wait_call(self) -> DriverCall:
+        return self._rt.record("axclrtSynchronizeStream", self._open())
+
+    def _open(self) -> int:
+        if not self._handle:
+            rt, handle = self._rt, c_void_p()
+            rt.acquire(self._cleanup, lambda: rt.axclrtDestroyStream(handle), "axclrtCreateStream", byref(handle))
+            self._handle = handle
+        return self._handle.value or 0
+
+    def close(self) -> None:
+        """Afterwards no call is left in the queue: even if the wait fails, the driver finishes them first."""
+        with self._cleanup:
+            handle, self._handle = self._handle, c_void_p()
+            if handle:
+                self._rt.axclrtSynchronizeStream(handle)
 
 
 _runtimes: dict[Path, Runtime] = {}
@@ -329,12 +339,15 @@ class Card(Device):
             raise DeviceError(f"Out of memory: {name} could not give {size} bytes.")
         return address.value
 
+    def host_memory(self, size: int) -> Array:
+        address = self._malloc("axclrtMallocHost", self._rt.axclrtFreeHost, size)
+        return np.ctypeslib.as_array((c_uint8 * size).from_address(address))
+
     def _stage(self, size: int) -> Array:
-        """Host memory for one transfer. Its address is fixed, so that prepared calls can use it."""
+        """Host memory for one transfer."""
         if size > len(self._staging):
-            room = max(2 * size, 1 << 20)  # doubling bounds the waste
-            self._staging_address = self._malloc("axclrtMallocHost", self._rt.axclrtFreeHost, room)
-            self._staging = np.ctypeslib.as_array((c_uint8 * room).from_address(self._staging_address))
+            self._staging = self.host_memory(max(2 * size, 1 << 20))  # doubling bounds the waste
+            self._staging_address = self._staging.ctypes.data
         return self._staging[:size]
 
     def write(self, buffer: Buffer, offset: int, data: Array | bytes) -> None:
@@ -347,23 +360,17 @@ class Card(Device):
         self._rt.call("axclrtMemcpy", self._staging_address, buffer.address + offset, size, _TO_HOST)
         return data
 
-    def writer(self, buffer: Buffer, source: Array) -> Callable[[], None]:
-        data, staging = as_bytes(source).data, self._stage(source.nbytes).data
-        upload = self._rt.prepare("axclrtMemcpy", buffer.address, self._staging_address, len(data), _TO_DEVICE)
+    def upload_call(self, target: Buffer, offset: int, source: Array) -> DriverCall:
+        return self._rt.record("axclrtMemcpy", target.address + offset, source.ctypes.data, source.nbytes, _TO_DEVICE)
 
-        def write() -> None:
-            staging[:] = data
-            upload.make()
-
-        return write
-
-    def reader(self, buffer: Buffer, size: int) -> tuple[DriverCall, Array]:
+    def download_call(self, source: Buffer, size: int) -> tuple[DriverCall, Array]:
         data = self._stage(size)
-        return self._rt.prepare("axclrtMemcpy", self._staging_address, buffer.address, size, _TO_HOST), data
+        return self._rt.record("axclrtMemcpy", self._staging_address, source.address, size, _TO_HOST), data
 
-    def copy(self, target: Buffer, offset: int, source: Buffer, source_offset: int, size: int) -> None:
-        if code := self._rt.axclrtMemcpy(target.address + offset, source.address + source_offset, size, _WITHIN):
-            raise self._rt.failure("axclrtMemcpy", code)
+    def copy_calls(
+        self, target: Buffer, offset: Word, source: Buffer, source_offset: Word, size: Word
+    ) -> list[DriverCall]:
+        return [self._rt.record("axclrtMemcpy", target.address + offset, source.address + source_offset, size, _WITHIN)]
 
     def zero(self, buffer: Buffer) -> None:
         if self._rt.has("axclrtMemset"):

@@ -8,33 +8,33 @@ import ctypes
 import mmap
 import re
 import sys
-from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, ExitStack, suppress
 from ctypes import POINTER, byref, c_char_p, c_int32, c_uint8, c_uint32, c_uint64, c_void_p
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from axllm.base.errors import DeviceError
-from axllm.base.tensors import BF16, Array, as_bytes
-from axllm.device.drivers.base import (
-    ALIGNMENT,
-    Buffer,
-    CardStream,
-    Device,
-    Program,
-    RowOutputs,
-    aligned,
-    check_split,
-    raw_bytes,
+from axllm.base.tensors import BF16, Array
+from axllm.device.drivers.base import ALIGNMENT, Buffer, Device, Program, aligned, check_split, raw_bytes
+from axllm.device.drivers.library import (
+    Argument,
+    DriverCall,
+    Function,
+    Library,
+    Prototypes,
+    Varying,
+    Word,
+    c_prints_to_stderr,
+    share,
 )
-from axllm.device.drivers.library import DriverCall, Library, Prototypes, c_prints_to_stderr, share
 from axllm.model.axmodel import Tensor, Tensors
 
 PROC = Path("/proc/ax_proc")
 _DTYPES: dict[int, Any] = {3: np.dtype(np.float32), 6: np.dtype(np.int32), 7: np.dtype(np.uint32), 9: BF16}
+_FLUSH, _INVALIDATE = "AX_SYS_MflushCache", "AX_SYS_MinvalidateCache"
+_MEMMOVE = Function(ctypes.PYFUNCTYPE(None)(("memmove", ctypes.CDLL(None))), failure=None)
 _ADVICE = "The engine writes its reasons to the system log."
 _UNSPLIT = (
     "Stop the program that split it, such as a camera's AI noise reduction. "
@@ -61,14 +61,6 @@ Meta = _struct(
 Info = _struct(
     "AX_ENGINE_IO_INFO_T", 128, pInputs=POINTER(Meta), nInputSize=c_uint32, pOutputs=POINTER(Meta),
     nOutputSize=c_uint32, nMaxBatchSize=c_uint32, bDynamicBatchSize=c_int32,
-)
-IoBuffer = _struct(
-    "AX_ENGINE_IO_BUFFER_T", 128, phyAddr=c_uint64, pVirAddr=c_void_p, nSize=c_uint32, pStride=c_void_p,
-    nStrideSize=c_uint8,
-)
-Io = _struct(
-    "AX_ENGINE_IO_T", 128, pInputs=POINTER(IoBuffer), nInputSize=c_uint32, pOutputs=POINTER(IoBuffer),
-    nOutputSize=c_uint32, nBatchSize=c_uint32, pIoSetting=c_void_p, nParallelRun=c_uint32,
 )
 # fmt: on
 
@@ -125,7 +117,6 @@ class _Program(Program):
         super().__init__()
         self._engine = engine
         self._handle, self._context = c_void_p(), c_void_p()
-        self._ios: dict[tuple[int, Hashable], Any] = {}
 
     def load(self, path: Path) -> None:
         engine, handle = self._engine, self._handle
@@ -172,33 +163,27 @@ class _Program(Program):
             return
         check_split(npu.eHardMode, model_type.value, _UNSPLIT)
 
-    def bind(self, group: int, inputs: list[Buffer], outputs: list[Buffer], variant: Hashable = None) -> None:
-        into, out = (
-            (IoBuffer * len(side))(*(IoBuffer(x.address, x.pointer, x.size) for x in side))
-            for side in (inputs, outputs)
-        )
-        self._ios[group, variant] = Io(into, len(into), out, len(out))
-
-    def prepare(
-        self, group: int, variant: Hashable = None, rows: RowOutputs | None = None, stream: CardStream | None = None
-    ) -> list[DriverCall]:
-        io = self._ios[group, variant]
-        if rows:
-            io = Io(io.pInputs, io.nInputSize, _outputs_in_place(io, rows), io.nOutputSize)
+    def bind(self, group: int, inputs: list[Buffer], outputs: list[Buffer]) -> list[DriverCall]:
+        # AX_ENGINE_IO_T: pInputs, nInputSize, pOutputs, nOutputSize
+        io = _io_struct(_io_buffers(inputs), len(inputs), _io_buffers(outputs), len(outputs))
+        handle, context = self._handle.value or 0, self._context.value or 0
         if len(self.signature) == 1:
-            return [self._engine.prepare("AX_ENGINE_RunSync", self._handle.value, byref(io))]
-        context = self._context.value
-        return [self._engine.prepare("AX_ENGINE_RunGroupIOSync", self._handle.value, context, group, byref(io))]
+            return [self._engine.record("AX_ENGINE_RunSync", handle, io)]
+        return [self._engine.record("AX_ENGINE_RunGroupIOSync", handle, context, group, io)]
 
 
-def _outputs_in_place(io: Any, rows: RowOutputs) -> Any:
-    outputs = rows.addresses.new(IoBuffer * io.nOutputSize)
-    outputs[:] = io.pOutputs[: io.nOutputSize]
-    for number, cache in zip(rows.numbers, rows.caches, strict=True):
-        outputs[number] = IoBuffer(cache.address, cache.pointer, rows.row_bytes)
-        for field in (IoBuffer.phyAddr, IoBuffer.pVirAddr):
-            rows.addresses.follow(outputs[number], field.offset, rows.row_bytes)
-    return outputs
+def _io_buffers(buffers: list[Buffer]) -> list[Argument]:
+    """An array of AX_ENGINE_IO_BUFFER_T: phyAddr, pVirAddr, nSize."""
+    words: list[Argument] = []
+    for buffer in buffers:
+        offset = Varying(per_start=buffer.row_bytes) if buffer.row_bytes else 0
+        words += _io_struct(buffer.address + offset, buffer.pointer + offset, buffer.row_bytes or buffer.size)
+    return words
+
+
+def _io_struct(*fields: Argument) -> list[Argument]:
+    """Both structs have 128 bytes. Each field that we set begins a word, and the others stay zero."""
+    return [*fields, *[0] * (16 - len(fields))]
 
 
 def _tensor(meta: Any) -> Tensor:
@@ -261,36 +246,41 @@ class Chip(Device):
         raw = raw_bytes(data)
         end = offset + len(raw)
         self._memory[buffer.address][offset:end] = raw
-        self._flush(buffer, end)
+        self._sync(_FLUSH, buffer, end)
 
-    def _flush(self, buffer: Buffer, end: int) -> None:
+    def _sync(self, name: str, buffer: Buffer, end: int) -> None:
+        """Always from the buffer's start: older drivers document no ranges at an offset."""
         if buffer.cached:
-            self._system.call("AX_SYS_MflushCache", buffer.address, buffer.pointer, aligned(end))
-
-    def _invalidate(self, buffer: Buffer, end: int) -> None:
-        # Always from the buffer's start: older drivers document no ranges at an offset.
-        self._system.call("AX_SYS_MinvalidateCache", buffer.address, buffer.pointer, aligned(end))
+            self._system.call(name, buffer.address, buffer.pointer, aligned(end))
 
     def read(self, buffer: Buffer, offset: int, size: int) -> Array:
-        if buffer.cached:
-            self._invalidate(buffer, offset + size)
+        self._sync(_INVALIDATE, buffer, offset + size)
         data = self._readable[buffer.address][offset : offset + size]
         return data if buffer.cached else data.copy()  # uncached memory is slow, so it is read only once
 
-    def writer(self, buffer: Buffer, source: Array) -> Callable[[], None]:
-        assert not buffer.cached, "inputs need no flush"
-        return partial(self._memory[buffer.address].__setitem__, slice(source.nbytes), as_bytes(source).data)
+    def host_memory(self, size: int) -> Array:
+        return np.zeros(size, np.uint8)
 
-    def reader(self, buffer: Buffer, size: int) -> tuple[DriverCall, Array]:
-        invalidate = self._system.prepare("AX_SYS_MinvalidateCache", buffer.address, buffer.pointer, aligned(size))
-        return invalidate, self._readable[buffer.address][:size]
+    def upload_call(self, target: Buffer, offset: int, source: Array) -> DriverCall:
+        assert not target.cached, "inputs need no flush"
+        return DriverCall(_MEMMOVE, (target.pointer + offset, source.ctypes.data, source.nbytes))
 
-    def copy(self, target: Buffer, offset: int, source: Buffer, source_offset: int, size: int) -> None:
+    def download_call(self, source: Buffer, size: int) -> tuple[DriverCall, Array]:
+        return self._sync_call(_INVALIDATE, source.first(size)), self._readable[source.address][:size]
+
+    def copy_calls(
+        self, target: Buffer, offset: Word, source: Buffer, source_offset: Word, size: Word
+    ) -> list[DriverCall]:
+        calls = [DriverCall(_MEMMOVE, (target.pointer + offset, source.pointer + source_offset, size))]
         if source.cached:
-            self._invalidate(source, source_offset + size)
-        ctypes.memmove(target.pointer + offset, source.pointer + source_offset, size)
-        self._flush(target, offset + size)
+            calls.insert(0, self._sync_call(_INVALIDATE, source))
+        if target.cached:
+            calls.append(self._sync_call(_FLUSH, target))
+        return calls
+
+    def _sync_call(self, name: str, buffer: Buffer) -> DriverCall:
+        return self._system.record(name, buffer.address, buffer.pointer, buffer.size)
 
     def zero(self, buffer: Buffer) -> None:
         ctypes.memset(buffer.pointer, 0, buffer.size)
-        self._flush(buffer, buffer.size)
+        self._sync(_FLUSH, buffer, buffer.size)

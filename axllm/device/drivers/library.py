@@ -8,58 +8,126 @@ variable at stderr instead, which glibc allows. Python writes to the descriptor,
 """
 
 import ctypes
-import math
 import os
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from ctypes import c_void_p
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
 from axllm.base.errors import DeviceError
+from axllm.base.tensors import Array
 
-_WORD = 8
-_WORDS_PER_OUTPUT = 16  # the chip's driver describes a buffer in 128 bytes
+_WORD = 8  # bytes. Both drivers are for 64-bit systems, which pass integers and pointers alike.
+_MOST_ARGUMENTS = 5
+
+
+@dataclass(frozen=True, slots=True)
+class Varying:
+    """An address or a size that depends on a pass's first cache row, or on its number of real rows."""
+
+    base: int = 0
+    per_start: int = 0
+    per_real: int = 0
+
+    def __radd__(self, address: int) -> "Varying":
+        return Varying(address + self.base, self.per_start, self.per_real)
+
+
+Word = int | Varying
+Argument = Word | list["Argument"]  # a list stands for a pointer to a struct of these words
+
+
+class Function(NamedTuple):
+    pointer: Any  # from ctypes, without `argtypes`, so that converted arguments are passed as they are
+    failure: Callable[[int], DeviceError] | None  # explains a result other than 0. None if it cannot fail.
 
 
 class DriverCall(NamedTuple):
-    run: Callable[[], int]  # returns 0, or the driver's error code
-    failure: Callable[[int], DeviceError]  # for that code
-
-    def make(self) -> None:
-        if code := self.run():
-            raise self.failure(code)
+    function: Function
+    arguments: tuple[Argument, ...]
 
 
-class RowAddresses:
-    """The memory for arguments that point at a cache row. It is one array, so one addition moves them all."""
+class RunError(DeviceError):
+    """An error that already says where in the model it happened."""
 
-    def __init__(self, outputs: int) -> None:
-        """`outputs` counts those of all the calls that will keep arguments here."""
-        self._words = np.zeros(_WORDS_PER_OUTPUT * outputs, np.int64)
-        self._row_bytes = np.zeros_like(self._words)  # 0 for a word that never changes
-        self._used = 0  # words
-        self._row = 0
+    @classmethod
+    def at(cls, place: str, error: Exception) -> "RunError":
+        return cls(f"Running {place} failed: {error}")
 
-    def new(self, kind: Any) -> Any:
-        """An instance of this ctypes type that lives in the array, and keeps it alive."""
-        instance = kind.from_buffer(self._words, _WORD * self._used)
-        self._used += math.ceil(ctypes.sizeof(kind) / _WORD)
-        return instance
 
-    def follow(self, instance: Any, offset: int, row_bytes: int) -> None:
-        """This field, within something made by `new`, holds the address of row 0."""
-        start = ctypes.addressof(instance) + offset - self._words.ctypes.data
-        self._row_bytes[start // _WORD] = row_bytes
+class CallList:
+    """Driver calls that are recorded once and replayed for every pass.
 
-    def point_at(self, row: int) -> None:
-        """Move every followed address to this cache row."""
-        distance, self._row = row - self._row, row
-        self._words += self._row_bytes if distance == 1 else distance * self._row_bytes
+    `table` has a row for each call: the function's address, whether it can fail, and five arguments.
+    The structs that arguments point at follow it in the same array, so one addition updates all that vary.
+    """
+
+    def __init__(self, calls: Mapping[str, Sequence[DriverCall]]) -> None:
+        """`calls` are by what an error should name, such as 'layer 3'."""
+        self._calls = [(place, call) for place, of_place in calls.items() for call in of_place]
+        rows = [_table_row(call) for _, call in self._calls]
+        self._words, self._per_start, self._per_real = _lay_out([word for row in rows for word in row])
+        self._start = self._real = 0
+        self.table = self._words[: sum(map(len, rows))].reshape(len(rows), -1)
+        self._ready = [_with_arguments(call, row) for (_, call), row in zip(self._calls, self.table, strict=True)]
+
+    def run(self, start: int = 0, real: int = 0) -> None:
+        """Stops at the first call that fails."""
+        if distance := start - self._start:
+            self._words += self._per_start if distance == 1 else distance * self._per_start
+        if more := real - self._real:
+            self._words += more * self._per_real
+        self._start, self._real = start, real
+        for call in self._ready:
+            if code := call():
+                raise self._failure(self._ready.index(call), code)
+
+    def _failure(self, number: int, code: int) -> RunError:
+        place, call = self._calls[number]
+        assert call.function.failure
+        return RunError.at(place, call.function.failure(code))
+
+
+def _table_row(call: DriverCall) -> list[Argument]:
+    address = c_void_p.from_buffer(call.function.pointer).value or 0
+    unused = [0] * (_MOST_ARGUMENTS - len(call.arguments))
+    return [address, bool(call.function.failure), *call.arguments, *unused]
+
+
+def _lay_out(words: list[Argument]) -> Array:
+    """Three arrays: the words and then their structs; and what each gains per first row, and per real row."""
+    structs: dict[int, int] = {}  # where each begins, by the place of its pointer
+    varying: dict[int, Varying] = {}
+    for place, word in enumerate(words):  # this also visits the words that it appends
+        if isinstance(word, int):
+            continue
+        words[place] = 0
+        if isinstance(word, Varying):
+            varying[place] = word
+        else:
+            structs[place] = len(words)
+            words += word
+    arrays = np.zeros((3, len(words)), np.int64)
+    arrays[0] = words
+    arrays[0, list(structs)] = arrays.ctypes.data + _WORD * np.array(list(structs.values()), np.int64)
+    for place, word in varying.items():
+        arrays[:, place] = word.base, word.per_start, word.per_real
+    return arrays
+
+
+def _with_arguments(call: DriverCall, row: Array) -> Callable[[], int]:
+    """Converting arguments takes most of a ctypes call's time. So that is done once, except for those that vary."""
+    converted = [
+        c_void_p.from_buffer(row, _WORD * place) if isinstance(word, Varying) else c_void_p.from_param(row.item(place))
+        for place, word in enumerate(call.arguments, 2)
+    ]
+    return partial(call.function.pointer, *converted)
 
 
 Prototypes = dict[str, tuple[Any, ...]]  # by name: the result's type, then the arguments'
@@ -74,6 +142,7 @@ class Library:
         `advice` follows the message of every call that fails.
         """
         self._path, self._prototypes, self._advice = path, prototypes, advice
+        self._functions: dict[str, Function] = {}
         for pattern in siblings:
             for sibling in sorted(path.parent.glob(pattern)):
                 Library(sibling, {})
@@ -98,15 +167,13 @@ class Library:
         if code := getattr(self, name)(*arguments):
             raise self.failure(name, code)
 
-    def prepare(self, name: str, *arguments: Any, waits: bool = True) -> DriverCall:
-        """A call that will be made often. Converting its arguments takes most of its time, so that is done once.
-
-        An argument that is a ctypes object may be changed later. Other threads run during the call only if it `waits`.
-        """
-        checked, unchecked = getattr(self, name), (self._dll if waits else self._dll_keeping_gil)[name]
-        unchecked.restype = checked.restype  # without `argtypes`, ctypes passes the converted arguments as they are
-        converted = (kind.from_param(x) for kind, x in zip(checked.argtypes, arguments, strict=True))
-        return DriverCall(partial(unchecked, *converted), partial(self.failure, name))
+    def record(self, name: str, *arguments: Argument, waits: bool = True) -> DriverCall:
+        """A call for a `CallList`. Other threads run during it only if it `waits`."""
+        if name not in self._functions:
+            getattr(self, name)  # raises if the library lacks it
+            pointer = (self._dll if waits else self._dll_keeping_gil)[name]
+            self._functions[name] = Function(pointer, partial(self.failure, name))
+        return DriverCall(self._functions[name], arguments)
 
     def acquire(self, cleanup: ExitStack, release: Callable[[], Any], name: str, *arguments: Any) -> None:
         """Call `name`, and have `cleanup` call `release` unless it failed.
@@ -183,7 +250,7 @@ def share(cleanup: ExitStack, key: Hashable, start: Callable[[ExitStack], T]) ->
         cleanup.callback(leave)
         if entry.users == 1:
             entry.value = start(entry.cleanup)
-        return entry.value
+        return cast(T, entry.value)
 
 
 def stop_drivers(releases: Sequence[Callable[[], None]]) -> None:
