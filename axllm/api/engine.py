@@ -28,7 +28,7 @@ from axllm.cache.kv import KVCache
 from axllm.cache.store import Store, cache_directory, named_directory
 from axllm.chat.template import ChatTemplate
 from axllm.device.contract import may_hold_norm
-from axllm.device.drivers.signals import release_postponed
+from axllm.device.drivers.process import release_postponed
 from axllm.device.layout import OutputHead
 from axllm.device.memory import MIB
 from axllm.device.stack import Shortcut, Stack

@@ -30,7 +30,7 @@ class _Session:
 
     def run(self, output_names: None, input_feed: dict[str, Array], *, shape_group: int = 0) -> list[Array]:
         feed = dict(zip(self._first_names, input_feed.values(), strict=True)) | input_feed
-        return self._session.run(output_names, feed, shape_group=shape_group)
+        return list(self._session.run(output_names, feed, shape_group=shape_group))
 
 
 def import_axengine() -> Any:

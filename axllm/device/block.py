@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from axllm.base.errors import InputError
 from axllm.base.tensors import BF16, Array
 from axllm.device.drivers.base import Buffer, Device, Program, aligned
@@ -143,10 +145,10 @@ class Block:
             for layer in self.programs:
                 for binding in wiring.bindings(layer):
                     self._model_calls(layer, binding)
-            if output := wiring.layout.post_output if POST in self.files else None:
-                buffer = self.buffer(POST, output.role, True)
-                self._download_post, data = self.device.download_call(buffer, output.nbytes)
-                self._post_output = data.view(output.dtype or BF16)
+            if POST in self.files and (tensor := wiring.layout.post_output):
+                buffer = self.buffer(POST, tensor.role, True)
+                self._download_post, data = self.device.download_call(buffer, tensor.nbytes)
+                self._post_output: Array = data.view(np.dtype(tensor.dtype))
 
     def buffer(self, layer: int, role: str, output: bool = False, side: int = 0, by_row: bool = False) -> Buffer:
         return self.buffers[self.wiring.key(layer, role, output, side, by_row)]
@@ -196,7 +198,7 @@ class Block:
     def read_output(self, layer: int, rows: int) -> Array:
         """A copy of a layer's first output rows."""
         data = self.device.read(self.buffer(layer, "output", True), 0, 2 * rows * self.wiring.layout.hidden)
-        return data.view(BF16).reshape(rows, -1).copy()
+        return np.array(data.view(BF16)).reshape(rows, -1)
 
     def add_to_output(self, layer: int, rows: slice, features: Array) -> None:
         """No compiled file adds, so these rows visit the host."""

@@ -9,12 +9,12 @@ from time import perf_counter
 import numpy as np
 
 from axllm.base.errors import DeviceError
-from axllm.base.tensors import BF16, Array
+from axllm.base.tensors import BF16, Array, as_bytes
 from axllm.device.block import Block, Wiring, split_layers
 from axllm.device.contract import complete_types, model_files, model_headers, read_layout
-from axllm.device.device_encoder import DeviceEncoder
 from axllm.device.drivers.base import Buffer, Device
 from axllm.device.drivers.library import RunError
+from axllm.device.encoder import DeviceEncoder
 from axllm.device.layout import CACHES
 from axllm.device.stack import POST, Call, Fault, Shortcut, Stack, StateSides, model_name
 from axllm.model.axmodel import Signature
@@ -247,11 +247,11 @@ class DeviceStack(Stack):
 
     def read_rows(self, layer: int, start: int, stop: int) -> Array:
         device, width = self._block_of[layer].device, self.layout.specs[layer].kv_width
-        rows = np.empty((2, stop - start, width), np.uint16)
+        rows = np.empty((2, stop - start, width), BF16)
         with device.borrowed():
             for half, buffer in zip(rows, self._caches[layer], strict=True):
-                half[:] = device.read(buffer, 2 * start * width, half.nbytes).view(np.uint16).reshape(half.shape)
-        return rows.view(BF16)
+                as_bytes(half)[:] = device.read(buffer, 2 * start * width, half.nbytes)
+        return rows
 
     def write_rows(self, layer: int, start: int, rows: Array) -> None:
         for mirror in self._mirrors.values():

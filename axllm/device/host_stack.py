@@ -162,7 +162,7 @@ class HostStack(Stack):
         return dict(zip(outputs, results, strict=True))
 
     def read_rows(self, layer: int, start: int, stop: int) -> Array:
-        return self._cache[layer][:, start:stop].copy()
+        return np.array(self._cache[layer][:, start:stop])
 
     def write_rows(self, layer: int, start: int, rows: Array) -> None:
         self._cache[layer].view(np.uint16)[:, start : start + rows.shape[1]] = rows.view(np.uint16)

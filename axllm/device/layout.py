@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
-from axllm.base.tensors import BF16
 from axllm.model.axmodel import Tensor
 
 CACHES = ("K_cache", "V_cache")
@@ -84,8 +83,8 @@ class Layout:
 
     @property
     def row_bytes(self) -> int:
-        """One cache row: K and V of all layers."""
-        return 2 * BF16.itemsize * sum(spec.kv_width for spec in self.specs)
+        """One cache row: K and V of all layers, in bf16."""
+        return 4 * sum(spec.kv_width for spec in self.specs)
 
     @property
     def state_sizes(self) -> list[int]:

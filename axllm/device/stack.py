@@ -3,15 +3,17 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from axllm.base.errors import ModelError
 from axllm.base.tensors import BF16, Array
-from axllm.device.encoder import Encoder
 from axllm.device.layout import Layout, PassShape
 from axllm.model.adapters import Adapter
+
+if TYPE_CHECKING:
+    from axllm.device.encoder import Encoder
 
 
 class StateSides:
@@ -100,7 +102,7 @@ class Stack(ABC):
     chunk_cost: tuple[float, float] | None = None
     device_memory: int | None = None  # at its peak, in bytes
     needs_check = False  # True where only the hardware can show that the route works
-    encoder: Encoder | None = None  # where the model has one; it is closed with the stack
+    encoder: "Encoder | None" = None  # where the model has one; it is closed with the stack
     shortcuts: tuple[Shortcut, ...] = ()  # in use; none until they are checked
     first_layers: tuple[int, ...] = (0,)  # of each device
 
@@ -189,8 +191,8 @@ class Stack(ABC):
 
         Returns the warning to log, or None if there is no such route left.
         """
-        for suspect in [fault] if fault else Fault:
-            if warning := self._avoid(suspect):
+        for candidate in [fault] if fault else Fault:
+            if warning := self._avoid(candidate):
                 return warning
         return None
 

@@ -56,7 +56,7 @@ def build_mask(group: Group, window: int, segments: Sequence[Segment]) -> Array:
         else:
             _show_all(cached, new, segment)
         first = last
-    return mask.view(BF16)[None]
+    return np.expand_dims(mask.view(BF16), 0)
 
 
 def _show_all(cached: Array, new: Array, segment: Segment) -> None:

@@ -101,9 +101,10 @@ class Runner:
         """A row of the last pass's output, before the final norm. All of its rows are read in one go."""
         if self._hidden is None:
             self._hidden = to_float32(self.stack.read_output(self._real_rows))
-        if not np.isfinite(self._hidden[row]).all():
+        hidden: Array = self._hidden[row]
+        if not np.isfinite(hidden).all():
             raise CorruptCacheError("The model computed NaN or infinity. 'axllm doctor MODEL' looks for the cause.")
-        return self._hidden[row]
+        return hidden
 
     def _use_adapter(self, adapter: Adapter | None) -> None:
         if not (self._adapter_is_whole and same_adapter(adapter, self.adapter)):

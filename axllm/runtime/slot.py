@@ -210,7 +210,7 @@ class Segment:
     def keys(self) -> list[int]:
         if self.prompt is None:
             return self.ids
-        keys = self.prompt.keys[self.start : self.stop].tolist()
+        keys: list[int] = self.prompt.keys[self.start : self.stop].tolist()
         return keys + self.ids[len(keys) :]
 
 

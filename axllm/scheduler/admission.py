@@ -8,7 +8,7 @@ import numpy as np
 from axllm.base.tensors import Array
 from axllm.cache.disk import LEAST_GAIN
 from axllm.cache.kv import KVCache
-from axllm.runtime.mask_checks import MaskSupport
+from axllm.runtime.checks import MaskSupport
 from axllm.runtime.runner import Runner, count_rows, find_free_rows
 from axllm.runtime.slot import Slot, common_prefix, same_adapter
 from axllm.scheduler.task import AnyTask, Sequence

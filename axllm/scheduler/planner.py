@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from axllm.device.layout import PassShape
-from axllm.runtime.mask_checks import MaskSupport
+from axllm.runtime.checks import MaskSupport
 from axllm.runtime.runner import Runner
 from axllm.runtime.slot import same_adapter
 from axllm.scheduler.drafts import DraftCost

@@ -4,7 +4,7 @@ from time import perf_counter
 
 from axllm.base.errors import AxllmError, DeviceError
 from axllm.cache.kv import WORTH_KEEPING, KVCache
-from axllm.runtime.mask_checks import MaskSupport
+from axllm.runtime.checks import MaskSupport
 from axllm.runtime.runner import CorruptCacheError, Runner
 from axllm.runtime.slot import common_prefix
 from axllm.scheduler.admission import Admission, Admitted, Placement, slots_of

@@ -10,8 +10,7 @@ from collections.abc import Callable, Sequence
 from queue import SimpleQueue
 
 from axllm.base.errors import AxllmError
-from axllm.device.drivers.library import inside_driver
-from axllm.device.drivers.signals import release_postponed
+from axllm.device.drivers.process import inside_driver, release_postponed
 from axllm.scheduler.scheduler import Scheduler
 from axllm.scheduler.task import AnyTask
 

@@ -103,7 +103,7 @@ def test_the_cards_runtime_starts_once_and_stops_last(card, settings, printed):
 
 FAIL_AFTER_LOADING = """
 import ctypes, sys, threading, axllm
-from axllm.device.drivers.library import c_prints_to_stderr
+from axllm.device.drivers.process import c_prints_to_stderr
 
 with c_prints_to_stderr():
     thread = threading.Thread(target=print, args=["another thread"], kwargs={"flush": True})

@@ -11,7 +11,7 @@ import pytest
 
 from axllm import LLM, DeviceError, InputError
 from axllm.device.drivers import chip as chip_driver
-from axllm.runtime.mask_checks import branches_stay_apart
+from axllm.runtime.checks import branches_stay_apart
 from tests.support import assert_close, axllm, tiny
 from tests.support.emulator import LIVE, read_report
 from tests.support.emulator.models import compile_model, hollow_model

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from axllm.device.drivers import open_devices
-from axllm.device.drivers.library import inside_driver
+from axllm.device.drivers.process import inside_driver
 from axllm.model import axmodel
 from tests.support import assert_close, tiny
 from tests.support.processes import run_python

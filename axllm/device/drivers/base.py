@@ -11,15 +11,8 @@ import numpy as np
 
 from axllm.base.errors import DeviceError
 from axllm.base.tensors import Array, as_bytes
-from axllm.device.drivers.library import (
-    CallList,
-    DriverCall,
-    Word,
-    c_prints_to_stderr,
-    check_not_inherited,
-    device_lock,
-)
-from axllm.device.drivers.signals import release_on_signal
+from axllm.device.drivers.library import CallList, DriverCall, Word
+from axllm.device.drivers.process import c_prints_to_stderr, check_not_inherited, device_lock, release_on_signal
 from axllm.model.axmodel import Signature
 
 if TYPE_CHECKING:

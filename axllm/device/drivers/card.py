@@ -15,16 +15,8 @@ import numpy as np
 from axllm.base.errors import DeviceError
 from axllm.base.tensors import BF16, Array
 from axllm.device.drivers.base import Buffer, Device, Program, check_split, raw_bytes
-from axllm.device.drivers.library import (
-    DriverCall,
-    Library,
-    Prototypes,
-    Varying,
-    Word,
-    c_prints_to_stderr,
-    process_lock,
-    share,
-)
+from axllm.device.drivers.library import DriverCall, Library, Prototypes, Varying, Word
+from axllm.device.drivers.process import c_prints_to_stderr, process_lock, share
 from axllm.model.axmodel import Tensor, Tensors
 
 # What libaxcl_rt needs, each after those that it needs in turn.

@@ -18,17 +18,8 @@ import numpy as np
 from axllm.base.errors import DeviceError
 from axllm.base.tensors import BF16, Array
 from axllm.device.drivers.base import ALIGNMENT, Buffer, Device, Program, aligned, check_split, raw_bytes
-from axllm.device.drivers.library import (
-    Argument,
-    DriverCall,
-    Function,
-    Library,
-    Prototypes,
-    Varying,
-    Word,
-    c_prints_to_stderr,
-    share,
-)
+from axllm.device.drivers.library import Argument, DriverCall, Function, Library, Prototypes, Varying, Word
+from axllm.device.drivers.process import c_prints_to_stderr, share
 from axllm.model.axmodel import Tensor, Tensors
 
 PROC = Path("/proc/ax_proc")

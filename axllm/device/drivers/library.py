@@ -1,22 +1,13 @@
-"""Calling a vendor library through ctypes, and undoing each call that acquired something.
-
-A forked child inherits this state but not the driver's threads, and its parent still uses the device.
-So a child neither uses nor stops what its parent has started.
-
-Redirecting file descriptor 1 would also catch what Python prints, on every thread. So we point C's `stdout`
-variable at stderr instead, which glibc allows. Python writes to the descriptor, and does not notice.
-"""
+"""Calling a vendor library through ctypes: at once, or from a list that is recorded and then replayed."""
 
 import ctypes
-import os
-import threading
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from ctypes import c_void_p
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -114,7 +105,7 @@ def _lay_out(words: list[Argument]) -> Array:
             structs[place] = len(words)
             words += word
     arrays = np.zeros((3, len(words)), np.int64)
-    arrays[0] = words
+    arrays[0] = np.array(words, np.int64)
     arrays[0, list(structs)] = arrays.ctypes.data + _WORD * np.array(list(structs.values()), np.int64)
     for place, word in varying.items():
         arrays[:, place] = word.base, word.per_start, word.per_real
@@ -124,7 +115,9 @@ def _lay_out(words: list[Argument]) -> Array:
 def _with_arguments(call: DriverCall, row: Array) -> Callable[[], int]:
     """Converting arguments takes most of a ctypes call's time. So that is done once, except for those that vary."""
     converted = [
-        c_void_p.from_buffer(row, _WORD * place) if isinstance(word, Varying) else c_void_p.from_param(row.item(place))
+        c_void_p.from_buffer(row.data, _WORD * place)
+        if isinstance(word, Varying)
+        else c_void_p.from_param(row.item(place))
         for place, word in enumerate(call.arguments, 2)
     ]
     return partial(call.function.pointer, *converted)
@@ -187,98 +180,3 @@ class Library:
 
     def failure(self, name: str, code: int) -> DeviceError:
         return DeviceError(f"{name} returned 0x{code & 0xFFFFFFFF:08x}. {self._advice}".rstrip())
-
-
-T = TypeVar("T")
-
-
-@dataclass
-class _Shared:
-    cleanup: ExitStack
-    pid: int
-    users: int = 0
-    value: Any = None
-
-
-_shared: dict[Hashable, _Shared] = {}
-_device_locks: dict[Hashable, Any] = {}
-process_lock = threading.RLock()  # a thread that needs a device's lock too takes that one first
-
-# Held during a fork, so that the child finds no start-up half done and no lock that nobody will release.
-os.register_at_fork(
-    before=process_lock.acquire, after_in_parent=process_lock.release, after_in_child=process_lock.release
-)
-os.register_at_fork(after_in_child=_device_locks.clear)
-
-
-def device_lock(device: Hashable) -> Any:
-    return _device_locks.setdefault(device, threading.RLock())
-
-
-def inside_driver() -> bool:
-    """Whether this thread holds one of the locks, and so must not wait for another thread that uses a device.
-
-    A finalizer or a signal handler has to ask: it can run at any point.
-    """
-    locks: list[Any] = [process_lock, *_device_locks.values()]
-    return any(lock._is_owned() for lock in locks)
-
-
-def check_not_inherited(started_by: int) -> None:
-    if started_by != os.getpid():
-        raise DeviceError(
-            "The NPU's driver was started before this process forked, so only the parent can use it. "
-            "Fork before loading any model, or start the child with multiprocessing's 'spawn' method."
-        )
-
-
-def share(cleanup: ExitStack, key: Hashable, start: Callable[[ExitStack], T]) -> T:
-    """Call `start` for the first user of `key`, and undo it after the last user's `cleanup` has closed."""
-
-    def leave() -> None:
-        if entry.pid != os.getpid():
-            return
-        with process_lock:
-            entry.users -= 1
-            if not entry.users:
-                _shared.pop(key).cleanup.close()
-
-    with process_lock:
-        entry = _shared.setdefault(key, _Shared(ExitStack(), os.getpid()))
-        check_not_inherited(entry.pid)
-        entry.users += 1
-        cleanup.callback(leave)
-        if entry.users == 1:
-            entry.value = start(entry.cleanup)
-        return cast(T, entry.value)
-
-
-def stop_drivers(releases: Sequence[Callable[[], None]]) -> None:
-    """For a process that is about to die. The locks are never given back, so no other thread gets at a device."""
-    for lock in [*_device_locks.values(), process_lock]:
-        lock.acquire()
-    with ExitStack() as cleanup:  # it goes on after a failure, from last to first
-        for entry in _shared.values():
-            cleanup.callback(entry.cleanup.close)
-        for release in releases:
-            cleanup.callback(release)
-
-
-@contextmanager
-def c_prints_to_stderr() -> Iterator[None]:
-    """The card's logger keeps the stream that it finds when it starts, so it stays on stderr afterwards.
-
-    The variable is put back at the end, because `input` edits lines only if it names the real stdout.
-    """
-    with ExitStack() as cleanup:
-        share(cleanup, ("stdout", os.getpid()), _divert)  # a forked child has a variable of its own
-        yield
-
-
-def _divert(cleanup: ExitStack) -> None:
-    libc = ctypes.CDLL(None)
-    if not hasattr(libc, "gnu_get_libc_version"):  # elsewhere the variable may be read-only
-        return
-    stdout, stderr = (ctypes.c_void_p.in_dll(libc, name) for name in ("stdout", "stderr"))
-    cleanup.callback(setattr, stdout, "value", stdout.value)
-    stdout.value = stderr.value
