@@ -19,7 +19,7 @@ from axllm.cli.doctor_checks import Finding, agreement, check_drivers, first_div
 from axllm.cli.flags import Flags
 from axllm.device.layout import Layout, OutputHead, PassShape
 from axllm.device.stack import Shortcut
-from axllm.runtime import checks, mask_checks
+from axllm.runtime import checks
 from axllm.runtime.checks import AGREES, kind_checks, similarity
 from axllm.runtime.runner import Runner
 
@@ -159,11 +159,11 @@ def _groups(engine: Engine) -> Iterator[Finding]:
 
 
 def _masks(runner: Runner) -> Iterator[Finding]:
-    hidden = mask_checks.gaps_stay_hidden(runner)
+    hidden = checks.gaps_stay_hidden(runner)
     if hidden is not None:
         effect = "have no effect" if hidden else "change the result, so replies will run one after the other"
         yield judged("masks with gaps", hidden, f"tokens that are hidden from the model {effect}")
-    apart = mask_checks.branches_stay_apart(runner)
+    apart = checks.branches_stay_apart(runner)
     if apart is None:
         yield Finding("masks with branches", "skipped", "this build cannot try several replies in one call")
     else:

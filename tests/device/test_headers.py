@@ -16,7 +16,7 @@ IDS = tiny.prompt(40)
 LAYER = "qwen2_p16_l1_together.axmodel"
 
 
-@runs_on("driver", ["chip"], when_slow=["card"])
+@runs_on("driver", [], when_slow=["chip", "card"])
 def test_a_chat_with_the_real_model_where_bf16_has_no_type(driver, load, smol, reference, tmp_path):
     driver["reports_bf16"] = 0
     llm = load(compile_model(smol, tmp_path / "model", "64:255:0,64,128"), backend="native")
