@@ -11,7 +11,7 @@ import os
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Literal
 
 import ml_dtypes
 import numpy as np
@@ -46,6 +46,7 @@ class StoredTensor:
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
     offset: int
+    order: Literal["C", "F"] = "C"  # an .npy file may go column by column
 
     @property
     def nbytes(self) -> int:
@@ -53,11 +54,11 @@ class StoredTensor:
 
     def read(self) -> Array:
         data = np.fromfile(self.path, np.uint8, self.nbytes, offset=self.offset)
-        return data.view(self.dtype).reshape(self.shape)
+        return data.view(self.dtype).reshape(self.shape, order=self.order)
 
     def map(self) -> Array:
         data = np.memmap(self.path, np.uint8, "r", self.offset, (self.nbytes,))
-        return np.asarray(data).view(self.dtype).reshape(self.shape)
+        return np.asarray(data).view(self.dtype).reshape(self.shape, order=self.order)
 
 
 class UnsupportedType(ValueError):

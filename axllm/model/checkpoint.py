@@ -8,6 +8,7 @@ from axllm.base.errors import ModelError
 from axllm.base.tensors import StoredTensor, UnsupportedType, read_header
 from axllm.model.builds import check_file
 from axllm.model.config import Config
+from axllm.model.families import find_family
 
 EMBEDDINGS = "model.embed_tokens.weight"
 COMPARED_ROWS = 8  # of the embedding table, to tell whether a build was compiled from a checkpoint
@@ -55,7 +56,8 @@ def is_headless(files: Iterable[Path]) -> bool:
 
 def norm_offset(config: Config) -> int:
     """What a family adds to the stored weights of its norms."""
-    return 1 if config.value("model_type", "") in ("gemma3_text", "qwen3_5_text") else 0
+    family = find_family(config.value("model_type", ""))
+    return family.norm_offset if family else 0
 
 
 def read_tensors(files: Iterable[Path], ending: str = "") -> dict[str, StoredTensor]:

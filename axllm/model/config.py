@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple, TypeVar
@@ -12,6 +12,7 @@ from axllm.base.files import read_json, read_text
 from axllm.model.families import Family
 
 T = TypeVar("T")
+P = TypeVar("P", bound=PurePath)
 
 
 class Config:
@@ -60,6 +61,13 @@ class Config:
 
     def section(self, key: str) -> "Config":
         return Config(self.get(key, dict), self.path)
+
+    def with_defaults(self, *defaults: Mapping[str, Any]) -> "Config":
+        """A key that is absent or null comes from the first of `defaults` that has it."""
+        values: dict[str, Any] = {}
+        for source in reversed((self.values, *defaults)):
+            values |= {key: value for key, value in source.items() if value is not None}
+        return Config(values, self.path)
 
     def file(self, key: str) -> Path | None:
         """A path, given relative to this file."""
@@ -151,49 +159,26 @@ def refuse_unsupported(config: Config, prefix: str = "") -> None:
         raise ModelError("MiniCPM-V 2.0 is not supported. Run this model with the vendor's C++ program.")
 
 
-# Gemma 4's published sizes, by their number of layers, for folders that come without a config.
-_GEMMA_4 = {
-    35: {"sliding_window": 512, "sliding_window_pattern": 5, "num_kv_shared_layers": 20},
-    42: {"sliding_window": 512, "sliding_window_pattern": 6, "num_kv_shared_layers": 18},
-}
-
-
 class LayerKind(NamedTuple):
     window: int = 0  # 0 is full attention. No tensor shape reveals it.
     recurrent: bool = False  # linear attention: it has a state of fixed size instead of cache rows
     kv_source: int | None = None  # the earlier layer whose K and V it reads
 
 
-def layer_kinds(configs: list[Config], layers: int, family: Family | None, names: str = "") -> list[LayerKind]:
-    """Each key is taken from the first config that has it. `names` are the model's type and its files' prefix."""
-    is_gemma_4 = "gemma4" in names.lower()
-    config = _merged(configs, _published(layers, family, is_gemma_4))
-    windows = _windows(config, layers)
-    if "sliding_window" not in config and (is_gemma_4 or (family and family.sliding_windows)):
-        raise ModelError(
-            f"{family.name if family else 'Gemma 4'} needs 'sliding_window' from its config, and none was found. "
-            "Point --tokenizer at the original checkpoint's folder."
-        )
-    kinds = [LayerKind(*kind) for kind in zip(windows, _recurrent(config, layers), strict=True)]
-    return _with_sources(kinds, config)
-
-
-def _published(layers: int, family: Family | None, is_gemma_4: bool) -> dict[str, int | None]:
-    if is_gemma_4:
-        return dict(_GEMMA_4.get(layers, {}))
-    if family and family.sliding_windows:
-        return {"sliding_window": family.sliding_windows.get(layers), "_sliding_window_pattern": 6}
-    return {}
-
-
-def _merged(configs: list[Config], defaults: dict[str, int | None]) -> Config:
-    """The vendor's config may hold some keys, at its top or nested, and the tokenizer folder's the others."""
+def layer_kinds(configs: list[Config], layers: int, family: Family | None) -> list[LayerKind]:
+    """Each key is taken from the first config that has it, at its top or nested, and else from the family's row."""
     parts = [part for config in configs for part in (config, text_config(config))]
-    values = dict(defaults)
-    for part in reversed(parts):
-        values |= {key: value for key, value in part.values.items() if value is not None}
-    telling = (part for part in parts if "layer_types" in part or "sliding_window" in part)
-    return Config(values, next(telling, parts[0]).path)
+    path = next((part for part in parts if "layer_types" in part or "sliding_window" in part), parts[0]).path
+    config = Config(None, path).with_defaults(*(part.values for part in parts))
+    if family and family.published_sizes:
+        config = config.with_defaults(family.published_sizes.get(layers, {}), family.config_defaults)
+        if "sliding_window" not in config:
+            raise ModelError(
+                f"{family.name} needs 'sliding_window' from its config, and none was found. "
+                "Point --tokenizer at the original checkpoint's folder."
+            )
+    kinds = [LayerKind(*kind) for kind in zip(_windows(config, layers), _recurrent(config, layers), strict=True)]
+    return _with_sources(kinds, config)
 
 
 def _layer_types(config: Config, layers: int) -> list[str]:
@@ -235,8 +220,6 @@ def _with_sources(kinds: list[LayerKind], config: Config) -> list[LayerKind]:
     return own + [kind._replace(kv_source=sources[kind]) for kind in readers]
 
 
-P = TypeVar("P", bound=PurePath)
-
 TABLE, PROJECTION, NORM = "embed_tokens_per_layer", "per_layer_model_projection", "per_layer_projection_norm"
 # Each per-layer weight, and the key that names its file in the vendor's config.
 PER_LAYER_KEYS = {
@@ -244,11 +227,12 @@ PER_LAYER_KEYS = {
     PROJECTION: "filename_per_layer_model_projection",
     NORM: "filename_per_layer_projection_norm",
 }
-_GEMMA4_SOFT_CAP = 30.0  # of every published size; the vendor's config does not name it
 
 
 @dataclass(frozen=True)
 class HostSteps:
+    """What a model leaves to the host, before its first layer and after its post model."""
+
     scales_embeddings: bool = False  # by the root of their width
     soft_cap: float | None = None
     per_layer_files: dict[str, Path] = field(default_factory=dict)  # a compiled build's, by weight
@@ -256,15 +240,15 @@ class HostSteps:
     pad_id: int = 0
 
 
-def host_steps(config: Config, vendor: Config, names: str, places: Sequence[Path] = ()) -> HostSteps:
-    """`config` is Hugging Face's and may be empty. `names` tell the family. `places` are a build's folders."""
+def host_steps(config: Config, vendor: Config, family: Family | None, places: Sequence[Path] = ()) -> HostSteps:
+    """`config` is Hugging Face's and may be empty. `places` are a build's folders."""
     soft_cap = config.get("final_logit_softcapping", float)
     if soft_cap is not None and soft_cap <= 0:
         raise ModelError(f"'final_logit_softcapping' in {config.path} must be positive.")
-    if "gemma4" not in names.lower():
+    if not (family and family.per_layer_inputs):
         return HostSteps(soft_cap=soft_cap)
     if places and "final_logit_softcapping" not in config.values:
-        soft_cap = _GEMMA4_SOFT_CAP
+        soft_cap = family.soft_cap
     nearby = [path for place in places for path in sorted(place.iterdir())]
     files = {}
     for weight, key in PER_LAYER_KEYS.items():

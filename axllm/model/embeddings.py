@@ -26,6 +26,7 @@ class Table:
         self.stored, self.shape = stored, stored.shape
         self._row_bytes = stored.shape[1] * stored.dtype.itemsize
         self._offsets = range(stored.offset, stored.offset + stored.nbytes, self._row_bytes)
+        self._columns = stored.map() if stored.order == "F" else None  # such a file has no rows to read
         self._file = os.open(stored.path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._file).atexit = False  # a reply may still be running at exit
 
@@ -38,6 +39,8 @@ class Table:
         return np.frombuffer(bytearray().join(map(self.read, rows)), self.stored.dtype).reshape(-1, self.shape[1])
 
     def read(self, row: int) -> bytes:
+        if self._columns is not None:
+            return bytes(self._columns[row].tobytes())
         data = os.pread(self._file, self._row_bytes, self._offsets[row])
         if len(data) < self._row_bytes:
             raise ModelError(f"{self.stored.path} has been cut short since it was opened. Download it again.")
@@ -53,7 +56,7 @@ class PerLayerInputs:
     `table` is (vocabulary, layers * width), `projection` (layers * width, hidden) and `norm` (width,).
     """
 
-    def __init__(self, table: Table | Array, projection: Array, norm: Array, eps: float) -> None:
+    def __init__(self, table: Table, projection: Array, norm: Array, eps: float) -> None:
         self._table, self._eps = table, eps
         self._projection, self._norm = to_float32(projection), to_float32(norm)
         self.shape = (table.shape[1] // len(norm), len(norm))  # of one token's inputs
@@ -81,19 +84,17 @@ class PerLayerInputs:
         mean_square = np.square(projected).mean(axis=2, keepdims=True)
         normed = projected * (mean_square + self._eps) ** -0.5 * self._norm
         looked_up = to_float32(self._table[list(ids)]).reshape(shape) * shape[2] ** 0.5
-        return ((normed + looked_up) * 0.5**0.5).astype(BF16)
+        return np.asarray((normed + looked_up) * 0.5**0.5, BF16)
 
 
 _OPENING = 4  # bf16 values, which make one uint64
 
 
 class Embeddings:
-    def __init__(
-        self, table: Table | Array, scale: float | None = None, per_layer: PerLayerInputs | None = None, pad_id: int = 0
-    ) -> None:
+    def __init__(self, table: Table, scale: float | None, per_layer: PerLayerInputs | None, pad_id: int) -> None:
         self.table = table  # (vocabulary, hidden), as stored
         self._scale, self._per_layer, self._pad_id = scale, per_layer, pad_id
-        self._ready = table if isinstance(table, Table) and table.stored.dtype == BF16 and not scale else None
+        self._is_ready = table.stored.dtype == BF16 and not scale
 
     def __len__(self) -> int:
         return len(self.table)
@@ -104,7 +105,7 @@ class Embeddings:
 
     def bf16_row(self, token: int) -> bytes:
         """One such row as the device takes it. Most tables store just that."""
-        return self[token].astype(BF16).tobytes() if self._ready is None else self._ready.read(token)
+        return self.table.read(token) if self._is_ready else self[token].astype(BF16).tobytes()
 
     def _scaled(self, rows: Array) -> Array:
         return to_float32(rows) * self._scale if self._scale else rows
@@ -133,7 +134,7 @@ class Embeddings:
     @cached_property
     def _openings(self) -> Array:
         """Every row's first values, to find a row quickly. Reading them is one pass over the embedding file."""
-        table = self.table.stored.map() if isinstance(self.table, Table) else self.table
+        table = self.table.stored.map()
         return np.ascontiguousarray(self._scaled(table[:, :_OPENING]), BF16).view(np.uint64).ravel()
 
 
@@ -141,7 +142,7 @@ def open_embeddings(model: Model, hidden: int, vocab: int | None, per_layer_widt
     """The sizes are the compiled models'; `vocab` is None for a top-k build."""
     steps = model.host_steps
     if model.embeddings is None:
-        table: Table | Array = Table(embedding_tensors(model.weights)[EMBEDDINGS])
+        table = Table(embedding_tensors(model.weights)[EMBEDDINGS])
     else:
         table = _open_table(model.embeddings, hidden, vocab)
     per_layer = _open_per_layer(model, len(table), hidden, per_layer_width) if per_layer_width else None
@@ -154,43 +155,32 @@ def _open_per_layer(model: Model, vocab: int, hidden: int, width: int) -> PerLay
     all_layers = len(model.windows) * width
     shapes = {TABLE: (vocab, all_layers), PROJECTION: (all_layers, hidden), NORM: (width,)}
     table, projection, norm = (_per_layer_weight(model, weight, shape) for weight, shape in shapes.items())
-    return PerLayerInputs(_by_rows(table), _whole(projection), _whole(norm), model.host_steps.eps)
+    return PerLayerInputs(Table(table), projection.map(), norm.map(), model.host_steps.eps)
 
 
-def _by_rows(weight: StoredTensor | Array) -> Table | Array:
-    return Table(weight) if isinstance(weight, StoredTensor) else weight
-
-
-def _whole(weight: StoredTensor | Array) -> Array:
-    return weight.map() if isinstance(weight, StoredTensor) else weight
-
-
-def _per_layer_weight(model: Model, weight: str, shape: tuple[int, ...]) -> StoredTensor | Array:
+def _per_layer_weight(model: Model, weight: str, shape: tuple[int, ...]) -> StoredTensor:
     name = f"{weight}.weight"
-    array: StoredTensor | Array
-    if stored := read_tensors(model.weights, name).get(f"model.{name}"):
-        path, array = stored.path, stored
-    elif weight in model.host_steps.per_layer_files:
-        path = model.host_steps.per_layer_files[weight]
+    stored = read_tensors(model.weights, name).get(f"model.{name}")
+    if path := model.host_steps.per_layer_files.get(weight):
         check_file(path)
         if path.suffix != ".npy":
             return replace(_open_raw(path, shape[-1], math.prod(shape[:-1])), shape=shape)
-        array = _open_npy(path)
-    else:
+        stored = _open_npy(path)
+    if not stored:
         missing = name if model.weights else f"{name}.npy"
         raise ModelError(f"{missing} is missing from {model.folder}, and the layers need it. Download it.")
-    if array.shape != shape:
-        raise ModelError(f"{name} in {path} has the shape {array.shape}, but the model needs {shape}.")
-    return array
+    if stored.shape != shape:
+        raise ModelError(f"{name} in {stored.path} has the shape {stored.shape}, but the model needs {shape}.")
+    return stored
 
 
-def _open_table(path: Path, hidden: int, vocab: int | None) -> Table | Array:
+def _open_table(path: Path, hidden: int, vocab: int | None) -> Table:
     if path.suffix not in (".npy", ".safetensors"):
         return Table(_open_raw(path, hidden, vocab))
     table = _open_npy(path) if path.suffix == ".npy" else embedding_tensors([path])[EMBEDDINGS]
     if len(table.shape) != 2 or table.shape[1] != hidden or vocab not in (None, table.shape[0]):
         raise _misfit(path, f"has the shape {table.shape}", hidden, vocab)
-    return _by_rows(table)
+    return Table(table)
 
 
 def _open_raw(path: Path, width: int, wanted_rows: int | None) -> StoredTensor:
@@ -209,8 +199,7 @@ def _misfit(path: Path, found: str, width: int, rows: int | None) -> ModelError:
     )
 
 
-def _open_npy(path: Path) -> StoredTensor | Array:
-    """A table that is stored column by column has no rows to read, so that one is mapped."""
+def _open_npy(path: Path) -> StoredTensor:
     try:
         mapped = np.load(path, mmap_mode="r")
     except (ValueError, OSError, EOFError) as error:
@@ -218,6 +207,4 @@ def _open_npy(path: Path) -> StoredTensor | Array:
     if mapped.dtype != np.uint16 and mapped.dtype.kind != "f":
         raise ModelError(f"The embedding file {path} holds {mapped.dtype}. Export it as float32.")
     dtype = BF16 if mapped.dtype == np.uint16 else mapped.dtype  # .npy has no bf16, so the vendor stores its bits
-    if mapped.flags.c_contiguous:
-        return StoredTensor(path, dtype, mapped.shape, mapped.offset)
-    return np.asarray(mapped).view(dtype)
+    return StoredTensor(path, dtype, mapped.shape, mapped.offset, "C" if mapped.flags.c_contiguous else "F")

@@ -1,4 +1,7 @@
-"""A model's image encoder and its settings. Nothing that is wrong with them keeps the model from reading text."""
+"""Find a model's image encoder, its family and its settings. A fault in them never keeps the model from reading text.
+
+A family is a row of `_NAMES` here, and a row in `vision/families.py` for how it takes pictures.
+"""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -21,40 +24,38 @@ class VisionNames(NamedTuple):
     """What one vision-language family is called in each place."""
 
     family: str
-    vlm_types: tuple[str, ...]  # the vendor's name and number, in lower case and without punctuation
-    model_types: tuple[str, ...]  # Hugging Face's
-    pattern: str  # finds it in the name of a file, a folder or a tokenizer
+    vlm_types: tuple[str, ...] = ()  # the vendor's name and number, in lower case and without punctuation
+    model_types: tuple[str, ...] = ()  # Hugging Face's
+    pattern: str = ""  # finds it in the name of a file, a folder or a tokenizer
     usual_encoder: str = ""  # part of the file name to prefer among several
-    download: bool = True  # False where we cannot show it pictures, so its encoder would be of no use
+    download: bool = False  # only where we can show it pictures: any other encoder would be of no use
 
 
-_QWEN3 = VisionNames("Qwen3-VL", ("qwen3vl", "2"), ("qwen3_vl",), r"qwen3.?vl")
-_QWEN3_5 = VisionNames("Qwen3.5", ("qwen35vl", "11"), ("qwen3_5",), r"qwen3[._]5(?![\db])")
-_INTERNVL3 = VisionNames("InternVL3", ("internvl3", "internvl35", "3"), ("internvl",), r"internvl.?3")
+_QWEN3 = VisionNames("Qwen3-VL", ("qwen3vl", "2"), ("qwen3_vl",), r"qwen3.?vl", download=True)
+_QWEN3_5 = VisionNames("Qwen3.5", ("qwen35vl", "11"), ("qwen3_5",), r"qwen3[._]5(?![\db])", download=True)
+_INTERNVL3 = VisionNames("InternVL3", ("internvl3", "internvl35", "3"), ("internvl",), r"internvl.?3", download=True)
 _NAMES = (
-    VisionNames("Qwen2.5-VL", ("qwen25vl", "1"), ("qwen2_5_vl",), r"qwen2.?5.?vl", usual_encoder="nchw448"),
+    VisionNames(
+        "Qwen2.5-VL", ("qwen25vl", "1"), ("qwen2_5_vl",), r"qwen2.?5.?vl", usual_encoder="nchw448", download=True
+    ),
     _QWEN3,
     _QWEN3_5,
     _INTERNVL3,
     # Its other encoder takes patch embeddings that only torch can make.
-    VisionNames("SmolVLM2", ("smolvlm2", "5"), ("smolvlm",), r"smolvlm2(?!\d)", usual_encoder="nhwc"),
-    VisionNames("SmolVLM", ("smolvlm",), ("idefics3",), r"smolvlm", usual_encoder="nhwc"),
-    VisionNames("InternVL2.5", (), (), r"internvl.?2", download=False),
-    VisionNames("FastVLM", ("fastvlm", "4"), ("llava_qwen2", "fast_vlm"), r"fastvlm|llava_qwen2", download=False),
-    VisionNames("PaddleOCR-VL", ("paddleocrvl", "6"), ("paddleocr_vl",), r"paddleocr", download=False),
-    VisionNames("Gemma 4", ("gemma4vl", "7"), ("gemma4",), r"gemma.?4(?!b)", download=False),
-    VisionNames("MiniCPM-V 4.6", ("minicpmv46vl", "8"), ("minicpmv4_6",), r"minicpm.?v.?4.?6", download=False),
-    VisionNames("Qwen3-Omni", ("qwen3omni", "9"), ("qwen3_omni_moe",), r"qwen3.?omni", download=False),
-    VisionNames("LocateAnything", ("locateanythingvl", "10"), (), r"locateanything", download=False),
+    VisionNames("SmolVLM2", ("smolvlm2", "5"), ("smolvlm",), r"smolvlm2(?!\d)", usual_encoder="nhwc", download=True),
+    VisionNames("SmolVLM", ("smolvlm",), ("idefics3",), r"smolvlm", usual_encoder="nhwc", download=True),
+    VisionNames("InternVL2.5", (), (), r"internvl.?2"),
+    VisionNames("FastVLM", ("fastvlm", "4"), ("llava_qwen2", "fast_vlm"), r"fastvlm|llava_qwen2"),
+    VisionNames("PaddleOCR-VL", ("paddleocrvl", "6"), ("paddleocr_vl",), r"paddleocr"),
+    VisionNames("Gemma 4", ("gemma4vl", "7"), ("gemma4",), r"gemma.?4(?!b)"),
+    VisionNames("MiniCPM-V 4.6", ("minicpmv46vl", "8"), ("minicpmv4_6",), r"minicpm.?v.?4.?6"),
+    VisionNames("Qwen3-Omni", ("qwen3omni", "9"), ("qwen3_omni_moe",), r"qwen3.?omni"),
+    VisionNames("LocateAnything", ("locateanythingvl", "10"), (), r"locateanything"),
 )
 
 
-def by_model_type(model_type: str) -> VisionNames | None:
+def _by_model_type(model_type: str) -> VisionNames | None:
     return next((names for names in _NAMES if model_type in names.model_types), None)
-
-
-def unknown_family(name: str) -> VisionNames:
-    return VisionNames(name, (), (), "", download=False)
 
 
 def recognise(
@@ -67,7 +68,7 @@ def recognise(
         return _QWEN3_5 if declared is _QWEN3 and _mentioned([prefix, tokenizer_type]) is _QWEN3_5 else declared
     files = [encoder.name for encoder in encoders]
     # Several families share a tokenizer, so the files' own names come first.
-    found = _mentioned([*files, prefix]) or by_model_type(model_type) or _mentioned([tokenizer_type])
+    found = _mentioned([*files, prefix]) or _by_model_type(model_type) or _mentioned([tokenizer_type])
     if found or not encoders:
         return found
     is_internvl = any("internvl" in name.lower() for name in (*files, *folders, model_type))
@@ -79,7 +80,7 @@ def _by_vlm_type(vendor: Config) -> VisionNames | None:
     plain = re.sub(r"[\W_]", "", given.lower())
     if plain in ("", "0", "none"):
         return None
-    return next((names for names in _NAMES if plain in names.vlm_types), unknown_family(f"vlm_type {given!r:.40}"))
+    return next((names for names in _NAMES if plain in names.vlm_types), VisionNames(f"vlm_type {given!r:.40}"))
 
 
 def _mentioned(texts: Iterable[str]) -> VisionNames | None:
@@ -123,7 +124,7 @@ def named_encoder(encoders: Sequence[P], wanted: str) -> P:
 
 @dataclass(frozen=True)
 class VisionFiles:
-    family: str  # as `encoder_names` has it
+    family: str  # as `VisionNames` has it
     config: Config  # the whole of Hugging Face's, where there is one
     folder: Path  # where Hugging Face's other files are, such as preprocessor_config.json
     encoder: Path | None = None  # a checkpoint has none: its weights hold the encoder
@@ -140,7 +141,7 @@ def checkpoint_vision(config: Config, folder: Path) -> VisionFiles | None:
     if "vision_config" not in config:
         return None
     model_type = config.value("model_type", "unknown")
-    names = by_model_type(model_type) or unknown_family(f"model_type {model_type!r:.40}")
+    names = _by_model_type(model_type) or VisionNames(f"model_type {model_type!r:.40}")
     return _with_settings(VisionFiles(names.family, config, folder), Config())
 
 
@@ -164,7 +165,7 @@ def build_vision(
     names = recognise(vendor, prefix, encoders, folders, model_type)
     if not names and not named:
         return None
-    names = names or unknown_family("an unknown family")
+    names = names or VisionNames("an unknown family")
     encoder = present[0] if present else usual_encoder(encoders, names)
     problem = None
     if not encoder:

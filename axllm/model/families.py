@@ -1,4 +1,7 @@
-"""Facts about each model family that its files do not hold. Each family is one row of `FAMILIES`."""
+"""Facts about each model family that its files do not hold. Each family is one row of `FAMILIES`.
+
+The row is all that a board needs. To simulate the family too, add a row in `sim/families.py`.
+"""
 
 import re
 from collections.abc import Callable, Mapping
@@ -29,7 +32,7 @@ class Family:
     aliases: tuple[str, ...]  # the vendor's tokenizer_type values and file prefixes, as `find_family` spells them
     hub_id: str  # a checkpoint that has this tokenizer
     rules: ByteLevel | SentencePiece
-    chat_format: str  # the built-in template: a key of text.chat_formats.CHAT_FORMATS
+    chat_format: str  # the built-in template: a key of CHAT_FORMATS
     stop_tokens: tuple[str, ...]  # the first ends a turn, so every vocabulary of the family has it
     # Ids that tell this vocabulary from all others, where no config names the family. None means absent.
     signature: Mapping[str, int | None] = field(default_factory=dict)
@@ -37,10 +40,16 @@ class Family:
     embedding_end: str = ""  # the vendor appends it to every text that an embedding build reads
     control_tokens: tuple[str, ...] = ()  # those that a SentencePiece file does not mark
     tiktoken_added: tuple[str, ...] = ()  # the tokens that follow the last rank of a .tiktoken file
-    sliding_windows: Mapping[int, int] = field(default_factory=dict)  # by number of layers, if there is no config
     thinks_above_layers: int = 0  # where the size decides, only models with more layers think by default
     # The vendor's text file is known to give the true tokenizer. Otherwise Hugging Face's files are preferred.
     text_file_verified: bool = False
+    marker: str = ""  # any name that holds this is the family's, whatever the model's other names say
+    # A family with sliding windows has these. They stand in for a config, by the number of layers.
+    published_sizes: Mapping[int, Mapping[str, int]] = field(default_factory=dict)
+    config_defaults: Mapping[str, int] = field(default_factory=dict)  # the same, for every size
+    norm_offset: int = 0  # added to the stored weights of its norms
+    per_layer_inputs: bool = False  # the host scales the embeddings, and gives each layer one of its own
+    soft_cap: float | None = None  # of the logits of a build whose config does not say
 
 
 _QWEN_RULES = ByteLevel(
@@ -116,6 +125,7 @@ FAMILIES = (
         stop_tokens=_QWEN_STOPS,
         signature={"<|im_start|>": 248045},
         thinks_above_layers=24,  # 0.8B and 2B have 24, and 4B has 32
+        norm_offset=1,
     ),
     Family(
         "MiniCPM-V 4.6",
@@ -187,7 +197,12 @@ FAMILIES = (
         signature={"<start_of_turn>": 105},
         bos_token="<bos>",
         control_tokens=("<start_of_turn>", "<start_of_image>", "<end_of_image>", "<image_soft_token>"),
-        sliding_windows={18: 512, 26: 512, 34: 1024, 48: 1024, 62: 1024},  # 270M, 1B, 4B, 12B, 27B
+        published_sizes={
+            **{layers: {"sliding_window": 512} for layers in (18, 26)},  # 270M, 1B
+            **{layers: {"sliding_window": 1024} for layers in (34, 48, 62)},  # 4B, 12B, 27B
+        },
+        config_defaults={"_sliding_window_pattern": 6},
+        norm_offset=1,
     ),
     Family(
         "Gemma 4",
@@ -198,6 +213,13 @@ FAMILIES = (
         stop_tokens=("<turn|>", "<eos>", "<|tool_response>"),  # with the last, it waits for a tool's result
         signature={"<|turn>": 105},
         bos_token="<bos>",
+        marker="gemma4",
+        published_sizes={
+            35: {"sliding_window": 512, "sliding_window_pattern": 5, "num_kv_shared_layers": 20},
+            42: {"sliding_window": 512, "sliding_window_pattern": 6, "num_kv_shared_layers": 18},
+        },
+        per_layer_inputs=True,
+        soft_cap=30.0,
     ),
     Family(
         "HunYuan",
@@ -214,7 +236,9 @@ FAMILIES = (
 def find_family(*names: str) -> Family | None:
     """The family of the first name that has one. Case and punctuation do not count: 'Qwen2_5' is 'qwen25'."""
     aliases = [re.sub(r"[\W_]", "", name.lower()) for name in names]
-    return next((family for alias in aliases for family in FAMILIES if alias in family.aliases), None)
+    marked = [family for family in FAMILIES if family.marker and family.marker in " ".join(names).lower()]
+    named = [family for alias in aliases for family in FAMILIES if alias in family.aliases]
+    return next(iter(marked + named), None)
 
 
 def recognise_family(token_id: Callable[[str], int | None]) -> Family | None:

@@ -32,113 +32,68 @@ from axllm.model.families import Family, find_family, tokenizer_advice
 
 _MARKERS = ("tokenizer.json", "vocab.json", "tokenizer.model")
 _CONTENT = (*_MARKERS, "merges.txt", "tokenizer_config.json", "chat_template.jinja")
-
-
-def is_tokenizer_folder(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in _MARKERS)
-
-
-def named_tokenizer(path: Path) -> Path:
-    """What --tokenizer means. Any file of a Hugging Face checkpoint stands for its folder."""
-    if path.is_dir():
-        return path
-    refuse_file(path)
-    if path.name in (*_CONTENT, "config.json") or path.suffix == ".safetensors":
-        return path.parent
-    if path.suffix in (".json", ".model"):
-        raise ModelError(
-            f"{path} is not read under that name. If it is a tokenizer, call it tokenizer{path.suffix}, "
-            "and give --tokenizer its folder."
-        )
-    return path
-
-
-def find_tokenizer(places: list[Path], vendor: Config, chip: str | None, family: Family | None) -> Path:
-    """The nearest tokenizer: Hugging Face's if it is as near, since that has the true template.
-
-    `places` are the build's folder and those above it in its repository.
-    """
-    build, *above = places
-    twin = build.parent / build.name.removesuffix("_axmodel")
-    for folder in (build, twin, *above):
-        if is_tokenizer_folder(folder):
-            return folder
-    if named := _named_in_config(vendor):
-        if named.is_dir() or (family and family.text_file_verified):
-            return named
-        folders = [path for path in _contents(named.parent) if is_tokenizer_folder(path)]
-        return folders[0] if len(folders) == 1 else named
-    for folder in places:
-        contents = _contents(folder)
-        found = [path for path in contents if is_tokenizer_folder(path)]
-        found = found or [path for path in contents if _looks_like_vocabulary(path)]
-        if found:
-            return _choose(found, chip)
-    raise ModelError(f"No tokenizer was found in {places[-1]}. {tokenizer_advice(family)}")
-
-
-def _named_in_config(vendor: Config) -> Path | None:
-    paths = (vendor.file(key) for key in ("url_tokenizer_model", "filename_tokenizer_model"))
-    return next((path for path in paths if path and (is_tokenizer_folder(path) or _is_vocabulary_file(path))), None)
-
-
-def _contents(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
-
-
-def _looks_like_vocabulary(path: Path) -> bool:
-    return _is_vocabulary_file(path) and ("tokenizer" in path.name or path.suffix == ".tiktoken")
-
-
-def _is_vocabulary_file(path: Path) -> bool:
-    return path.suffix in (".txt", ".tiktoken") and path.is_file()
-
-
-def _choose(found: list[Path], chip: str | None) -> Path:
-    names = for_chip([path.name for path in found], chip)
-    first, *others = [path for path in found if path.name in names]
-    if not all(_same(first, other) for other in others):
-        raise ModelError(
-            f"There are several tokenizers in {first.parent}: {', '.join(names)}. Choose one with --tokenizer."
-        )
-    return first
-
-
-def _same(one: Path, other: Path) -> bool:
-    if one.is_file():
-        return filecmp.cmp(one, other, shallow=False)
-    present = [name for name in _CONTENT if (one / name).exists() or (other / name).exists()]
-    return filecmp.cmpfiles(one, other, present, shallow=False)[0] == present
-
-
 _PLAIN_MODULES = ("Transformer", "Pooling", "Normalize")  # of sentence-transformers
 
-
-def is_embedding_build(name: str, *configs: Config) -> bool:
-    """The vendor's older repositories have no config, so there only the name tells."""
-    is_declared = any(config.values.get(key) is True for config in configs for key in ("is_embedding", "embedding"))
-    return is_declared or bool(re.search(r"qwen3.embedding", name.lower()))
+DetectChip = Callable[[], str | None]  # called late: a checkpoint needs no driver
 
 
-def check_last_token_pooling(model: Model) -> None:
-    pooling = Config.read(model.folder / "1_Pooling" / "config.json").values
-    modes = {key.removeprefix("pooling_mode_") for key, on in pooling.items() if key.startswith("pooling_mode_") and on}
-    modes.add(str(pooling.get("pooling_mode", "lasttoken")))
-    needs = [f"{mode} pooling" for mode in sorted(modes - {"lasttoken"})]
-    if model.config.values.get("use_bidirectional_attention") in (True, "all"):
-        needs.append("attention in both directions")
-    needs += [f"a {module} module" for module in _modules(model) if module not in _PLAIN_MODULES]
-    if needs:
-        raise ModelError(
-            f"{model.name} needs {' and '.join(needs)}. "
-            "axllm embeds only with causal models that pool the last token, such as Qwen3-Embedding."
-        )
+def describe(folder: Path, name: str, tokenizer: Path | None, build: str | None, chip: DetectChip) -> Model:
+    files = list_files(folder)
+    builds = find_builds(files)
+    weights, twin = weight_files(folder), folder.with_name(f"{folder.name or '.'}_axmodel")
+    if twin.is_dir() and not any(path.exists() for path in weights):
+        weights = []  # the vendor's examples keep an index without its shards
+    if weights and not build and not any(found.folder == PurePosixPath() for found in builds):
+        return _describe_checkpoint(folder, name, tokenizer or folder, weights)
+    vendor = configs.vendor_config(folder)
+    builds = builds or _declared_build(vendor, folder)
+    if builds:
+        machine = chip()
+        chosen = choose_build(builds, build, machine, vendor.value("template_filename_axmodel", ""))
+        return _describe_build(BuildFiles(folder, chosen), name, tokenizer, machine)
+    if twin.is_dir():
+        return describe(twin, name, tokenizer, build, chip)
+    if weights:
+        raise ModelError(f"{folder} is a checkpoint, and has no compiled build for --build {build} to choose.")
+    advice = other_format(files) or "Name the model's own folder."
+    raise ModelError(
+        f"{folder} holds neither compiled layers (*_l0_together.axmodel) nor a checkpoint (model.safetensors). {advice}"
+    )
 
 
-def _modules(model: Model) -> list[str]:
-    path = model.folder / "modules.json"
-    listed = Config({"modules": read_json(path, ModelError)} if path.is_file() else None, path).items("modules", dict)
-    return [str(module.get("type")).rpartition(".")[2] for module in listed]
+def _declared_build(vendor: Config, folder: Path) -> list[Build]:
+    """Layers that only the vendor's config can find: outside the folder, or under unusual names."""
+    if "template_filename_axmodel" not in vendor:
+        return []
+    paths = vendor.numbered("template_filename_axmodel", min(vendor.size("axmodel_num"), 1024))
+    layers = {i: PurePosixPath(os.path.relpath(path, folder)) for i, path in enumerate(paths) if path.exists()}
+    template = PurePosixPath(vendor.need("template_filename_axmodel", str))
+    prefix = re.sub(r"(_p\d+)?_?l?%.*", "", template.name)
+    return [Build(template.parent, prefix, template.name, layers, str(template.parent))]
+
+
+def _describe_checkpoint(folder: Path, name: str, tokenizer: Path, weights: list[Path]) -> Model:
+    config = Config.read(folder / "config.json")
+    if not config:
+        raise ModelError(f"{folder} has weights but no config.json. Download the whole checkpoint.")
+    configs.refuse_unsupported(config)
+    text, generation = configs.text_config(config), Config.read(folder / "generation_config.json")
+    model_type = text.value("model_type", "")
+    family = find_family(model_type)
+    return Model(
+        name,
+        folder,
+        tokenizer,
+        tokenizer_family=model_type,
+        config=text,
+        layer_kinds=layer_kinds([text], text.size("num_hidden_layers"), family),
+        sampling=configs.sampling_from_generation_config(generation),
+        stop_ids=configs.stop_ids(config, text, generation),
+        host_steps=host_steps(text, Config(), family),
+        weights=weights,
+        embeds=is_headless(weights),
+        vision=checkpoint_vision(config, folder),
+    )
 
 
 class BuildFiles:
@@ -216,12 +171,12 @@ class BuildFiles:
         return {task.need("task_id", str): task.numbered("lora_adapter_template_filename", layers) for task in tasks}
 
 
-def describe_build(files: BuildFiles, name: str, tokenizer: Path | None, chip: str | None) -> Model:
+def _describe_build(files: BuildFiles, name: str, tokenizer: Path | None, chip: str | None) -> Model:
     vendor, prefix = files.vendor, files.build.prefix
     configs.refuse_unsupported(vendor, prefix)
 
     tokenizer_type = str(vendor.values.get("tokenizer_type") or "")
-    tokenizer = tokenizer or find_tokenizer(files.places, vendor, chip, find_family(tokenizer_type, prefix))
+    tokenizer = tokenizer or _find_tokenizer(files.places, vendor, chip, find_family(tokenizer_type, prefix))
     if tokenizer.suffix == ".tiktoken":  # such a file does not name its family
         tokenizer_type = tokenizer_type or prefix
 
@@ -238,7 +193,6 @@ def describe_build(files: BuildFiles, name: str, tokenizer: Path | None, chip: s
         _check_chip(headers.get(layers[0]), files.places, chip)
 
     family = find_family(tokenizer_type, text_config.value("model_type", ""), prefix)
-    names = " ".join((tokenizer_type, text_config.value("model_type", ""), prefix))
     adapters = files.adapters(len(layers))
     return Model(
         name,
@@ -246,14 +200,14 @@ def describe_build(files: BuildFiles, name: str, tokenizer: Path | None, chip: s
         tokenizer,
         tokenizer_type,
         config=text_config,
-        layer_kinds=layer_kinds([vendor, text_config], len(layers), family, names),
+        layer_kinds=layer_kinds([vendor, text_config], len(layers), family),
         sampling=files.sampling(generation),
         stop_ids=configs.stop_ids(config, text_config, generation),
         layers=layers,
         post=post,
         headers=headers,
         embeddings=embeddings,
-        host_steps=host_steps(text_config, vendor, names, files.places),
+        host_steps=host_steps(text_config, vendor, family, files.places),
         embeds=embeds,
         end_token=family.embedding_end if embeds and family else "",
         chip=chip,
@@ -279,17 +233,14 @@ def _existing(path: Path | None) -> Path | None:
 def _check_chip(header: Header | None, places: list[Path], chip: str) -> None:
     """Refuse a build for another chip. A folder's name may mislead, so it counts only where the file does not tell."""
     if header and header.chip:
-        if header.chip != chip:
-            raise ModelError(
-                f"{places[0]} is compiled for an {header.chip}, but this machine runs {chip} builds. "
-                f"Get the model's {chip} build."
-            )
-        return
-    named = next(filter(None, (chip_family(place.name) for place in places)), chip)
-    if named != chip:
+        built_for, advice = header.chip, ""
+        claim = f"{places[0]} is compiled"
+    else:
+        built_for = next(filter(None, (chip_family(place.name) for place in places)), chip)
+        claim, advice = f"By its name, {places[0]} is built", ", or rename the folder if its name misleads"
+    if built_for != chip:
         raise ModelError(
-            f"By its name, {places[0]} is built for an {named}, but this machine runs {chip} builds. "
-            f"Get the model's {chip} build, or rename the folder if its name misleads."
+            f"{claim} for an {built_for}, but this machine runs {chip} builds. Get the model's {chip} build{advice}."
         )
 
 
@@ -309,64 +260,105 @@ def _layers_in_config(config: Config, embeddings: Path) -> int:
     return config.value("num_hidden_layers", 1) if fits or not cells or is_own_checkpoint else 1
 
 
-DetectChip = Callable[[], str | None]  # called late: a checkpoint needs no driver
+def is_tokenizer_folder(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in _MARKERS)
 
 
-def describe(folder: Path, name: str, tokenizer: Path | None, build: str | None, chip: DetectChip) -> Model:
-    files = list_files(folder)
-    builds = find_builds(files)
-    weights, twin = weight_files(folder), folder.with_name(f"{folder.name or '.'}_axmodel")
-    if twin.is_dir() and not any(path.exists() for path in weights):
-        weights = []  # the vendor's examples keep an index without its shards
-    if weights and not build and not any(found.folder == PurePosixPath() for found in builds):
-        return _checkpoint(folder, name, tokenizer or folder, weights)
-    vendor = configs.vendor_config(folder)
-    builds = builds or _declared_build(vendor, folder)
-    if builds:
-        machine = chip()
-        chosen = choose_build(builds, build, machine, vendor.value("template_filename_axmodel", ""))
-        return describe_build(BuildFiles(folder, chosen), name, tokenizer, machine)
-    if twin.is_dir():
-        return describe(twin, name, tokenizer, build, chip)
-    if weights:
-        raise ModelError(f"{folder} is a checkpoint, and has no compiled build for --build {build} to choose.")
-    advice = other_format(files) or "Name the model's own folder."
-    raise ModelError(
-        f"{folder} holds neither compiled layers (*_l0_together.axmodel) nor a checkpoint (model.safetensors). {advice}"
-    )
+def named_tokenizer(path: Path) -> Path:
+    """What --tokenizer means. Any file of a Hugging Face checkpoint stands for its folder."""
+    if path.is_dir():
+        return path
+    refuse_file(path)
+    if path.name in (*_CONTENT, "config.json") or path.suffix == ".safetensors":
+        return path.parent
+    if path.suffix in (".json", ".model"):
+        raise ModelError(
+            f"{path} is not read under that name. If it is a tokenizer, call it tokenizer{path.suffix}, "
+            "and give --tokenizer its folder."
+        )
+    return path
 
 
-def _declared_build(vendor: Config, folder: Path) -> list[Build]:
-    """Layers that only the vendor's config can find: outside the folder, or under unusual names."""
-    if "template_filename_axmodel" not in vendor:
-        return []
-    paths = vendor.numbered("template_filename_axmodel", min(vendor.size("axmodel_num"), 1024))
-    layers = {i: PurePosixPath(os.path.relpath(path, folder)) for i, path in enumerate(paths) if path.exists()}
-    template = PurePosixPath(vendor.need("template_filename_axmodel", str))
-    prefix = re.sub(r"(_p\d+)?_?l?%.*", "", template.name)
-    return [Build(template.parent, prefix, template.name, layers, str(template.parent))]
+def _find_tokenizer(places: list[Path], vendor: Config, chip: str | None, family: Family | None) -> Path:
+    """The nearest tokenizer: Hugging Face's if it is as near, since that has the true template.
+
+    `places` are the build's folder and those above it in its repository.
+    """
+    build, *above = places
+    twin = build.parent / build.name.removesuffix("_axmodel")
+    for folder in (build, twin, *above):
+        if is_tokenizer_folder(folder):
+            return folder
+    if named := _named_in_config(vendor):
+        if named.is_dir() or (family and family.text_file_verified):
+            return named
+        folders = [path for path in _contents(named.parent) if is_tokenizer_folder(path)]
+        return folders[0] if len(folders) == 1 else named
+    for folder in places:
+        contents = _contents(folder)
+        found = [path for path in contents if is_tokenizer_folder(path)]
+        found = found or [path for path in contents if _looks_like_vocabulary(path)]
+        if found:
+            return _choose(found, chip)
+    raise ModelError(f"No tokenizer was found in {places[-1]}. {tokenizer_advice(family)}")
 
 
-def _checkpoint(folder: Path, name: str, tokenizer: Path, weights: list[Path]) -> Model:
-    config = Config.read(folder / "config.json")
-    if not config:
-        raise ModelError(f"{folder} has weights but no config.json. Download the whole checkpoint.")
-    configs.refuse_unsupported(config)
-    text, generation = configs.text_config(config), Config.read(folder / "generation_config.json")
-    for path in weights:
-        check_file(path)
-    layers, model_type = text.size("num_hidden_layers"), text.value("model_type", "")
-    return Model(
-        name,
-        folder,
-        tokenizer,
-        tokenizer_family=model_type,
-        config=text,
-        layer_kinds=layer_kinds([text], layers, find_family(model_type), model_type),
-        sampling=configs.sampling_from_generation_config(generation),
-        stop_ids=configs.stop_ids(config, text, generation),
-        host_steps=host_steps(text, Config(), model_type),
-        weights=weights,
-        embeds=is_headless(weights),
-        vision=checkpoint_vision(config, folder),
-    )
+def _named_in_config(vendor: Config) -> Path | None:
+    paths = (vendor.file(key) for key in ("url_tokenizer_model", "filename_tokenizer_model"))
+    return next((path for path in paths if path and (is_tokenizer_folder(path) or _is_vocabulary_file(path))), None)
+
+
+def _contents(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+
+
+def _looks_like_vocabulary(path: Path) -> bool:
+    return _is_vocabulary_file(path) and ("tokenizer" in path.name or path.suffix == ".tiktoken")
+
+
+def _is_vocabulary_file(path: Path) -> bool:
+    return path.suffix in (".txt", ".tiktoken") and path.is_file()
+
+
+def _choose(found: list[Path], chip: str | None) -> Path:
+    names = for_chip([path.name for path in found], chip)
+    first, *others = [path for path in found if path.name in names]
+    if not all(_same(first, other) for other in others):
+        raise ModelError(
+            f"There are several tokenizers in {first.parent}: {', '.join(names)}. Choose one with --tokenizer."
+        )
+    return first
+
+
+def _same(one: Path, other: Path) -> bool:
+    if one.is_file():
+        return filecmp.cmp(one, other, shallow=False)
+    present = [name for name in _CONTENT if (one / name).exists() or (other / name).exists()]
+    return filecmp.cmpfiles(one, other, present, shallow=False)[0] == present
+
+
+def is_embedding_build(name: str, *configs: Config) -> bool:
+    """The vendor's older repositories have no config, so there only the name tells."""
+    is_declared = any(config.values.get(key) is True for config in configs for key in ("is_embedding", "embedding"))
+    return is_declared or bool(re.search(r"qwen3.embedding", name.lower()))
+
+
+def check_last_token_pooling(model: Model) -> None:
+    pooling = Config.read(model.folder / "1_Pooling" / "config.json").values
+    modes = {key.removeprefix("pooling_mode_") for key, on in pooling.items() if key.startswith("pooling_mode_") and on}
+    modes.add(str(pooling.get("pooling_mode", "lasttoken")))
+    needs = [f"{mode} pooling" for mode in sorted(modes - {"lasttoken"})]
+    if model.config.values.get("use_bidirectional_attention") in (True, "all"):
+        needs.append("attention in both directions")
+    needs += [f"a {module} module" for module in _modules(model) if module not in _PLAIN_MODULES]
+    if needs:
+        raise ModelError(
+            f"{model.name} needs {' and '.join(needs)}. "
+            "axllm embeds only with causal models that pool the last token, such as Qwen3-Embedding."
+        )
+
+
+def _modules(model: Model) -> list[str]:
+    path = model.folder / "modules.json"
+    listed = Config({"modules": read_json(path, ModelError)} if path.is_file() else None, path).items("modules", dict)
+    return [str(module.get("type")).rpartition(".")[2] for module in listed]

@@ -4,8 +4,7 @@ import os
 from pathlib import Path
 
 from axllm.base.errors import ModelError
-from axllm.model import downloads as hub
-from axllm.model import store
+from axllm.model import downloads, store
 from axllm.model.builds import refuse_file
 from axllm.model.description import Model, Progress
 from axllm.model.encoder_files import with_encoder
@@ -45,7 +44,7 @@ def locate(
             except ModelError as error:  # an interrupted download, or another build's: fetch the rest
                 lacking = f"\nWhat is here already will not do: {error}"
         try:
-            folder = hub.pull(repo, build, chip, progress, encoder=encoder, final_norm=final_norm)
+            folder = downloads.pull(repo, build, chip, progress, encoder=encoder, final_norm=final_norm)
         except ModelError as error:
             raise ModelError(f"{error}{lacking}") from error
         return described(folder, name)
@@ -65,4 +64,4 @@ def _tokenizer(name: str, model: Path | None, progress: Progress | None, final_n
     if not store.is_repo_id(name):
         raise ModelError(f"--tokenizer {name} is not a folder, a file or a hub id.")
     found = next(filter(is_tokenizer_folder, store.downloaded(name)), None)
-    return found or hub.pull(name, None, lambda: None, progress, weights=False, final_norm=final_norm)
+    return found or downloads.pull(name, None, lambda: None, progress, weights=False, final_norm=final_norm)

@@ -14,9 +14,8 @@ from axllm.model.axmodel import Tensor, Tensors
 from axllm.model.checkpoint import checked_tensor, read_tensors
 from axllm.model.config import Config
 from axllm.model.description import Model
-from axllm.sim.kernels import attend_all, gated, gelu, gelu_tanh, layer_norm, rms_norm, rotate, rotation_table
+from axllm.sim.kernels import Step, attend_all, gated, gelu, gelu_tanh, layer_norm, rms_norm, rotate, rotation_table
 
-Step = Callable[[Array], Array]
 Encode = Callable[[Array], list[Array]]
 
 

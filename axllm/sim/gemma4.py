@@ -6,7 +6,7 @@ from axllm.base.errors import ModelError
 from axllm.base.tensors import BF16, Array, to_float32
 from axllm.model.axmodel import Tensor
 from axllm.model.config import Config
-from axllm.sim import kernels as float32_kernels
+from axllm.sim.kernels import Step, rms_norm
 from axllm.sim.network import Architecture, Network
 from axllm.sim.sessions import AttentionSession, GroupTable, layer_signature
 
@@ -19,10 +19,11 @@ _DEFAULT_ROPE = {
 class Gemma4Architecture(Architecture):
     """The inherited sizes are those of a sliding layer with its own K and V."""
 
+    activation = "gelu_pytorch_tanh"
+
     def __init__(self, config: Config) -> None:
         _refuse_variants(config)
-        defaults = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256}
-        super().__init__(Config(defaults | config.values | {"final_logit_softcapping": None}, config.path))
+        super().__init__(Config(config.values | {"final_logit_softcapping": None}, config.path))
         self.full_head_size = _full_head_size(config)
         self.per_layer_width = config.value("hidden_size_per_layer_input", 256)
         self.mlp = config.size("intermediate_size")
@@ -49,7 +50,6 @@ def _refuse_variants(config: Config) -> None:
         "keys that serve as values (attention_k_eq_v)": config.value("attention_k_eq_v", False),
         "biases (attention_bias)": config.value("attention_bias", False),
         "bidirectional attention": config.value("use_bidirectional_attention", "") == "all",
-        "another activation": config.value("hidden_activation", "gelu_pytorch_tanh") != "gelu_pytorch_tanh",
         "a config without layer_types or sliding_window": "layer_types" not in config or "sliding_window" not in config,
     }
     for name, found in variants.items():
@@ -94,12 +94,12 @@ class Gemma4Layer:
         self._norms["self_attn.v_norm"] = np.ones(self._head_size, np.float32)  # it has no weights
         self._scalar = to_float32(network.read(f"{self._name}.layer_scalar", (1,)))
 
-    def _matrix(self, shape: tuple[int, int], *names: str) -> float32_kernels.Matrix:
+    def _matrix(self, shape: tuple[int, int], *names: str) -> Step:
         parts = [self.network.read(f"{self._name}.{name}.weight", shape) for name in names]
-        return self.network.kernels.Matrix(np.concatenate(parts))
+        return self.network.kernels.matrix(np.concatenate(parts))
 
     def _norm(self, x: Array, name: str) -> Array:
-        return float32_kernels.rms_norm(x, self._norms[name], self.network.shape.eps)
+        return rms_norm(x, self._norms[name], self.network.shape.eps)
 
     def __call__(
         self,

@@ -5,6 +5,8 @@ numba's threads and many rows on BLAS's, never both in one pass: each pool spins
 """
 
 import threading
+from collections.abc import Callable
+from typing import TypeVar
 
 import numpy as np
 from numba import njit, prange
@@ -19,8 +21,9 @@ _SLAB = 1024  # weight rows that are widened at a time
 _FAST = {"reassoc", "contract", "arcp", "nsz"}  # not 'nnan': a NaN must come out again
 _pool = threading.Lock()  # without OpenMP, numba's threads take one caller at a time
 
-_serial = njit(cache=True, fastmath=_FAST, nogil=True, error_model="numpy")
-_parallel = njit(cache=True, fastmath=_FAST, nogil=True, error_model="numpy", parallel=True)
+F = TypeVar("F")
+_serial: Callable[[F], F] = njit(cache=True, fastmath=_FAST, nogil=True, error_model="numpy")
+_parallel: Callable[[F], F] = njit(cache=True, fastmath=_FAST, nogil=True, error_model="numpy", parallel=True)
 
 
 @_parallel
@@ -83,6 +86,10 @@ class Matrix:
             _widen(self._weights, self._rows, self._columns, start, slab)
             np.matmul(x, slab.T, out=y[:, start : start + _SLAB])
         return y
+
+
+def matrix(weights: Array) -> kernels.Step:
+    return Matrix(weights)
 
 
 @_serial
@@ -154,5 +161,6 @@ def _attend(queries: Array, keys: Array, values: Array, new_keys: Array, new_val
 def attend(queries: Array, cache: tuple[Array, Array], new: tuple[Array, Array], mask: Array) -> Array:
     if len(queries) > _FEW:
         return kernels.attend(queries, cache, new, mask)
+    keys, values, new_keys, new_values = (array.view(np.uint16) for array in cache + new)
     with _pool:
-        return _attend(queries, *[array.view(np.uint16) for array in cache + new], mask)
+        return _attend(queries, keys, values, new_keys, new_values, mask)

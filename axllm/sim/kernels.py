@@ -1,28 +1,42 @@
 """The heavy arithmetic in float32, with numpy alone. This is the reference."""
 
 import math
+from collections.abc import Callable
+from typing import Protocol
 
 import numpy as np
 
 from axllm.base.tensors import Array, to_float32
+
+Step = Callable[[Array], Array]
+Pair = tuple[Array, Array]  # K and V
 
 CHUNK_COST = (3.0, 0.1)  # in decode steps: per chunk, and per real row
 _HALF = np.float32(0.5)
 _STRIP = 32  # rows that are worked on at a time, so that they stay in the CPU's cache
 
 
-class Matrix:
-    def __init__(self, weights: Array) -> None:
-        """Stored as (in, out): BLAS then multiplies a chunk about 1.5 times as fast."""
-        if len(weights) > 16 * weights.shape[1]:  # the output head only gets one row, which is faster as (out, in)
-            self._weights = to_float32(weights).T
-            return
-        self._weights = np.empty(weights.shape[::-1], np.float32)
-        for start in range(0, len(weights), _STRIP):
-            self._weights[:, start : start + _STRIP] = to_float32(weights[start : start + _STRIP]).T
+class Kernels(Protocol):
+    """What this module and `int8` both offer."""
 
-    def __call__(self, x: Array) -> Array:
-        return x @ self._weights
+    CHUNK_COST: tuple[float, float]
+
+    def matrix(self, weights: Array) -> Step: ...
+    def rms_norm(self, x: Array, weight: Array, eps: float) -> Array: ...
+    def rotate(self, x: Array, turns: Array) -> Array: ...
+    def gated(self, x: Array, gelu: bool) -> Array: ...
+    def attend(self, queries: Array, cache: Pair, new: Pair, mask: Array) -> Array: ...
+
+
+def matrix(weights: Array) -> Step:
+    """The product with `weights`, which are (out, in)."""
+    if len(weights) > 16 * weights.shape[1]:  # the output head only gets one row, which is faster as (out, in)
+        stored = to_float32(weights).T
+    else:  # as (in, out), BLAS multiplies a chunk about 1.5 times as fast
+        stored = np.empty(weights.shape[::-1], np.float32)
+        for start in range(0, len(weights), _STRIP):
+            stored[:, start : start + _STRIP] = to_float32(weights[start : start + _STRIP]).T
+    return lambda x: x @ stored
 
 
 def rms_norm(x: Array, weight: Array, eps: float) -> Array:
@@ -64,7 +78,7 @@ def gated(x: Array, gelu: bool) -> Array:
     return y
 
 
-def attend(queries: Array, cache: tuple[Array, Array], new: tuple[Array, Array], mask: Array) -> Array:
+def attend(queries: Array, cache: Pair, new: Pair, mask: Array) -> Array:
     """`queries` (rows, heads, size) over the bf16 K and V rows of `cache`, then `new`. The float32 `mask` is added."""
     rows, heads, size = queries.shape
     history, columns, kv_heads = len(cache[0]), mask.shape[1], new[0].shape[1] // size

@@ -1,7 +1,6 @@
 """The transformer itself: one layer, and the head. Rows are float32; `kernels` does the heavy parts."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -11,8 +10,7 @@ from axllm.model.checkpoint import EMBEDDINGS, checked_tensor, norm_offset, read
 from axllm.model.config import Config
 from axllm.model.description import Model
 from axllm.sim import kernels as float32_kernels
-
-_HEAD_SIZES = {"gemma3_text": 256, "qwen3": 128, "qwen3_vl_text": 128, "qwen3_5_text": 256}  # where a config has none
+from axllm.sim.kernels import Kernels
 
 
 def rope_settings(config: Config) -> Config:
@@ -21,28 +19,36 @@ def rope_settings(config: Config) -> Config:
 
 
 class Architecture:
+    """The sizes and settings of a Llama. Other families are subclasses."""
+
+    activation = "silu"
+    sandwich_norms = False  # if so, attention and the MLP each have a norm after them too
+    scales_input = False  # by the root of its width, in the first layer: the embedding file is unscaled
     gated_attention = False  # if so, the query projection gives each head a gate for its output too
+    partial_rope = False  # if so, RoPE may turn only the start of each head
     mrope_axes: Array | None = None  # for each RoPE frequency, which of three rows of positions it follows
 
     def __init__(self, config: Config) -> None:
-        family = config.value("model_type", "unknown")
         if "quantization_config" in config:
             raise ModelError("The simulator cannot run a quantised checkpoint. Use the unquantised one.")
         self._config = config
-        self.gemma = family == "gemma3_text"
         self.norm_offset = norm_offset(config)
         self.hidden = config.size("hidden_size")
-        self.heads = config.size("num_attention_heads", 8 if self.gemma else None)
-        self.kv_heads = config.size("num_key_value_heads", 4 if self.gemma else self.heads)
-        self.head_size = config.size("head_dim", _HEAD_SIZES.get(family, self.hidden // self.heads))
+        self.heads = config.size("num_attention_heads")
+        self.kv_heads = config.size("num_key_value_heads", self.heads)
+        self.head_size = config.size("head_dim", self.hidden // self.heads)
         self.kv_width = self.kv_heads * self.head_size
         self.eps = config.value("rms_norm_eps", 1e-6)
-        self.score_scale = (config.value("query_pre_attn_scalar", 256.0) if self.gemma else self.head_size) ** -0.5
-        activation = config.get("hidden_activation" if self.gemma else "hidden_act", str)
-        if activation not in (None, "gelu_pytorch_tanh" if self.gemma else "silu"):
+        self.score_scale = config.value("query_pre_attn_scalar", float(self.head_size)) ** -0.5
+        share = rope_settings(config).value("partial_rotary_factor", config.value("partial_rotary_factor", 1.0))
+        self.rotary_size = int(self.head_size * share)
+        activation = config.value("hidden_act" if self.activation == "silu" else "hidden_activation", self.activation)
+        if activation != self.activation:
             raise ModelError(f"The simulator does not have the activation '{activation}'.")
         if "final_logit_softcapping" in config or self.heads % self.kv_heads or self.head_size % 2:
             raise ModelError(f"The simulator cannot run {config.path}: it has soft-capping or uneven heads.")
+        if self.rotary_size not in range(2, self.head_size + 1, 2) or (share != 1 and not self.partial_rope):
+            raise ModelError(f"The simulator does not have a RoPE with the partial_rotary_factor in {config.path}.")
         attention, mlp = self.heads * self.head_size, config.size("intermediate_size")
         self.projections = {  # (out, in)
             "q": (attention, self.hidden),
@@ -61,18 +67,18 @@ class Architecture:
         return shapes
 
     def frequencies(self, sliding: bool) -> Array:
-        """RoPE's angle per position, (head size / 2,)."""
+        """RoPE's angle per position, (rotary size / 2,)."""
         config = self._config
         rope = rope_settings(config)
-        base = config.value("rope_theta", 1e6 if self.gemma else 1e4)
+        base = config.value("rope_theta", 1e4)
         if "full_attention" in rope:
             rope = rope.section("sliding_attention" if sliding else "full_attention")
-        elif self.gemma and sliding:
-            rope, base = Config(), config.value("rope_local_base_freq", 1e4)
+        elif sliding and "rope_local_base_freq" in config:
+            rope, base = Config(), config.need("rope_local_base_freq", float)
         base = rope.value("rope_theta", base)
         if min(base, rope.value("factor", 1.0)) <= 0:
             raise ModelError(f"RoPE's base and factor in {config.path} must be positive.")
-        angles = base ** -(np.arange(0, self.head_size, 2) / self.head_size)
+        angles = base ** -(np.arange(0, self.rotary_size, 2) / self.rotary_size)
         rope_type = rope.value("rope_type", rope.value("type", "default"))
         if rope_type == "linear":
             angles /= rope.need("factor", float)
@@ -81,19 +87,57 @@ class Architecture:
             turns = rope.size("original_max_position_embeddings") * angles / (2 * math.pi)
             kept = np.clip((turns - low) / (high - low), 0, 1)
             angles *= kept + (1 - kept) / rope.need("factor", float)
-        elif (
-            rope_type not in ("default", "mrope")
-            or rope.value("partial_rotary_factor", config.value("partial_rotary_factor", 1.0)) != 1
+        elif rope_type not in ("default", "mrope") or (
+            rope.value("partial_rotary_factor", 1.0) != 1 and not self.partial_rope
         ):
             raise ModelError(f"The simulator does not have this RoPE ('{rope_type}', or a partial one).")
         return angles.astype(np.float32)
+
+
+class Gemma3Architecture(Architecture):
+    activation = "gelu_pytorch_tanh"
+    sandwich_norms = scales_input = True
+
+
+class Qwen25VLArchitecture(Architecture):
+    """Qwen2.5, with one run of frequencies for each row."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        sections = _sections(config, [16, 24, 24])
+        if sum(sections) != self.head_size // 2:
+            raise ModelError(f"mrope_section in {config.path} must add up to {self.head_size // 2}, half a head.")
+        self.mrope_axes = np.repeat(np.arange(3), sections)
+
+
+class Qwen3VLArchitecture(Architecture):
+    """Qwen3, with interleaved frequencies."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.mrope_axes = interleaved_axes(config, self.head_size // 2, [24, 20, 20])
+
+
+def interleaved_axes(config: Config, frequencies: int, default_sections: list[int]) -> Array:
+    """The frequencies take turns between the rows. Time gets those that are left over."""
+    sections, axes = _sections(config, default_sections), np.zeros(frequencies, int)
+    for axis in (1, 2):
+        axes[axis : 3 * sections[axis] : 3] = axis
+    return axes
+
+
+def _sections(config: Config, default: list[int]) -> list[int]:
+    sections = rope_settings(config).items("mrope_section", int) or default
+    if len(sections) != 3 or min(sections) < 0:
+        raise ModelError(f"mrope_section in {config.path} must hold three counts, not {sections}.")
+    return sections
 
 
 class Network:
     """A checkpoint, from which layers are read one at a time."""
 
     def __init__(self, model: Model, shape: Architecture, weights: str = "f32") -> None:
-        self.kernels: Any = float32_kernels
+        self.kernels: Kernels = float32_kernels
         if weights == "s8":
             import_extra("numba", "fast", "--weights s8")
             from axllm.sim import int8
@@ -130,7 +174,7 @@ class Projections:
         shapes = {f"{prefix}.{name}_proj": network.shape.projections[name] for name in names}
         self._names = names
         parts = [network.read(f"{key}.weight", shape) for key, shape in shapes.items()]
-        self._matrix = network.kernels.Matrix(np.concatenate(parts))
+        self._matrix = network.kernels.matrix(np.concatenate(parts))
         self._bias = None
         if f"{prefix}.{names[0]}_proj.bias" in network.tensors:
             parts = [network.read(f"{key}.bias", shape[:1]) for key, shape in shapes.items()]
@@ -148,24 +192,23 @@ class Projections:
 
 class Mlp:
     def __init__(self, network: Network, layer_name: str) -> None:
-        self._network = network
+        self._gated, self._gelu = network.kernels.gated, network.shape.activation != "silu"
         self._gate_up = Projections(network, f"{layer_name}.mlp", "gate", "up")
         self._down = Projections(network, f"{layer_name}.mlp", "down")
 
     def __call__(self, x: Array, lora: dict[str, Array]) -> Array:
-        return self._down(self._network.kernels.gated(self._gate_up(x, lora), self._network.shape.gemma), lora)
+        return self._down(self._gated(self._gate_up(x, lora), self._gelu), lora)
 
 
 class Layer:
     def __init__(self, network: Network, index: int) -> None:
         shape, name = network.shape, f"model.layers.{index}"
         self.network, self._sliding = network, bool(network.model.windows[index])
-        # The embedding file is unscaled, so Gemma's scale belongs to the first layer.
-        self._input_scale = shape.hidden**0.5 if shape.gemma and index == 0 else None
+        self._input_scale = shape.hidden**0.5 if shape.scales_input and index == 0 else None
         self._qkv = Projections(network, f"{name}.self_attn", "q", "k", "v")
         self._out = Projections(network, f"{name}.self_attn", "o")
         self._mlp = Mlp(network, name)
-        places = ["input", "post_attention", *(["pre_feedforward", "post_feedforward"] if shape.gemma else [])]
+        places = ["input", "post_attention", *(["pre_feedforward", "post_feedforward"] if shape.sandwich_norms else [])]
         self._norms = {place: network.norm(f"{name}.{place}_layernorm", shape.hidden) for place in places}
         self._head_norm = None
         if f"{name}.self_attn.q_norm.weight" in network.tensors:
@@ -180,7 +223,7 @@ class Layer:
         if self._input_scale:
             x = x * self._input_scale
         keys, values, attended = self._attention(self._norm(x, "input"), positions, cache, mask, lora)
-        if self.network.shape.gemma:  # it has a norm after each half too
+        if self.network.shape.sandwich_norms:
             x = x + self._norm(attended, "post_attention")
             x += self._norm(self._mlp(self._norm(x, "pre_feedforward"), lora), "post_feedforward")
         else:
@@ -233,41 +276,7 @@ class Head:
         self._norm = FinalNorm(network)
         tied = network.model.config.value("tie_word_embeddings", "lm_head.weight" not in network.tensors)
         weights = network.read(EMBEDDINGS if tied else "lm_head.weight", (network.vocab, network.shape.hidden))
-        self._matrix = network.kernels.Matrix(weights)
+        self._matrix = network.kernels.matrix(weights)
 
     def __call__(self, x: Array) -> Array:
         return self._matrix(self._norm(x)).astype(BF16)
-
-
-class Qwen25VLArchitecture(Architecture):
-    """Qwen2.5, with one run of frequencies for each row."""
-
-    def __init__(self, config: Config) -> None:
-        super().__init__(config)
-        sections = _sections(config, [16, 24, 24])
-        if sum(sections) != self.head_size // 2:
-            raise ModelError(f"mrope_section in {config.path} must add up to {self.head_size // 2}, half a head.")
-        self.mrope_axes = np.repeat(np.arange(3), sections)
-
-
-class Qwen3VLArchitecture(Architecture):
-    """Qwen3, with interleaved frequencies."""
-
-    def __init__(self, config: Config) -> None:
-        super().__init__(config)
-        self.mrope_axes = interleaved_axes(config, self.head_size // 2, [24, 20, 20])
-
-
-def interleaved_axes(config: Config, frequencies: int, default_sections: list[int]) -> Array:
-    """The frequencies take turns between the rows. Time gets those that are left over."""
-    sections, axes = _sections(config, default_sections), np.zeros(frequencies, int)
-    for axis in (1, 2):
-        axes[axis : 3 * sections[axis] : 3] = axis
-    return axes
-
-
-def _sections(config: Config, default: list[int]) -> list[int]:
-    sections = rope_settings(config).items("mrope_section", int) or default
-    if len(sections) != 3 or min(sections) < 0:
-        raise ModelError(f"mrope_section in {config.path} must hold three counts, not {sections}.")
-    return sections

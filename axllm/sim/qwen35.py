@@ -6,13 +6,14 @@ from axllm.base.errors import ModelError
 from axllm.base.tensors import BF16, Array, to_float32
 from axllm.model.config import Config
 from axllm.sim.kernels import rms_norm, sigmoid
-from axllm.sim.network import Architecture, Mlp, Network, interleaved_axes, rope_settings
+from axllm.sim.network import Architecture, Mlp, Network, interleaved_axes
 
 
 class Qwen35Architecture(Architecture):
+    gated_attention = partial_rope = True
+
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self.gated_attention = True
         self.projections["q"] = (2 * self.heads * self.head_size, self.hidden)
 
         self.key_heads = config.size("linear_num_key_heads", 16)
@@ -22,22 +23,10 @@ class Qwen35Architecture(Architecture):
         self.conv_taps = config.size("linear_conv_kernel_dim", 4)
         self.conv_width = 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
 
-        rope = rope_settings(config)
-        share = rope.value("partial_rotary_factor", config.value("partial_rotary_factor", 0.25))
-        self._rotary_size = int(self.head_size * share)
-        self._rope_base = rope.value("rope_theta", config.value("rope_theta", 1e4))
-        rope_type = rope.value("rope_type", rope.value("type", "default"))
-        if rope_type != "default":
-            raise ModelError(f"The simulator does not have this RoPE ('{rope_type}').")
-        if self._rotary_size not in range(2, self.head_size + 1, 2) or self._rope_base <= 0:
-            raise ModelError(f"RoPE's base or partial_rotary_factor in {config.path} is impossible.")
         if self.value_heads % self.key_heads or self.conv_taps < 2:
             raise ModelError(f"The simulator cannot run {config.path}: it has uneven linear heads or no convolution.")
 
-        self.mrope_axes = interleaved_axes(config, self._rotary_size // 2, [11, 11, 10])
-
-    def frequencies(self, sliding: bool) -> Array:
-        return (self._rope_base ** -(np.arange(0, self._rotary_size, 2) / self._rotary_size)).astype(np.float32)
+        self.mrope_axes = interleaved_axes(config, self.rotary_size // 2, [11, 11, 10])
 
     def lora_inputs(self, rank: int) -> dict[str, tuple[int, int]]:
         if rank:
@@ -60,13 +49,13 @@ class DeltaLayer:
 
         widths = {"qkv": shape.conv_width, "z": value_width, "b": heads, "a": heads}
         parts = [read(f"in_proj_{key}.weight", width, shape.hidden) for key, width in widths.items()]
-        self._in = network.kernels.Matrix(np.concatenate(parts))
+        self._in = network.kernels.matrix(np.concatenate(parts))
         self._splits = np.cumsum(list(widths.values()))[:-1]
         self._taps = read("conv1d.weight", shape.conv_width, 1, shape.conv_taps)[:, 0].T.copy()
         self._decay_rate = np.exp(read("A_log", heads))
         self._step_bias = read("dt_bias", heads)
         self._head_norm = read("norm.weight", shape.value_size)  # the only norm that is stored without an offset
-        self._out = network.kernels.Matrix(read("out_proj.weight", shape.hidden, value_width))
+        self._out = network.kernels.matrix(read("out_proj.weight", shape.hidden, value_width))
         self._input_norm = network.norm(f"{name}.input_layernorm", shape.hidden)
         self._mlp_norm = network.norm(f"{name}.post_attention_layernorm", shape.hidden)
         self._mlp = Mlp(network, name)

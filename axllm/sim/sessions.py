@@ -105,7 +105,8 @@ class AttentionSession(Session):
             keys = values = np.zeros((0, self._kv_width), BF16)
         positions = indices[0, :real] if is_text else indices[:, :real]
         results = self._run_layer(feed, x[:real], positions, (keys, values), used)
-        if (rows > 1 or self._thorough) and any(map(_not_finite, (x, *_caches(feed, history)))):
+        fed = (x, feed["K_cache"], feed["V_cache"]) if history else (x,)
+        if (rows > 1 or self._thorough) and any(map(_not_finite, fed)):
             results[2][:] = np.nan
         if real == rows:
             return [result[None] for result in results]
@@ -116,13 +117,13 @@ class AttentionSession(Session):
 
 
 class LayerSession(AttentionSession):
-    def __init__(self, layer: Layer, groups: GroupTable, mrope: bool = False, thorough: bool = False) -> None:
-        super().__init__(layer.network, groups, layer.network.shape.kv_width, thorough)
-        self._layer, self._groups, self._mrope = layer, groups, mrope
+    def __init__(self, network: Network, index: int, groups: GroupTable, mrope: bool, thorough: bool) -> None:
+        super().__init__(network, groups, network.shape.kv_width, thorough)
+        self._layer, self._groups, self._mrope = Layer(network, index), groups, mrope
         self.set_rank(0)
 
     def set_rank(self, rank: int) -> None:
-        shape = self._layer.network.shape
+        shape = self._network.shape
         self._lora = shape.lora_inputs(rank)
         self.signature = layer_signature(self._groups, shape.hidden, shape.kv_width, self._lora, self._mrope)
 
@@ -147,10 +148,6 @@ def _span(flags: Array) -> slice:
     """From the first true flag to the last."""
     data = flags.tobytes()
     return slice(max(data.find(1), 0), data.rfind(1) + 1)
-
-
-def _caches(feed: dict[str, Array], history: int) -> list[Array]:
-    return [feed["K_cache"], feed["V_cache"]] if history else []
 
 
 def _not_finite(array: Array) -> bool:

@@ -115,6 +115,7 @@ def _sentencepiece(tokenizer: Tokenizer, rules: SentencePiece) -> None:
 
 
 def convert(path: Path, data: bytes, family: Family | None) -> Converted:
+    """A .tiktoken file: on each line a token in base64, and its rank."""
     if not family or not family.tiktoken_added:
         raise ModelError(f"{path} has no rules or control tokens, and we know only Qwen's. {tokenizer_advice(family)}")
     with reading(path, family):

@@ -19,10 +19,68 @@ from axllm.tokenizer.conversion import Converted
 from axllm.tokenizer.tokenizer import BYTE_CHARS
 from axllm.tokenizer.vocabulary import PackedVocabulary, Tables, Traits, Vocabulary, pair_of
 
+_FORMAT = 3  # change this when the result of a conversion or of packing changes
+_CHECKSUM_BYTES = 8
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 _UNUSUAL_OPTIONS = ("dropout", "continuing_subword_prefix", "end_of_word_suffix")
 _SAMPLE = " The ferry's 1,234 seats:\n\n\tif (x != y) {  return;  }  Größe, नमस्ते, 渡轮九点出发。𠮷 👩‍🚀 aaaaaaa "
 _ALIGNMENT = 8
+
+log = logging.getLogger(__name__)
+
+
+class Loaded(NamedTuple):
+    """A vocabulary, and the other fields of `Converted`."""
+
+    vocabulary: Vocabulary
+    stop_ids: list[int]
+    bos_token: str
+    family: str
+
+
+def cached(files: Sequence[Path], family: str, convert: Callable[[], Converted]) -> Loaded:
+    """Calls `convert` only if no earlier call had files of the same content, and the same family."""
+    name = _name(files, family)
+    path = user_cache_dir() / "tokenizers" / f"{name}.packed"
+    if loaded := _read(path):
+        return loaded
+    converted = convert()
+    loaded = Loaded(Vocabulary(converted.tokenizer), converted.stop_ids, converted.bos_token, converted.family)
+    del converted  # so that packing frees the library's tables
+    if _name(files, family) == name:  # else a file was replaced meanwhile
+        loaded = _pack_and_write(path, loaded)
+    return_free_memory()  # parsing a tokenizer frees over 100 MiB in small pieces
+    return loaded
+
+
+def _name(files: Sequence[Path], family: str) -> str:
+    try:
+        digests = [(file.name if len(files) > 1 else "", file_digest(file).hex()) for file in files]
+    except OSError as error:
+        raise ModelError(f"Cannot read {error.filename}: {error.strerror}.") from error
+    return xxhash.xxh3_128_hexdigest(json.dumps([_FORMAT, tokenizers.__version__, family, digests]).encode())
+
+
+def _read(path: Path) -> Loaded | None:
+    """None if the file is missing or damaged."""
+    with suppress(OSError):
+        data = path.read_bytes()
+        if xxhash.xxh3_64_digest(memoryview(data)[:-_CHECKSUM_BYTES]) == data[-_CHECKSUM_BYTES:]:
+            facts = data[data.rindex(b"\n", 0, -_CHECKSUM_BYTES) : -_CHECKSUM_BYTES]
+            return Loaded(from_bytes(data), *json.loads(facts))
+    return None
+
+
+def _pack_and_write(path: Path, loaded: Loaded) -> Loaded:
+    """The file holds the vocabulary, a line of JSON with the other fields, and a checksum."""
+    try:
+        with atomic_write(path, private=True) as file:  # first: packing is not worth its time if it cannot be kept
+            loaded = loaded._replace(vocabulary=pack(loaded.vocabulary))
+            body = to_bytes(loaded.vocabulary) + b"\n" + json.dumps(loaded[1:]).encode()
+            file.write(body + xxhash.xxh3_64_digest(body))
+    except OSError as error:
+        log.warning("The tokenizer cannot be kept in %s, so every start is slower: %s.", path.parent, error.strerror)
+    return loaded
 
 
 def pack(whole: Vocabulary) -> Vocabulary:
@@ -121,69 +179,3 @@ def from_bytes(data: bytes) -> Vocabulary:
 
 def _aligned(size: int) -> int:
     return size + -size % _ALIGNMENT
-
-
-_FORMAT = 3  # change this when the result of a conversion or of packing changes
-_CHECKSUM_BYTES = 8
-
-log = logging.getLogger(__name__)
-
-
-class Loaded(NamedTuple):
-    """A vocabulary, and the other fields of `Converted`."""
-
-    vocabulary: Vocabulary
-    stop_ids: list[int]
-    bos_token: str
-    family: str
-
-
-def cached(files: Sequence[Path], family: str, convert: Callable[[], Converted]) -> Loaded:
-    """Calls `convert` only if no earlier call had files of the same content, and the same family."""
-    name = _name(files, family)
-    path = user_cache_dir() / "tokenizers" / f"{name}.packed"
-    if loaded := _read(path):
-        return loaded
-    loaded = _take(convert())
-    if _name(files, family) == name:  # else a file was replaced meanwhile
-        loaded = _pack_and_write(path, loaded)
-    return_free_memory()  # parsing a tokenizer frees over 100 MiB in small pieces
-    return loaded
-
-
-def _name(files: Sequence[Path], family: str) -> str:
-    digests = [(file.name if len(files) > 1 else "", _digest(file)) for file in files]
-    return xxhash.xxh3_128_hexdigest(json.dumps([_FORMAT, tokenizers.__version__, family, digests]).encode())
-
-
-def _digest(path: Path) -> str:
-    try:
-        return file_digest(path).hex()
-    except OSError as error:
-        raise ModelError(f"Cannot read {path}: {error.strerror}.") from error
-
-
-def _take(converted: Converted) -> Loaded:
-    return Loaded(Vocabulary(converted.tokenizer), converted.stop_ids, converted.bos_token, converted.family)
-
-
-def _read(path: Path) -> Loaded | None:
-    """None if the file is missing or damaged."""
-    with suppress(OSError):
-        data = path.read_bytes()
-        if xxhash.xxh3_64_digest(memoryview(data)[:-_CHECKSUM_BYTES]) == data[-_CHECKSUM_BYTES:]:
-            facts = data[data.rindex(b"\n", 0, -_CHECKSUM_BYTES) : -_CHECKSUM_BYTES]
-            return Loaded(from_bytes(data), *json.loads(facts))
-    return None
-
-
-def _pack_and_write(path: Path, loaded: Loaded) -> Loaded:
-    """The file holds the vocabulary, a line of JSON with the other fields, and a checksum."""
-    try:
-        with atomic_write(path, private=True) as file:  # first: packing is not worth its time if it cannot be kept
-            loaded = loaded._replace(vocabulary=pack(loaded.vocabulary))
-            body = to_bytes(loaded.vocabulary) + b"\n" + json.dumps(loaded[1:]).encode()
-            file.write(body + xxhash.xxh3_64_digest(body))
-    except OSError as error:
-        log.warning("The tokenizer cannot be kept in %s, so every start is slower: %s.", path.parent, error.strerror)
-    return loaded

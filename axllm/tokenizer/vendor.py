@@ -8,6 +8,7 @@ one token a line, then one merge a line
 """
 
 import base64
+import json
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -48,7 +49,7 @@ def convert(path: Path, data: bytes, declared: str) -> Converted:
 
 
 def _lines(data: bytes) -> list[str]:
-    text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    text = data.decode(json.detect_encoding(data))
     newline = "\r\n" if text[: text.find("\n")].endswith("\r") else "\n"
     return text.removesuffix(newline).split(newline)  # not splitlines(): tokens hold other breaks
 

@@ -81,7 +81,8 @@ class Traits(NamedTuple):
 
 
 def pair_of(left: Array, right: Array) -> Array:
-    return left.astype(np.uint64) << np.uint64(32) | right.astype(np.uint64)
+    pairs: Array = left.astype(np.uint64) << np.uint64(32) | right.astype(np.uint64)
+    return pairs
 
 
 class PackedVocabulary(Vocabulary):

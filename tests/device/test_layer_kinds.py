@@ -6,6 +6,7 @@ import pytest
 from axllm.base.errors import DeviceError
 from axllm.device.stack import Fault
 from axllm.model.config import Config, layer_kinds
+from axllm.model.families import find_family
 from tests.support import tiny, tiny_gemma4
 from tests.support.emulator.models import compile_model
 
@@ -92,6 +93,6 @@ def test_keys_are_gathered_from_both_configs():
 
 
 def test_gemma_4_e2b_needs_no_config():
-    kinds = layer_kinds([Config()], 35, None, "gemma4_text")
+    kinds = layer_kinds([Config()], 35, find_family("gemma4_text"))
     assert [layer for layer, kind in enumerate(kinds) if not kind.window] == list(range(4, 35, 5))
     assert [kind.kv_source for kind in kinds[14:20]] == [None, 13, 13, 13, 13, 14]
