@@ -1,4 +1,4 @@
-"""Reading, writing and recognising files."""
+"""Files: reading text and JSON, writing safely, and telling whether one has changed."""
 
 import errno
 import fcntl
@@ -55,14 +55,10 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[IO[str]]:
 
 def _not_text(name: object, encoding: str | None, detail: str = "", error: type[AxllmError] = InputError) -> AxllmError:
     where = f" ({detail})" if detail else ""
-    if error is not InputError:  # no flag applies to a model's files
-        return error(f"{name} is not UTF-8 or UTF-16 text{where}. Save it as UTF-8.")
-    if encoding:
-        return InputError(f"{name} is not {encoding} text{where}. Name another --encoding, or save it as UTF-8.")
-    return InputError(
-        f"{name} is not UTF-8 or UTF-16 text{where}. Save it as UTF-8, or name its encoding: "
-        "--encoding gb18030 for Chinese, --encoding windows-1252 for Western European languages."
-    )
+    advice = "Save it as UTF-8"
+    if error is InputError:  # no flag applies to a model's files
+        advice += ", or name its encoding: --encoding gb18030 for Chinese, --encoding windows-1252 for Western Europe"
+    return error(f"{name} is not {encoding or 'UTF-8 or UTF-16'} text{where}. {advice}.")
 
 
 def check_encoding(raw: BinaryIO, name: str, encoding: str | None) -> None:

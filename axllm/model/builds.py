@@ -1,4 +1,4 @@
-"""Which compiled builds a list of file names holds. The same code reads a folder and a hub listing."""
+"""Which builds a list of file names holds, in a folder or on the hub, and why a file is not one that we can use."""
 
 import os
 import re
@@ -40,8 +40,9 @@ def list_files(folder: Path, depth: int = 2) -> list[PurePosixPath]:
     return files
 
 
-def is_layer(name: str) -> bool:
-    return bool(_LAYER.fullmatch(name))
+def is_text_model(file: PurePath) -> bool:
+    """Whether it is a layer or a post model."""
+    return file.stem.endswith("_post") or bool(_LAYER.fullmatch(file.name))
 
 
 def find_builds(files: Iterable[PurePosixPath]) -> list[Build]:

@@ -1,4 +1,4 @@
-"""The JSON files beside a model: typed access to them, and what they mean for us."""
+"""The JSON files beside a model: typed access, then what they say of sampling, the layers and the host's steps."""
 
 import math
 import re

@@ -10,7 +10,7 @@ from pathlib import Path, PurePath
 from typing import NamedTuple, TypeVar
 
 from axllm.base.errors import InputError, ModelError
-from axllm.model.builds import for_chip, is_layer
+from axllm.model.builds import for_chip, is_text_model
 from axllm.model.config import Config
 
 P = TypeVar("P", bound=PurePath)
@@ -89,7 +89,7 @@ def _mentioned(texts: Iterable[str]) -> VisionNames | None:
 
 def find_encoders(files: Iterable[P], places: Sequence[P], chip: str | None) -> list[P]:
     """The encoders in `places`, which are the build's folder and those above it, or in a sub-folder like vit-models."""
-    compiled = sorted(file for file in files if file.suffix == ".axmodel" and not _is_text_model(file))
+    compiled = sorted(file for file in files if file.suffix == ".axmodel" and not is_text_model(file))
     found: dict[P, str] = {}
     for place in places:
         for file in compiled:
@@ -99,10 +99,6 @@ def find_encoders(files: Iterable[P], places: Sequence[P], chip: str | None) -> 
                 found.setdefault(file, str(file.relative_to(place)))
     suitable = for_chip(list(found.values()), chip)
     return [file for file, name in found.items() if name in suitable]
-
-
-def _is_text_model(file: PurePath) -> bool:
-    return file.stem.endswith("_post") or is_layer(file.name)
 
 
 def usual_encoder(encoders: Sequence[P], names: VisionNames) -> P | None:

@@ -1,8 +1,8 @@
 """Have storage deliver the next model file while a driver loads this one."""
 
 import os
-import threading
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
@@ -12,22 +12,13 @@ _STEP = 16 << 20
 
 def reading_ahead(paths: Sequence[Path]) -> Iterator[Path]:
     """The paths, each while the one after it is read into the page cache. Only one, since memory may be short."""
-    reader = _start_reading(paths[0], None)
+    reader = ThreadPoolExecutor(1, "axllm-read-ahead")  # an SD card is slower with two streams
+    reader.submit(_read, paths[0])
     for path, following in pairwise(paths):
-        reader = _start_reading(following, reader)
+        reader.submit(_read, following)
         yield path
+    reader.shutdown(wait=False)
     yield paths[-1]
-
-
-def _start_reading(path: Path, earlier: threading.Thread | None) -> threading.Thread:
-    def read_in_turn() -> None:
-        if earlier:
-            earlier.join()  # an SD card is slower with two streams
-        _read(path)
-
-    reader = threading.Thread(target=read_in_turn, name="axllm-read-ahead", daemon=True)
-    reader.start()
-    return reader
 
 
 def _read(path: Path) -> None:

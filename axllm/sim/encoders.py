@@ -321,9 +321,8 @@ def why_not_simulated(model: Model) -> str | None:
 
 
 def open_sim_encoder(model: Model) -> Tower:
-    if problem := why_not_simulated(model):
-        raise ModelError(problem)
-    assert model.vision
+    if not model.vision or model.vision.family not in TOWERS:
+        raise ModelError(why_not_simulated(model))
     return TOWERS[model.vision.family](model)
 
 

@@ -35,8 +35,8 @@ def layer_signature(
     return signature
 
 
-def post_signature(hidden: int, vocab: int) -> Signature:
-    return [Tensors([Tensor("input", (1, 1, hidden), BF16)], [Tensor("output", (1, 1, vocab), BF16)])]
+def post_signature(hidden: int, width: int, output: str = "output") -> Signature:
+    return [Tensors([Tensor("input", (1, 1, hidden), BF16)], [Tensor(output, (1, 1, width), BF16)])]
 
 
 class Session(ABC):
@@ -201,22 +201,15 @@ class RecurrentSession(Session):
         return [conv_state[None], memory[None], output[None]]
 
 
-class NormSession(Session):
-    """An embedding model's post model. It needs no output head, which such checkpoints lack."""
-
-    def __init__(self, norm: FinalNorm) -> None:
-        self._norm = norm
-        row = (1, 1, norm.network.shape.hidden)
-        self.signature = [Tensors([Tensor("input", row, BF16)], [Tensor("output_norm", row, BF16)])]
-
-    def _compute(self, feed: dict[str, Array]) -> list[Array]:
-        return [self._norm(feed["input"][0]).astype(BF16)[None]]
-
-
 class PostSession(Session):
-    def __init__(self, head: Head) -> None:
-        self._head = head
-        self.signature = post_signature(head.network.shape.hidden, head.network.vocab)
+    """The post model. An embedding model's is the final norm alone: such checkpoints lack an output head."""
+
+    def __init__(self, step: Head | FinalNorm) -> None:
+        self._step, hidden = step, step.network.shape.hidden
+        if isinstance(step, Head):
+            self.signature = post_signature(hidden, step.network.vocab)
+        else:
+            self.signature = post_signature(hidden, hidden, "output_norm")
 
     def _compute(self, feed: dict[str, Array]) -> list[Array]:
-        return [self._head(feed["input"][0])[None]]
+        return [self._step(feed["input"][0]).astype(BF16)[None]]

@@ -17,7 +17,7 @@ from axllm.model.description import Model, Progress
 from axllm.sim.encoders import SimulatedEncoder
 from axllm.sim.families import open_layer, open_network
 from axllm.sim.network import FinalNorm, Head
-from axllm.sim.sessions import GroupTable, NormSession, PostSession
+from axllm.sim.sessions import GroupTable, PostSession
 
 _LONGEST_CONTEXT = 1 << 15  # four times the longest real build
 
@@ -81,7 +81,7 @@ class SimStack(HostStack):
         self.chunk_cost = network.kernels.CHUNK_COST
         self._width = sum(map(sum, network.shape.projections.values()))
         # First, so that the head's large temporaries do not add to the peak.
-        post = NormSession(FinalNorm(network)) if model.embeds else PostSession(Head(network))
+        post = PostSession(FinalNorm(network) if model.embeds else Head(network))
         self._layers = []
         for index, table in enumerate(tables):
             progress(index + 1, len(model.windows) + 1)
