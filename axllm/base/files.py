@@ -56,7 +56,9 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[IO[str]]:
 def _not_text(name: object, encoding: str | None, detail: str = "", error: type[AxllmError] = InputError) -> AxllmError:
     where = f" ({detail})" if detail else ""
     advice = "Save it as UTF-8"
-    if error is InputError:  # no flag applies to a model's files
+    if encoding:
+        advice += ", or name another --encoding"
+    elif error is InputError:  # no flag applies to a model's files
         advice += ", or name its encoding: --encoding gb18030 for Chinese, --encoding windows-1252 for Western Europe"
     return error(f"{name} is not {encoding or 'UTF-8 or UTF-16'} text{where}. {advice}.")
 

@@ -113,7 +113,7 @@ def gelu_tanh(x: Array) -> Array:
 def gelu(x: Array) -> Array:
     """The exact one. numpy has no erf, so this is slow, and suits few rows."""
     erf: Array = np.vectorize(math.erf, otypes=[np.float32])(x / math.sqrt(2))
-    return x * _HALF * (1 + erf)
+    return to_float32(x * 0.5 * (1 + erf))
 
 
 def attend_all(queries: Array, keys: Array, values: Array) -> Array:
