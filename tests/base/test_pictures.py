@@ -172,7 +172,7 @@ print(peak() - before)"""
     ("kind", "mode", "size", "options"),
     [
         ("JPEG", "L", (9248, 6936), {}),  # a phone's "64 megapixels"
-        ("WEBP", "RGBA", (4300, 3250), {"lossless": True, "method": 0}),
+        pytest.param("WEBP", "RGBA", (4300, 3250), {"lossless": True, "method": 0}, marks=slow),
         pytest.param("JPEG", "CMYK", (65_000, 1000), {}, marks=slow),
         pytest.param("JPEG", "CMYK", (6600, 5000), {"progressive": True}, marks=slow),
         pytest.param("PNG", "LA", (5000, 5000), {}, marks=slow),
@@ -305,7 +305,7 @@ def test_parts_keep_their_order_through_checking_and_saving():
         checked,
         parse_messages(json.loads(json.dumps([checked[0].as_dict(Picture.data_url)])), allow_paths=False),
     ):
-        assert [part["type"] for part in message["content"]] == ["image", "text", "image", "text", "video"]
+        assert [part["type"] for part in message.as_dict()["content"]] == ["image", "text", "image", "text", "video"]
         assert (message.text, message.content[-1].fps) == ("Door:\nYard:", 5)
         assert np.array_equal([whole(picture) for picture in message.pictures], [one, two, three, one])
 
@@ -360,5 +360,5 @@ from axllm.base.messages import parse_messages
 print(parse_messages([{"role": "user", "content": "Hello", "images": []}]))
 parse_messages([{"role": "user", "images": [b"GIF89a"]}])"""
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert "'content': 'Hello'" in done.stdout
+    assert "content='Hello'" in done.stdout
     assert "pip install pillow" in done.stderr
