@@ -17,7 +17,7 @@ from axllm.base.options import ChatOptions, Options, read_switch, with_defaults
 from axllm.base.pictures import Picture
 from axllm.base.results import Choice, Chunk, Reply
 from axllm.base.stats import Usage, stats_of_rounds
-from axllm.scheduler.request import Request
+from axllm.scheduler.task import Request
 
 if TYPE_CHECKING:
     from axllm.api.toolbox import Toolbox

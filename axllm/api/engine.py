@@ -39,10 +39,8 @@ from axllm.runtime.backends import computed_by, open_stack
 from axllm.runtime.checks import check_at_load, kind_checks, take_sound_shortcuts
 from axllm.runtime.logits import settle_soft_cap
 from axllm.runtime.runner import Runner
-from axllm.scheduler.request import Request
-from axllm.scheduler.scheduler import Scheduler
-from axllm.scheduler.task import AnyTask, FunctionCall, Progressed, Task, WorkAhead
-from axllm.scheduler.worker import Worker
+from axllm.scheduler.scheduler import Scheduler, Worker
+from axllm.scheduler.task import AnyTask, FunctionCall, Progressed, Request, Task, WorkAhead
 from axllm.tokenizer.tokenizer import Tokenizer
 from axllm.vision.reader import family_of, input_modalities
 

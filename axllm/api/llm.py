@@ -18,9 +18,8 @@ from axllm.base.results import Reply
 from axllm.base.tensors import Array, to_float32
 from axllm.device.layout import OutputHead
 from axllm.model.description import Progress
-from axllm.scheduler.request import Request
 from axllm.scheduler.scoring import Classification
-from axllm.scheduler.task import Prefill
+from axllm.scheduler.task import Prefill, Request
 
 Messages = Sequence[Mapping[str, Any] | Message]
 Prompt = str | Sequence[int] | Array

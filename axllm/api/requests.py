@@ -26,7 +26,7 @@ from axllm.model.adapters import Adapter, open_adapter
 from axllm.model.description import Model
 from axllm.runtime.runner import Runner
 from axllm.runtime.slot import Prompt, common_prefix
-from axllm.scheduler.request import Request
+from axllm.scheduler.task import Request
 from axllm.tokenizer.tokenizer import Tokenizer
 from axllm.vision.families import Tile
 from axllm.vision.reader import PictureReader, open_reader

@@ -11,8 +11,7 @@ from axllm.base.errors import AxllmError
 from axllm.base.results import Chunk, Reply
 from axllm.model.description import Progress
 from axllm.scheduler.generation import Written, start_generation
-from axllm.scheduler.request import Request
-from axllm.scheduler.task import Ended, Progressed
+from axllm.scheduler.task import Ended, Progressed, Request
 
 if TYPE_CHECKING:
     from axllm.api.conversation import Turn

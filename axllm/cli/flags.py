@@ -16,7 +16,7 @@ from axllm.base.messages import Message, parse_messages, with_pictures, with_sys
 from axllm.base.options import OPTIONS, check_options
 from axllm.base.pictures import Picture, open_picture
 from axllm.cli import terminal
-from axllm.scheduler.request import Request
+from axllm.scheduler.task import Request
 
 _Loaded = TypeVar("_Loaded")
 

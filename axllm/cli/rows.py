@@ -24,7 +24,7 @@ from axllm.base.messages import parse_messages
 from axllm.base.options import OPTION_NAMES, Options, with_defaults
 from axllm.base.pictures import Picture
 from axllm.cli.flags import Prompting
-from axllm.scheduler.request import Request
+from axllm.scheduler.task import Request
 
 PICTURE_KEYS = ("image", "images")
 # The last two are OpenAI's. They would change the answer, so a row that has them is refused.

@@ -11,8 +11,8 @@ from axllm.base.results import Choice, Chunk, Logprob
 from axllm.base.tensors import Array
 from axllm.chat.reply_parser import Parts, ReplyStream
 from axllm.runtime.logits import Logits
-from axllm.scheduler.request import Request
 from axllm.scheduler.sampling import Sampler, log_softmax, top
+from axllm.scheduler.task import Request
 
 _LONGEST = 512  # tokens in one round of a loop
 _ROUNDS = 3

@@ -14,9 +14,8 @@ from axllm.runtime.logits import Logits
 from axllm.runtime.slot import PromptLogits
 from axllm.scheduler.choice import ChoiceWriter
 from axllm.scheduler.drafts import DraftCost, Drafter
-from axllm.scheduler.request import Request
 from axllm.scheduler.sampling import NO_TOKEN_LEFT, log_softmax, top
-from axllm.scheduler.task import Output, Sequence, Task
+from axllm.scheduler.task import Output, Request, Sequence, Task
 
 
 class Written(NamedTuple):

@@ -1,9 +1,15 @@
-"""The scheduler. Prompts, decode steps, drafts and beams of all requests go through its one `step`."""
+"""The scheduler and its thread. Prompts, decode steps, drafts and beams of all requests go through one `step`."""
 
+import os
+import signal
+import threading
+from collections.abc import Callable, Collection
+from queue import SimpleQueue
 from time import perf_counter
 
 from axllm.base.errors import AxllmError, DeviceError
 from axllm.cache.kv import WORTH_KEEPING, KVCache
+from axllm.device.drivers.process import inside_driver, release_postponed
 from axllm.runtime.checks import MaskSupport
 from axllm.runtime.runner import CorruptCacheError, Runner
 from axllm.runtime.slot import common_prefix
@@ -11,43 +17,90 @@ from axllm.scheduler.admission import Admission, Admitted, Placement, slots_of
 from axllm.scheduler.planner import Member, Plan, Planner
 from axllm.scheduler.task import AnyTask, Ended, Output, Sequence
 
+_STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 
-class Retries:
-    """Finds out which task a failure belongs to.
 
-    A shared pass may fail because of any member, and a NaN may come from any task that has written a row.
-    So those tasks run again one at a time, until each gets a result or fails alone.
+class Worker:
+    """The thread that owns the device. Its methods are safe in any thread, in a signal handler and in a finalizer.
+
+    Python raises KeyboardInterrupt only in the main thread, so here no step is ever cut short.
     """
 
-    def __init__(self) -> None:
-        self._queue: list[AnyTask] = []
-        self._writers: set[int] = set()  # the numbers of the first two tasks to write rows since they were zeroed
+    def __init__(self, scheduler: "Scheduler", release_device: Callable[[], None]) -> None:
+        self._scheduler, self._release_device = scheduler, release_device
+        self._inbox: SimpleQueue[Collection[AnyTask]] = SimpleQueue()
+        self._closed = False
+        self._process = os.getpid()
+        self._thread = threading.Thread(target=self._run, name="axllm-scheduler", daemon=True)
 
-    def may_run(self, tasks: list[AnyTask]) -> list[AnyTask]:
-        """The one task that is being retried, or else all of these."""
-        for task in self._queue:
-            if task in tasks and not task.paused:
-                return [task]
-        return tasks
+    def start(self) -> None:
+        self._thread.start()
 
-    def note_pass(self, tasks: list[AnyTask]) -> None:
-        if len(self._writers) < 2:
-            self._writers.update(task.number for task in tasks[:2])
+    @property
+    def in_forked_child(self) -> bool:
+        return os.getpid() != self._process
 
-    def note_failure(self, involved: list[AnyTask], in_corrupt_cache: list[AnyTask] | None) -> AnyTask | None:
-        """Returns the task that caused it, if that is clear. A corrupt cache is about to be zeroed."""
-        is_clear = len(involved) == 1
-        if in_corrupt_cache is not None:
-            is_clear = is_clear and self._writers <= {involved[0].number}
-            self._writers = set()
-        if is_clear:
-            return involved[0]
-        self._queue = list(dict.fromkeys(involved + (in_corrupt_cache or []) + self._queue))
-        return None
+    def refuse_forked_child(self) -> None:
+        if self.in_forked_child:
+            raise AxllmError(
+                "This model was loaded before the process forked, and only the parent can use it. "
+                "Load it in the child instead, or start the child with multiprocessing's 'spawn' method."
+            )
 
-    def discard(self, task: AnyTask) -> None:
-        if task in self._queue:
-            self._queue.remove(task)
+    def check_usable(self) -> None:
+        self.refuse_forked_child()
+        if self._closed:
+            raise AxllmError("This model is closed.")
+
+    def submit(self, tasks: Collection[AnyTask]) -> None:
+        """Tasks that are submitted together are planned together. Each is sent `Ended`, unless this raises."""
+        self.check_usable()
+        for task in tasks:
+            task.meter.enqueue()
+        self._inbox.put(tasks)
+        self.check_usable()  # it may have closed meanwhile, and then nobody looks into the inbox
+
+    def wake(self) -> None:
+        """A task that was waiting for its caller may go on."""
+        self._inbox.put(())
+
+    def close(self) -> None:
+        """Wait for the pass in progress, fail what is unfinished, and release the device."""
+        if self.in_forked_child:
+            return  # the device is the parent's
+        self._closed = True
+        self.wake()
+        # A finalizer can run in our own thread, or in one that holds a device which we need in order to stop.
+        if self._thread.is_alive() and threading.current_thread() is not self._thread and not inside_driver():
+            self._thread.join()
+
+    def _run(self) -> None:
+        # So that the kernel gives these to the main thread, which then wakes up to handle them.
+        signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+        try:
+            while not self._closed:
+                with release_postponed():
+                    worked = self._scheduler.step()
+                if not worked:
+                    self._accept(self._inbox.get())
+                while not self._inbox.empty() and not self._closed:
+                    self._accept(self._inbox.get())
+        finally:
+            self._closed = True
+            self._shut_down()
+
+    def _accept(self, tasks: Collection[AnyTask]) -> None:
+        for task in tasks:
+            self._scheduler.add(task)
+
+    def _shut_down(self) -> None:
+        unstarted: list[AnyTask] = []
+        while not self._inbox.empty():
+            unstarted += self._inbox.get()
+        try:
+            self._release_device()
+        finally:
+            self._scheduler.end_all("This model was closed during the request.", unstarted)
 
 
 class Scheduler:
@@ -273,6 +326,44 @@ class Scheduler:
     def _waiting(self, admitted: Admitted) -> list[Sequence]:
         running = set(admitted.sequences)
         return [x for x in self._sequences() if x.slot is not None and x not in running]
+
+
+class Retries:
+    """Finds out which task a failure belongs to.
+
+    A shared pass may fail because of any member, and a NaN may come from any task that has written a row.
+    So those tasks run again one at a time, until each gets a result or fails alone.
+    """
+
+    def __init__(self) -> None:
+        self._queue: list[AnyTask] = []
+        self._writers: set[int] = set()  # the numbers of the first two tasks to write rows since they were zeroed
+
+    def may_run(self, tasks: list[AnyTask]) -> list[AnyTask]:
+        """The one task that is being retried, or else all of these."""
+        for task in self._queue:
+            if task in tasks and not task.paused:
+                return [task]
+        return tasks
+
+    def note_pass(self, tasks: list[AnyTask]) -> None:
+        if len(self._writers) < 2:
+            self._writers.update(task.number for task in tasks[:2])
+
+    def note_failure(self, involved: list[AnyTask], in_corrupt_cache: list[AnyTask] | None) -> AnyTask | None:
+        """Returns the task that caused it, if that is clear. A corrupt cache is about to be zeroed."""
+        is_clear = len(involved) == 1
+        if in_corrupt_cache is not None:
+            is_clear = is_clear and self._writers <= {involved[0].number}
+            self._writers = set()
+        if is_clear:
+            return involved[0]
+        self._queue = list(dict.fromkeys(involved + (in_corrupt_cache or []) + self._queue))
+        return None
+
+    def discard(self, task: AnyTask) -> None:
+        if task in self._queue:
+            self._queue.remove(task)
 
 
 def _tasks_of(sequences: list[Sequence]) -> list[AnyTask]:

@@ -1,25 +1,48 @@
-"""What the scheduler runs: a task, and the sequences of tokens that it wants the model to read."""
+"""What the scheduler runs: a request, its task, and the sequences of tokens that the task wants the model to read."""
 
 import itertools
 import math
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from axllm.base.options import Options
 from axllm.base.stats import Meter
 from axllm.base.tensors import Array
+from axllm.chat.constraint import Constraint
+from axllm.chat.reply_formats import QWEN_JSON, ReplyFormat
 from axllm.model.adapters import Adapter
 from axllm.runtime.logits import Logits
 from axllm.runtime.runner import Runner
 from axllm.runtime.slot import Prompt, Segment, Slot
 from axllm.scheduler.drafts import DraftCost
+from axllm.tokenizer.tokenizer import Tokenizer
 
 T = TypeVar("T")
 
 _numbers = itertools.count()
+
+
+@dataclass
+class Request:
+    """Everything that one reply needs, already checked."""
+
+    prompt: Prompt
+    options: Options
+    max_tokens: int  # as far as the context allows
+    tokenizer: Tokenizer
+    stop_ids: list[int]
+    adapter: Adapter | None
+    chat: bool = False
+    in_thought: bool = False  # the template has opened a think block
+    constraint: Constraint | None = None
+    dropped_messages: int = 0
+    setup_time: float = 0.0
+    reply_format: ReplyFormat = QWEN_JSON
 
 
 class Progressed(NamedTuple):
@@ -117,7 +140,7 @@ class Output(NamedTuple):
 
 
 class Task(Generic[T]):
-    """One request. The scheduler's thread runs it, and tells its caller about it through `events`.
+    """One request in progress. The scheduler's thread runs it, and tells its caller about it through `events`.
 
     The two threads share no lock, so an interrupt in the caller's can leave nothing half done.
     Each attribute is written by one of them only.

@@ -14,7 +14,7 @@ from typing_extensions import Self
 from axllm.api.engine import Engine
 from axllm.base.messages import Message
 from axllm.base.options import OPTION_NAMES
-from axllm.scheduler.request import Request
+from axllm.scheduler.task import Request
 from axllm.server.answers import ApiError, Json, invalid, unsupported
 
 EMPTY = (False, "", [], {})

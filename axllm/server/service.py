@@ -21,7 +21,7 @@ from axllm.base.messages import Message, parse_messages, with_pictures, with_sys
 from axllm.base.options import Options, with_defaults
 from axllm.base.pictures import Picture
 from axllm.base.tensors import Array
-from axllm.scheduler.request import Request as Prepared
+from axllm.scheduler.task import Request as Prepared
 from axllm.server.answers import Answer, ApiError, Json, Writer, outcome_of, shutting_down, until_client_leaves
 from axllm.server.fields import Body, EmbeddingBody, ReplyBody
 from axllm.server.limits import SMALL_BODY, Traffic, read_json
