@@ -53,7 +53,7 @@ class FunctionTool:
             parameters = inspect.signature(function).parameters
         except ValueError as error:
             raise InputError(f"The tool {self.name} has no signature to describe.") from error
-        self._summary, notes = _read_docstring(inspect.getdoc(plain) or "")
+        summary, notes = _read_docstring(inspect.getdoc(plain) or "")
         namespace = getattr(inspect.unwrap(plain), "__globals__", {})
         types = {
             name: self._type_of(parameter, notes.get(name), namespace)
@@ -61,21 +61,20 @@ class FunctionTool:
             if name not in bound
         }
         try:
-            self._arguments = Arguments(types)
+            self._adapter, schema = _describe(types)
         except Exception:  # pydantic raises errors of many kinds, and none names the parameter
             for name, annotation in types.items():
                 self._check_alone(parameters[name], annotation)
             raise
-
-    @property
-    def description(self) -> dict[str, Any]:
-        """As OpenAI's API has it."""
-        function = {"name": self.name, "description": self._summary, "parameters": self._arguments.schema}
-        return {"type": "function", "function": function}
+        described = {"name": self.name, "description": summary, "parameters": schema}
+        self.description = {"type": "function", "function": described}  # as OpenAI's API has it
 
     def bind(self, arguments: dict[str, Any]) -> Callable[[], Any]:
         """The call, ready to make. Raises `ToolError` if the model's arguments do not fit."""
-        return partial(self.function, **self._arguments.check(arguments))
+        try:
+            return partial(self.function, **self._adapter.validate_json(json.dumps(arguments)))
+        except ValidationError as error:
+            raise ToolError(" ".join(map(_in_words, error.errors()[:_MOST_PROBLEMS]))) from error
 
     def _where(self, parameter: inspect.Parameter) -> str:
         return f"The parameter '{parameter.name}' of the tool {self.name}"
@@ -107,7 +106,7 @@ class FunctionTool:
 
     def _check_alone(self, parameter: inspect.Parameter, annotation: Any) -> None:
         try:
-            Arguments({parameter.name: annotation})
+            _describe({parameter.name: annotation})
         except Exception as error:
             cause = re.split(r"\. |\n", str(error))[0]  # the rest is advice on pydantic's own settings
             raise InputError(
@@ -131,26 +130,15 @@ def _read_docstring(text: str) -> tuple[str, dict[str, str]]:
     return summary.strip(), notes
 
 
-class Arguments:
-    """A function's arguments, by way of pydantic: their JSON schema, and the check of what a model gives."""
-
-    def __init__(self, types: Mapping[str, Any]) -> None:
-        """`types` has each parameter's annotation, inside `NotRequired` if it may be left out."""
-        whole = _typed_dict("Arguments", types)
-        _admit_typed_dicts(whole, set())
-        self._adapter: TypeAdapter[dict[str, Any]] = TypeAdapter(whole)
-        schema = self._adapter.json_schema(schema_generator=_SchemaGenerator)
-        definitions = schema.pop("$defs", {})
-        del schema["additionalProperties"]  # it goes without saying for a tool
-        self.schema = _for_templates({"required": []} | schema, definitions)
-
-    def check(self, given: dict[str, Any]) -> dict[str, Any]:
-        """The arguments as values of their types. A `ToolError` tells the model what does not fit."""
-        try:
-            return self._adapter.validate_json(json.dumps(given))
-        except ValidationError as error:
-            problems = " ".join(map(_in_words, error.errors()[:_MOST_PROBLEMS]))
-            raise ToolError(problems) from error
+def _describe(types: Mapping[str, Any]) -> tuple[TypeAdapter[dict[str, Any]], Schema]:
+    """What checks arguments of these types, and their schema. One that may be left out is in `NotRequired`."""
+    whole = _typed_dict("Arguments", types)
+    _admit_typed_dicts(whole, set())
+    adapter: TypeAdapter[dict[str, Any]] = TypeAdapter(whole)
+    schema = adapter.json_schema(schema_generator=_SchemaGenerator)
+    definitions = schema.pop("$defs", {})
+    del schema["additionalProperties"]  # it goes without saying for a tool
+    return adapter, _for_templates({"required": []} | schema, definitions)
 
 
 def _in_words(problem: Mapping[str, Any]) -> str:
@@ -182,7 +170,8 @@ def _admit_typed_dicts(annotation: Any, seen: set[type]) -> None:
         _admit_typed_dicts(hint, seen)
     if typing.is_typeddict(annotation):
         for key in annotation.__optional_keys__:
-            if get_origin(hints[key]) not in (Required, NotRequired):
+            origin: object = get_origin(hints[key])
+            if origin not in (Required, NotRequired):
                 hints[key] = NotRequired[hints[key]]
         twin = _typed_dict(annotation.__name__, hints)
         annotation.__get_pydantic_core_schema__ = lambda source, handler: handler.generate_schema(twin)
@@ -253,7 +242,7 @@ def _optional_as_one_type(schema: Schema) -> Schema:
     if len(choices) != 2 or len(others) != 1 or not isinstance(others[0].get("type"), str):
         return schema
     del schema["anyOf"]
-    schema = others[0] | schema
+    schema = {**others[0], **schema}
     if not none_by_default:
         schema["type"] = [schema["type"], "null"]
         if "enum" in schema:

@@ -4,12 +4,11 @@ The wording is what these models were trained on, so it cannot change.
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
-from axllm.chat import chatml
-from axllm.chat import gemma4 as gemma4_chat
-from axllm.chat.chatml import Listing, Turn, to_json
+from axllm.base.errors import InputError
+from axllm.chat import gemma4
+from axllm.chat.turns import Listing, Turn, list_tools, results_as_user_turns, split_reasoning, to_json
 
 _QWEN_TOOLS = """# Tools
 
@@ -60,7 +59,24 @@ Tool usage guidelines:
 <param name="param-name"><![CDATA[...multi-line value...]]></param>"""
 
 _MINICPM_TOOLS_GO_HERE = "<tool_def_sep>"  # in a system message
-_REPLY_OPENINGS = {True: "<think>\n", False: chatml.think_block(""), None: ""}  # by enable_thinking
+_REPLY_OPENINGS = {True: "<think>\n", False: "<think>\n\n</think>\n\n", None: ""}  # by enable_thinking
+
+
+def plain_chatml(messages: list[Turn], add_generation_prompt: bool, bos_token: str = "", **unused: Any) -> str:
+    return bos_token + _turns(messages, lambda turn, _: turn["content"]) + _reply_opening(add_generation_prompt, None)
+
+
+def qwen3(
+    messages: list[Turn], add_generation_prompt: bool, bos_token: str = "", enable_thinking: bool = True, **unused: Any
+) -> str:
+    def write_answer(turn: Turn, is_current: bool) -> str:
+        reasoning, answer = split_reasoning(turn)
+        if is_current and (reasoning or turn is messages[-1]):
+            return _think_block(reasoning.strip("\n")) + answer.lstrip("\n")
+        return answer
+
+    opening = _reply_opening(add_generation_prompt, None if enable_thinking else False)
+    return bos_token + _turns(messages, write_answer) + opening
 
 
 def qwen3_5(
@@ -71,30 +87,44 @@ def qwen3_5(
     **unused: Any,
 ) -> str:
     trimmed = [message | {"content": message["content"].strip()} for message in messages]
-    system, turns = chatml.split_system(chatml.results_as_user_turns(trimmed))
+    system, turns = _split_system(results_as_user_turns(trimmed))
     if tools:
-        system = _paragraphs(_QWEN_TOOLS.format(chatml.list_tools(tools)), system or "")
-    opening = "" if system is None else chatml.turn("system", system)
-    return opening + _turns(turns, _qwen_answer) + _reply_opening(add_generation_prompt, enable_thinking)
+        system = _paragraphs(_QWEN_TOOLS.format(list_tools(tools)), system or "")
+    if system is not None:
+        turns.insert(0, {"role": "system", "content": system})
+    return _turns(turns, _qwen_answer) + _reply_opening(add_generation_prompt, enable_thinking)
 
 
 def _turns(turns: list[Turn], write_answer: Callable[[Turn, bool], str]) -> str:
-    """`write_answer` takes an assistant's turn, and whether it comes after the last question."""
-    question, text = chatml.last_question(turns), ""
+    """In ChatML. `write_answer` takes an assistant's turn, and whether it comes after the last question."""
+    questions = [index for index, turn in enumerate(turns) if turn["role"] == "user" and not turn.get("from_tool")]
+    question, text = max(questions, default=len(turns)), ""
     for index, turn in enumerate(turns):
         content = write_answer(turn, index > question) if turn["role"] == "assistant" else turn["content"]
-        text += chatml.turn(turn["role"], content)
+        text += f"<|im_start|>{turn['role']}\n{content}<|im_end|>\n"
     return text
 
 
 def _reply_opening(add_generation_prompt: bool, enable_thinking: bool | None) -> str:
-    return chatml.OPEN_REPLY + _REPLY_OPENINGS[enable_thinking] if add_generation_prompt else ""
+    return f"<|im_start|>assistant\n{_REPLY_OPENINGS[enable_thinking]}" if add_generation_prompt else ""
+
+
+def _think_block(reasoning: str) -> str:
+    return f"<think>\n{reasoning}\n</think>\n\n"
+
+
+def _split_system(messages: list[Turn]) -> tuple[str | None, list[Turn]]:
+    if any(message["role"] == "system" for message in messages[1:]):
+        raise InputError("This model takes one system message, at the start of the chat.")
+    if messages[0]["role"] == "system":
+        return messages[0]["content"], messages[1:]
+    return None, messages
 
 
 def _qwen_answer(turn: Turn, is_current: bool) -> str:
-    reasoning, answer = chatml.split_reasoning(turn)
+    reasoning, answer = split_reasoning(turn)
     calls = "\n".join(_qwen_call(**call["function"]) for call in turn.get("tool_calls", ()))
-    thought = chatml.think_block(reasoning.strip()) if is_current else ""
+    thought = _think_block(reasoning.strip()) if is_current else ""
     return thought + _paragraphs(answer, calls)
 
 
@@ -118,7 +148,7 @@ def minicpm5(
     enable_thinking: bool | None = None,
     **unused: Any,
 ) -> str:
-    turns = chatml.results_as_user_turns(messages)
+    turns = results_as_user_turns(messages)
     if tools:
         system = turns.pop(0)["content"] if turns[0]["role"] == "system" else None
         turns.insert(0, {"role": "system", "content": _minicpm_system(system, tools)})
@@ -126,16 +156,16 @@ def minicpm5(
 
 
 def _minicpm_answer(turn: Turn, is_current: bool) -> str:
-    reasoning, answer = chatml.split_reasoning(turn)
+    reasoning, answer = split_reasoning(turn)
     calls = "\n".join(_minicpm_call(**call["function"]) for call in turn.get("tool_calls", ()))
     content = answer
     if reasoning and is_current:
-        content = chatml.think_block(reasoning.strip("\n")) + answer.lstrip("\n")
+        content = _think_block(reasoning.strip("\n")) + answer.lstrip("\n")
     return content + (f"\n{calls}" if answer and calls else calls)
 
 
 def _minicpm_system(system: str | None, tools: list[Listing]) -> str:
-    listing = _MINICPM_TOOLS.format(chatml.list_tools(tools))
+    listing = _MINICPM_TOOLS.format(list_tools(tools))
     if system is None:
         return listing
     if _MINICPM_TOOLS_GO_HERE in system:
@@ -159,7 +189,7 @@ _HUNYUAN_END_OF_CHAT = "<｜hy_place▁holder▁no▁8｜>"
 
 def gemma3(messages: list[Turn], add_generation_prompt: bool, **unused: Any) -> str:
     """Gemma has no system role: that text opens the first turn."""
-    system, turns = chatml.split_system(messages)
+    system, turns = _split_system(messages)
     opening = "" if system is None else f"{system}\n\n"
     text = "<bos>"
     for turn in turns:
@@ -170,7 +200,7 @@ def gemma3(messages: list[Turn], add_generation_prompt: bool, **unused: Any) -> 
 
 
 def hunyuan(messages: list[Turn], add_generation_prompt: bool, **unused: Any) -> str:
-    system, turns = chatml.split_system(messages)
+    system, turns = _split_system(messages)
     text = "<｜hy_begin▁of▁sentence｜>"
     if system is not None:
         text += system + _HUNYUAN_END_OF_SYSTEM
@@ -192,10 +222,10 @@ def smolvlm(messages: list[Turn], add_generation_prompt: bool, **unused: Any) ->
 
 # Each takes the variables of a Jinja chat template. One that names no `tools` gets them inlined, in Qwen's format.
 CHAT_FORMATS: dict[str, Callable[..., str]] = {
-    "chatml": chatml.render,
-    "chatml_thinking": partial(chatml.render, thinks=True),
+    "chatml": plain_chatml,
+    "chatml_thinking": qwen3,
     "gemma3": gemma3,
-    "gemma4": gemma4_chat.render,
+    "gemma4": gemma4.render,
     "hunyuan": hunyuan,
     "minicpm5": minicpm5,
     "qwen3_5": qwen3_5,

@@ -20,37 +20,6 @@ from axllm.grammar.rules import ANY, Rules, json_value, quoted, without
 from axllm.grammar.schema import COMBINING, enforceable, refusal, type_names
 from axllm.tokenizer.tokenizer import Tokenizer
 
-
-def optional_thought(rules: Rules, reply_format: ReplyFormat, in_thought: bool) -> str:
-    """A thought has to end, since a call in one that does not would count, and is not enforced."""
-    end = reply_format.end_think
-    rest = rules.text_then(without(end), end)
-    return rest if in_thought else f"({rules.markup(reply_format.think)} {rest})?"
-
-
-def text_and_calls(rules: Rules, reply_format: ReplyFormat, calls: str, names: Collection[str], thinks: bool) -> str:
-    """`calls` is the grammar of a run of calls, and `names` are those of the tools.
-
-    A model that `thinks` has a token to open a thought with, and may not spell it out in the text.
-    """
-    if not reply_format.tagged:
-        return _text_or_calls(rules, calls, names)
-    # The lexer is greedy. If each "<" starts a new terminal, it cannot take the start of a spelled-out tag for text.
-    plain = rules.add("/[^<]+/", "TEXT")
-    tags = [reply_format.opening, reply_format.think] if thinks else [reply_format.opening]
-    from_bracket = rules.add(f"/<[^<]*/ & ~(({' | '.join(map(quoted, tags))}) {ANY})", "TEXT")
-    text = f"{plain}? {from_bracket}*"
-    return f"{text} ({calls} {text})*"
-
-
-def _text_or_calls(rules: Rules, calls: str, names: Collection[str]) -> str:
-    """Without tags, a call is JSON at the start of the answer that names a tool."""
-    any_name = " | ".join(quoted(quoted(name)) for name in names)
-    like_a_call = rf'/\s*\{{/ {ANY} /"name"\s*:\s*/ ({any_name}) {ANY}'
-    text = rules.add(f"/(?s:.+)/ & ~({like_a_call})", "TEXT")
-    return f"({text} | {calls})?"
-
-
 MAX_FORCED_BYTES = 32_000  # in a row, with no choice for the model
 SECONDS_PER_TOKEN, SECONDS_IN_RESERVE = 0.1, 1.0  # of processor time in a grammar, for all of a request's choices
 _PARSER_ITEMS = 50_000  # in one step; llguidance's default
@@ -184,9 +153,8 @@ class Grammars:
             return self._compile(Rules(self._controls), SchemaBudget(), options, reply_format, in_thought)
         except _LlguidanceError:
             for tool in _callable(options):  # llguidance does not know which tool is at fault
-                alone = replace(options, tools=[tool], tool_choice="required")
                 with naming_tool(tool.name):
-                    self._check_grammar(alone, reply_format)
+                    self._check_alone(tool, SchemaBudget(), options, reply_format)
             raise
 
     def strict_calls(self, options: Options, reply_format: ReplyFormat, in_thought: bool) -> Constraint:
@@ -195,21 +163,17 @@ class Grammars:
             return self.compile(options, reply_format, in_thought)
         budget, tools = SchemaBudget(), []
         for tool in options.tools or ():
-            alone = replace(options, tools=[tool], tool_choice="required")
             try:
                 if tool.strict:
-                    self._compile(Rules(self._controls), budget, alone, reply_format, in_thought=False)
+                    self._check_alone(tool, budget, options, reply_format)
             except InputError:
                 tool = replace(tool, strict=False)
             tools.append(tool)
         return self.compile(replace(options, tools=tools), reply_format, in_thought)
 
-    def _check_grammar(self, options: Options, reply_format: ReplyFormat) -> None:
-        rules = Rules(self._controls)
-        grammar = rules.grammar(_calls(rules, SchemaBudget(), options, reply_format))
-        failed, messages = self._llg.LLMatcher.validate_grammar_with_warnings(grammar, self._vocabulary)
-        if failed:
-            raise refusal(_reason(messages[0]))
+    def _check_alone(self, tool: Tool, budget: SchemaBudget, options: Options, reply_format: ReplyFormat) -> None:
+        alone = replace(options, tools=[tool], tool_choice="required")
+        self._compile(Rules(self._controls), budget, alone, reply_format, in_thought=False)
 
     def _compile(
         self, rules: Rules, budget: SchemaBudget, options: Options, reply_format: ReplyFormat, in_thought: bool
@@ -222,7 +186,9 @@ class Grammars:
             answers.append(_calls(rules, budget, options, reply_format))
         if not options.constrained:  # the grammar is only there for strict tools
             names = [tool.name for tool in _callable(options)]
-            answers = [text_and_calls(rules, reply_format, answers[0], names, reply_format.end_think in self._controls)]
+            answers = [
+                _text_and_calls(rules, reply_format, answers[0], names, reply_format.end_think in self._controls)
+            ]
         thought = self._thought(rules, options, reply_format, in_thought)
         grammar = rules.grammar(f"{thought} {rules.either(answers)}")
         limits = self._llg.LLParserLimits(
@@ -238,7 +204,7 @@ class Grammars:
         if not in_thought and end not in self._controls:
             return ""
         if not options.constrained:
-            return optional_thought(rules, reply_format, in_thought)
+            return _optional_thought(rules, reply_format, in_thought)
         if not in_thought and not options.enable_thinking:
             return ""
         opening = "" if in_thought else rules.markup(reply_format.think)
@@ -289,3 +255,33 @@ def _lists_its_arguments(schema: dict[str, Any]) -> bool:
     if "properties" not in schema or schema.keys() & {*COMBINING, "minProperties"}:
         return False
     return set(schema.get("required", ())) <= set(schema["properties"])
+
+
+def _optional_thought(rules: Rules, reply_format: ReplyFormat, in_thought: bool) -> str:
+    """A thought has to end, since a call in one that does not would count, and is not enforced."""
+    end = reply_format.end_think
+    rest = rules.text_then(without(end), end)
+    return rest if in_thought else f"({rules.markup(reply_format.think)} {rest})?"
+
+
+def _text_and_calls(rules: Rules, reply_format: ReplyFormat, calls: str, names: Collection[str], thinks: bool) -> str:
+    """`calls` is the grammar of a run of calls, and `names` are those of the tools.
+
+    A model that `thinks` has a token to open a thought with, and may not spell it out in the text.
+    """
+    if not reply_format.tagged:
+        return _text_or_calls(rules, calls, names)
+    # The lexer is greedy. If each "<" starts a new terminal, it cannot take the start of a spelled-out tag for text.
+    plain = rules.add("/[^<]+/", "TEXT")
+    tags = [reply_format.opening, reply_format.think] if thinks else [reply_format.opening]
+    from_bracket = rules.add(f"/<[^<]*/ & ~(({' | '.join(map(quoted, tags))}) {ANY})", "TEXT")
+    text = f"{plain}? {from_bracket}*"
+    return f"{text} ({calls} {text})*"
+
+
+def _text_or_calls(rules: Rules, calls: str, names: Collection[str]) -> str:
+    """Without tags, a call is JSON at the start of the answer that names a tool."""
+    any_name = " | ".join(quoted(quoted(name)) for name in names)
+    like_a_call = rf'/\s*\{{/ {ANY} /"name"\s*:\s*/ ({any_name}) {ANY}'
+    text = rules.add(f"/(?s:.+)/ & ~({like_a_call})", "TEXT")
+    return f"({text} | {calls})?"

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from axllm.base.errors import InputError
-from axllm.chat.chatml import Listing, Turn
+from axllm.chat.turns import Listing, Turn
 
 _QUOTE = '<|"|>'
 _END_OF_TURN = "<turn|>\n"

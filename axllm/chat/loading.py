@@ -10,9 +10,9 @@ import tokenizers
 
 from axllm.base.errors import ModelError, import_extra
 from axllm.base.files import read_text
-from axllm.chat import chatml
 from axllm.chat.builtin_templates import CHAT_FORMATS
 from axllm.chat.template import ChatTemplate
+from axllm.chat.turns import Source
 from axllm.model.builds import check_file
 from axllm.model.config import Config
 from axllm.model.description import Model
@@ -38,7 +38,7 @@ def load_text(
     names = {"bos_token": loaded.bos_token} if loaded.bos_token else {}
     if loaded.stop_ids and path.is_dir():
         names["eos_token"] = loaded.vocabulary.id_to_token(loaded.stop_ids[0]) or ""
-    source: chatml.Source = {}
+    source: Source = {}
     if path.is_dir():
         config = Config.read(path / "tokenizer_config.json")
         names |= _special_names(Config.read(path / "special_tokens_map.json")) | _special_names(config)
@@ -53,8 +53,7 @@ def load_text(
         stop_tokens += family.stop_tokens
     stop_ids = {number for number in map(loaded.vocabulary.token_to_id, stop_tokens) if number is not None}
     tokenizer = Tokenizer(loaded.vocabulary, reserved)
-    template = ChatTemplate(tokenizer, source, names, today)
-    return tokenizer, template, {*model.stop_ids, *loaded.stop_ids, *stop_ids}
+    return tokenizer, ChatTemplate(tokenizer, source, names, today), {*model.stop_ids, *loaded.stop_ids, *stop_ids}
 
 
 def _special_names(config: Config) -> dict[str, str]:
@@ -119,9 +118,8 @@ def _through_transformers(folder: Path, family: Family | None, trust_remote_code
     transformers = import_extra("transformers", "transformers", f"{folder} has no tokenizer.json, so it")
     try:
         loaded = transformers.AutoTokenizer.from_pretrained(str(folder), trust_remote_code=trust_remote_code)
-        if not hasattr(loaded, "backend_tokenizer"):
-            return transformers.convert_slow_tokenizer.convert_slow_tokenizer(loaded)
-        return loaded.backend_tokenizer
+        fast: tokenizers.Tokenizer | None = getattr(loaded, "backend_tokenizer", None)
+        return fast or transformers.convert_slow_tokenizer.convert_slow_tokenizer(loaded)
     except Exception as error:  # the types depend on the tokenizer's class
         if "trust_remote_code" in str(error):
             raise ModelError(f"The tokenizer in {folder} runs its own code. --trust-remote-code allows it.") from error

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 
 from axllm.base.errors import AxllmError
 from axllm.base.messages import Message, Tool, ToolCall, parse_tools
-from axllm.chat.chatml import Turn, as_parts
 from axllm.chat.reply_formats import QWEN_JSON, REPLY_FORMATS, ReplyFormat
 from axllm.chat.reply_parser import ReplyStream
+from axllm.chat.turns import Turn, as_parts
 from axllm.tokenizer.tokenizer import REPLY_TAGS, TOOL_CALL, Tokenizer
 
 if TYPE_CHECKING:

@@ -11,8 +11,7 @@ from functools import reduce
 from itertools import groupby
 from typing import Any
 
-from axllm.chat import chatml
-from axllm.chat.chatml import Listing, Turn, to_json
+from axllm.chat.turns import Listing, Turn, join, results_as_user_turns, split_reasoning, to_json
 from axllm.grammar.schema import JSON_TYPES, References, Schema
 
 Rewrite = Callable[[list[Turn]], list[Turn]]
@@ -85,7 +84,7 @@ def _stray_results_as_user(messages: list[Turn]) -> list[Turn]:
     for are_results, group in groupby(messages, lambda message: message["role"] == "tool"):
         run = list(group)
         stray = are_results and not (turns and "tool_calls" in turns[-1])
-        turns += chatml.results_as_user_turns(run) if stray else run
+        turns += results_as_user_turns(run) if stray else run
     return turns
 
 
@@ -156,10 +155,9 @@ def _joined(messages: list[Turn]) -> Turn:
     first, *others = messages
     # Templates take all that stands before the end of a thought for reasoning, and drop it.
     later = [
-        chatml.split_reasoning({"content": x["content"]})[1] if x["role"] == "assistant" else x["content"]
-        for x in others
+        split_reasoning({"content": x["content"]})[1] if x["role"] == "assistant" else x["content"] for x in others
     ]
-    return messages[-1] | {"content": chatml.join("\n\n", list(filter(None, [first["content"], *later])))}
+    return messages[-1] | {"content": join("\n\n", list(filter(None, [first["content"], *later])))}
 
 
 # In the order in which they apply. Those that make user turns come before the one that joins neighbours.

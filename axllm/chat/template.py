@@ -9,10 +9,9 @@ from typing import Any
 
 from axllm.base.errors import AxllmError, InputError, ModelError
 from axllm.base.messages import Message, Tool
-from axllm.chat import chatml
-from axllm.chat.chatml import Listing, Turn
 from axllm.chat.probe import InputFacts, OutputFacts, probe_input, probe_output
 from axllm.chat.rewrites import Rewrite, TaggedChat, needed_rewrites, plain_tool
+from axllm.chat.turns import Listing, Source, Turn, as_parts, inline_tools
 from axllm.tokenizer.tokenizer import REPLY_TAGS, Tokenizer
 
 _MOST_OUTLINES = 256  # that a template remembers
@@ -20,7 +19,7 @@ _Write = Callable[[list[Turn], list[Listing]], str]
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Tokenizer, source: chatml.Source, names: dict[str, str], today: date | None) -> None:
+    def __init__(self, tokenizer: Tokenizer, source: Source, names: dict[str, str], today: date | None) -> None:
         """`names` are the special tokens, such as bos_token. `today` pins the date that a template prints."""
         self._tokenizer, self._source, self._names, self._today = tokenizer, source, names, today
         self._compiled: dict[str, Callable[..., str]] = {}
@@ -59,7 +58,7 @@ class ChatTemplate:
 
         def write(turns: list[Turn], listings: list[Listing]) -> str:
             if self.input.needs_parts:
-                turns = [turn | {"content": chatml.as_parts(turn["content"])} for turn in turns]
+                turns = [turn | {"content": as_parts(turn["content"])} for turn in turns]
             return self.run(turns, listings, thinking, open_reply)
 
         turns = _name_results([self._turn(message, marks or {}) for message in messages])
@@ -116,9 +115,9 @@ class ChatTemplate:
         """Tools, calls and results that the template cannot write become text, in Qwen's format."""
         has_calls = any(turn["role"] == "tool" or "tool_calls" in turn for turn in turns)
         if (listings or has_calls) and not self.input.lists_tools:
-            return chatml.inline_tools(turns, listings), []
+            return inline_tools(turns, listings), []
         if has_calls and not self.input.writes_calls[bool(listings)]:
-            return chatml.inline_tools(turns, []), listings
+            return inline_tools(turns, []), listings
         return turns, listings
 
     def _function(self, with_tools: bool) -> Callable[..., str]:
@@ -178,10 +177,10 @@ def _name_results(turns: list[Turn]) -> list[Turn]:
 
 def _outline(turn: Turn) -> Hashable:
     """A turn without its words: its role, its fields, and which of its texts are empty or blank."""
-    parts = turn["content"] if isinstance(turn["content"], list) else [{"type": None, "text": turn["content"]}]
+    parts = as_parts(turn["content"])
     texts = tuple((part["type"], part.get("text") == "", part.get("text", "").isspace()) for part in parts)
-    arguments = tuple(type(call["function"]["arguments"]) for call in turn.get("tool_calls", ()))
-    return turn["role"], tuple(turn), texts, arguments
+    arguments = tuple(isinstance(call["function"]["arguments"], dict) for call in turn.get("tool_calls", ()))
+    return turn["role"], tuple(turn), isinstance(turn["content"], str), texts, arguments
 
 
 def _without_repeats(turns: list[Turn]) -> list[Turn]:

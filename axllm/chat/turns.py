@@ -1,4 +1,4 @@
-"""ChatML and Qwen's tool format, for models that come without a template or whose template has no tools.
+"""A chat as templates take it, and Qwen's way to write tools into its turns, for a template that has no tools.
 
 The wording is what these models were trained on, so it cannot change.
 """
@@ -8,7 +8,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from axllm.base.errors import InputError
 from axllm.tokenizer.tokenizer import END_THINK, END_TOOL_CALL, THINK, TOOL_CALL
 
 Turn = dict[str, Any]  # a message, as a template takes it
@@ -30,17 +29,7 @@ For each function call, return a json object with function name and arguments wi
 {{"name": <function-name>, "arguments": <args-json-object>}}
 </tool_call>"""
 
-OPEN_REPLY = "<|im_start|>assistant\n"
-
 to_json = partial(json.dumps, ensure_ascii=False)
-
-
-def turn(role: str, content: str) -> str:
-    return f"<|im_start|>{role}\n{content}<|im_end|>\n"
-
-
-def think_block(reasoning: str) -> str:
-    return f"{THINK}\n{reasoning}\n{END_THINK}\n\n"
 
 
 def list_tools(tools: list[Listing]) -> str:
@@ -56,14 +45,6 @@ def join(separator: str, contents: list[Content]) -> Content:
     return "".join(part["text"] for part in parts) if all(isinstance(x, str) for x in contents) else parts
 
 
-def split_system(messages: list[Turn]) -> tuple[str | None, list[Turn]]:
-    if any(message["role"] == "system" for message in messages[1:]):
-        raise InputError("This model takes one system message, at the start of the chat.")
-    if messages[0]["role"] == "system":
-        return messages[0]["content"], messages[1:]
-    return None, messages
-
-
 def split_reasoning(message: Turn) -> tuple[str, str]:
     """An assistant's reasoning and answer, whether they came apart or in one text."""
     content = message["content"]
@@ -71,12 +52,6 @@ def split_reasoning(message: Turn) -> tuple[str, str]:
         return message.get("reasoning_content", ""), content
     reasoning = content.partition(END_THINK)[0].rpartition(THINK)[2]
     return reasoning.strip("\n"), content.rpartition(END_THINK)[2].lstrip("\n")
-
-
-def last_question(turns: list[Turn]) -> int:
-    """Only the turns after this one keep their reasoning. Without a question, none does."""
-    questions = [index for index, x in enumerate(turns) if x["role"] == "user" and not x.get("from_tool")]
-    return questions[-1] if questions else len(turns)
 
 
 def results_as_user_turns(messages: list[Turn]) -> list[Turn]:
@@ -105,25 +80,3 @@ def inline_tools(messages: list[Turn], tools: list[Listing]) -> list[Turn]:
         system = [turns.pop(0)["content"]] if turns[0]["role"] == "system" else []
         turns.insert(0, {"role": "system", "content": join("\n\n", [*system, _TOOLS.format(list_tools(tools))])})
     return turns
-
-
-def render(
-    messages: list[Turn],
-    add_generation_prompt: bool,
-    thinks: bool = False,
-    bos_token: str = "",
-    enable_thinking: bool = True,
-    **unused: Any,
-) -> str:
-    question = last_question(messages)
-    text = bos_token
-    for index, message in enumerate(messages):
-        content = message["content"]
-        if thinks and message["role"] == "assistant":
-            reasoning, content = split_reasoning(message)
-            if index > question and (reasoning or index == len(messages) - 1):
-                content = think_block(reasoning.strip("\n")) + content.lstrip("\n")
-        text += turn(message["role"], content)
-    if add_generation_prompt:
-        text += OPEN_REPLY + (think_block("") if thinks and not enable_thinking else "")
-    return text
