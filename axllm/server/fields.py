@@ -4,6 +4,7 @@ A model names the fields that it takes, and those that it refuses because they w
 field is ignored, since clients send many of their own. Options are only translated here. The engine checks them.
 """
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from functools import cache
 from typing import Annotated, Any, ClassVar, NamedTuple
@@ -17,13 +18,17 @@ from axllm.base.options import OPTION_NAMES
 from axllm.scheduler.task import Request
 from axllm.server.answers import ApiError, Json, invalid, unsupported
 
-EMPTY = (False, "", [], {})
+EMPTY: tuple[Any, ...] = (False, "", [], {})
 
 
 class Refused(NamedTuple):
     names: str  # with spaces between
     advice: str
     neutral: tuple[Any, ...] = EMPTY  # the values that ask for nothing, and so pass
+
+
+class RawPrompt(NamedTuple):
+    text: Any  # or token ids
 
 
 def as_object(name: str, value: Any) -> Json:
@@ -39,7 +44,7 @@ def named(*names: str) -> Any:
 
 class Body(BaseModel):
     model_config = ConfigDict(strict=True, defer_build=True)
-    refused: ClassVar[list[Refused]] = []
+    refused: ClassVar[tuple[Refused, ...]] = ()  # a subclass adds its own, and lifts one by declaring the field
     may_have_pictures: ClassVar[bool] = False
 
     model: str | None = None
@@ -48,10 +53,9 @@ class Body(BaseModel):
     @classmethod
     def parse(cls, given: Any) -> Self:
         fields = cls._flatten(as_object("The body", given))
-        for names, advice, neutral in cls.refused:
-            for name in names.split():
-                if name in fields and fields.pop(name) not in neutral:
-                    raise unsupported(name, f"'{name}' is not supported. {advice}")
+        for name, refusal in cls.refusals().items():
+            if name in fields and fields.pop(name) not in refusal.neutral:
+                raise unsupported(name, f"'{name}' is not supported. {refusal.advice}")
         cls._refuse_misspellings(fields)
         try:
             return cls.model_validate(fields | {"given": fields})
@@ -66,6 +70,12 @@ class Body(BaseModel):
         return {name: value for name, value in given.items() if value is not None}
 
     @classmethod
+    @cache
+    def refusals(cls) -> dict[str, Refused]:
+        rows = [row for base in reversed(cls.__mro__) for row in vars(base).get("refused", ())]
+        return {name: row for row in rows for name in row.names.split() if name not in cls.model_fields}
+
+    @classmethod
     def field_names(cls) -> set[str]:
         """Every name by which it takes a field."""
         names: set[str] = set()
@@ -77,16 +87,15 @@ class Body(BaseModel):
     @classmethod
     def _refuse_misspellings(cls, fields: Json) -> None:
         """Fields such as `maxTokens` and `max_token` are meant for us."""
-        by_stem = _names_by_stem(cls)
         for name in fields:
-            meant = by_stem.get(_stem(name))
+            meant = cls._names_by_stem().get(_stem(name))
             if meant and meant not in fields:
                 raise unsupported(meant, f"There is no field {name!r:.40}. Did you mean '{meant}'?")
 
-
-@cache
-def _names_by_stem(body: type[Body]) -> dict[str, str]:
-    return {_stem(name): name for name in body.field_names()}
+    @classmethod
+    @cache
+    def _names_by_stem(cls) -> dict[str, str]:
+        return {_stem(name): name for name in cls.field_names()}
 
 
 def _stem(name: str) -> str:
@@ -94,12 +103,12 @@ def _stem(name: str) -> str:
 
 
 class EmbeddingBody(Body):
-    refused: ClassVar[list[Refused]] = [
+    refused = (
         Refused("messages", "Send the texts in `input`."),
         Refused("image images", "Only text is embedded."),
         Refused("adapter task_id lora", "Adapters do not apply to vectors."),
         Refused("truncate_prompt_tokens", "Use `truncate`."),
-    ]
+    )
 
     dimensions: Any = None
     truncate: Any = False
@@ -166,24 +175,21 @@ def _require_function(name: str, tool: Any) -> None:
 
 ResponseFormat = Annotated[Any, BeforeValidator(_schema_of_response_format)]
 
-ONE_CHOICE = Refused("n n_cmpl", "This route's answer holds one choice.", (1,))
-NO_TOOLS = Refused("tools", "This route cannot return tool calls. Use a chat route.")
-NO_IMAGES = Refused("images", "Pictures belong in a message.")
-NO_INSTRUCTIONS = Refused("instructions", "Send them as the system prompt.")
-NOT_RAW = Refused("raw", "Send the prompt to /v1/completions.")
-OWN_TEMPLATE = Refused("chat_template", "The model's own is always used.")
-
 
 class ReplyBody(Body):
     """Every route that writes text takes the dialects of OpenAI, vLLM, llama.cpp and Ollama, since clients mix them."""
 
-    refused: ClassVar[list[Refused]] = [
+    refused = (
+        Refused("messages prompt input", "Chat routes take `messages`, /v1/responses `input`, the rest `prompt`."),
+        Refused("instructions", "Send them as the system prompt."),
+        Refused("raw", "Send the prompt to /v1/completions."),
+        Refused("n n_cmpl", "This route's answer holds one choice.", (1,)),
         Refused("functions", "Use `tools` and `tool_calls`."),
         Refused("function_call", "Use `tool_choice`.", (*EMPTY, "none", "auto")),
         Refused("web_search_options moderation", "This server has no hosted tools.", ()),
         Refused("audio modalities", "The models write only text.", (*EMPTY, ["text"])),
         Refused("reasoning.mode reasoning.experimental", "The models have one way to think.", (*EMPTY, "standard")),
-        Refused("image image_data multi_modal_data", "Pictures belong in a message."),
+        Refused("image images image_data multi_modal_data", "Pictures belong in a message."),
         Refused("template documents suffix n_indent prompt_embeds", "The prompt is a chat, or the text as given."),
         Refused(
             "grammar grammar_lazy grammar_triggers guided_regex guided_choice guided_grammar guided_whitespace_pattern "
@@ -209,16 +215,14 @@ class ReplyBody(Body):
             "return_prompt_text response_fields enable_response_messages _debug_render_only",
             "The answer has no such part.",
         ),
-    ]
-    may_have_pictures: ClassVar[bool] = True
+    )
+    may_have_pictures = True
     # A field `b` of one of these objects `a` is read as the field `a.b`.
-    objects: ClassVar[list[str]] = ["reasoning", "structured_outputs", "chat_template_kwargs", "stream_options"]
+    objects: ClassVar[tuple[str, ...]] = ("reasoning", "structured_outputs", "chat_template_kwargs", "stream_options")
 
     stream: bool = False
-    system: Any = None
 
     max_tokens: Any = named("max_completion_tokens", "max_output_tokens", "n_predict", "max_tokens", "num_predict")
-    n: Any = named("n_cmpl", "n")
     logprobs: Any = named("top_logprobs", "n_probs", "logprobs")
     repetition_penalty: Any = named("repetition_penalty", "repeat_penalty")
     repeat_last_n: int | None = None
@@ -242,14 +246,11 @@ class ReplyBody(Body):
 
     @classmethod
     def field_names(cls) -> set[str]:
-        return super().field_names() | OPTION_NAMES | {"options", *cls.objects}
+        return super().field_names() | OPTION_NAMES | {"options", "system", *cls.objects}
 
-    def chat(self) -> list[Any] | None:
-        """The messages, as the library takes them. None if the body has a raw prompt."""
-        return None
-
-    def raw_prompt(self) -> Any:
-        return None
+    @abstractmethod
+    def chat(self) -> list[Any] | RawPrompt:
+        """The messages, as the library takes them."""
 
     @property
     def truncates(self) -> bool:
@@ -263,7 +264,7 @@ class ReplyBody(Body):
         for schema in (self.response_format, self.format):
             if schema is not None:
                 options["json_schema"] = schema
-        if self.repeat_last_n == 0:
+        if self.repeat_last_n == 0 and "repetition_penalty" not in self.given:
             options["repetition_penalty"] = 1.0
         elif self.repeat_last_n:
             options.setdefault("penalty_window", 0 if self.repeat_last_n == -1 else self.repeat_last_n)
@@ -297,6 +298,8 @@ def _why(name: str, value: Any, engine: Engine, messages: Sequence[Message], req
             return "the request has tools. Calls come in a field of their own"
         case "reasoning_format" if is_chat and value not in ("auto", "deepseek") and engine.template.output.can_think:
             return "the model can think. Reasoning comes in a field of its own"
+        case "chat_template" if value and is_chat:
+            return "there is a chat. The model's own template is always used"
         case "include_reasoning" if not value and engine.template.output.can_think:
             return "the model can think. Reasoning comes in a field of its own"
         case "add_generation_prompt" if not value and request.chat:

@@ -9,10 +9,10 @@ import logging
 import math
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any, Generic, TypeVar
 
 from axllm.api.embedder import Embedder
 from axllm.api.llm import LLM
@@ -24,58 +24,7 @@ from axllm.model.description import Progress
 from axllm.server.answers import ApiError, shutting_down
 from axllm.vision.reader import input_modalities
 
-Opened = LLM | Embedder
-
-
-class Served:
-    """A chat model that is also asked for embeddings is opened twice, since an Embedder runs it another way."""
-
-    def __init__(self, source: str, settings: Mapping[str, Any]) -> None:
-        """This downloads and checks the files, but does not touch the device."""
-        self._source, self._settings = source, settings
-        self.model = model = Settings(**settings).locate(source)
-        self.name, self.is_embedding = model.name, model.embeds
-        self.adapters = [] if model.embeds else [*model.adapters, *(settings.get("adapters") or {})]
-        files = [*model.compiled, *model.weights, *filter(None, [model.embeddings])]
-        self.modified = model.folder.stat().st_mtime
-        self.size = sum(path.stat().st_size for path in files)
-        layout = check_build(model, model_headers(model), settings.get("max_context")) if model.compiled else None
-        self.input_modalities = input_modalities(model, layout)
-        self.max_context = layout.limit if layout else None  # the simulator's is known once it has been opened
-        self.opened: dict[type[Opened], Opened] = {}
-
-    @property
-    def kind(self) -> type[Opened]:
-        """What it is made for."""
-        return Embedder if self.is_embedding else LLM
-
-    @property
-    def loaded(self) -> bool:
-        return bool(self.opened)
-
-    @property
-    def device_memory(self) -> int:
-        return sum(opened.engine.device_memory or 0 for opened in self.opened.values())
-
-    def open(self, kind: type[Opened], progress: Progress | None, check: Callable[[LLM], None]) -> Opened:
-        """`check` raises if a chat model cannot take the server's own flags."""
-        opened: Opened
-        if kind is Embedder:
-            settings = {name: value for name, value in self._settings.items() if name in EMBEDDER_SETTINGS}
-            opened = Embedder(self._source, **settings, progress=progress)
-        else:
-            settings = {name: value for name, value in self._settings.items() if name != "final_norm"}
-            opened = LLM(self._source, **settings, progress=progress)
-            try:
-                check(opened)
-                for adapter in self._settings.get("adapters") or ():
-                    opened.engine.check({"adapter": adapter})
-            except BaseException:
-                opened.close()
-                raise
-        self.max_context = opened.max_context
-        return opened
-
+M = TypeVar("M", bound=LLM | Embedder)
 
 # Seconds for which busy models still take new requests while another waits for room. Loads are slow, so requests
 # should share them. But without an end, a model that is never idle would keep the others out for ever.
@@ -86,16 +35,64 @@ _OF_ONE_MODEL = {"adapters": "--lora", "tokenizer": "--tokenizer", "encoder": "-
 log = logging.getLogger(__name__)
 
 
-class _Model(NamedTuple):
-    """What is loaded as one. A chat model that also embeds is two of these."""
+class Served:
+    """A model that clients can ask for, loaded or not."""
+
+    def __init__(self, source: str, settings: Mapping[str, Any]) -> None:
+        """This downloads and checks the files, but does not touch the device."""
+        self.source, self.settings = source, settings
+        self.model = model = Settings(**settings).locate(source)
+        self.name, self.is_embedding = model.name, model.embeds
+        self.adapters = [] if model.embeds else [*model.adapters, *(settings.get("adapters") or {})]
+        files = [*model.compiled, *model.weights, *filter(None, [model.embeddings])]
+        self.modified = model.folder.stat().st_mtime
+        self.size = sum(path.stat().st_size for path in files)
+        layout = check_build(model, model_headers(model), settings.get("max_context")) if model.compiled else None
+        self.input_modalities = input_modalities(model, layout)
+        self.max_context = layout.limit if layout else None  # the simulator's is known once it has been opened
+        self.replier, self.embedder = Loadable(self, LLM), Loadable(self, Embedder)
+        self.main: Loadable[Any] = self.embedder if self.is_embedding else self.replier  # what it is made for
+
+    @property
+    def loaded(self) -> bool:
+        return bool(self.replier.opened or self.embedder.opened)
+
+    @property
+    def device_memory(self) -> int:
+        both = (self.replier.opened, self.embedder.opened)
+        return sum(opened.engine.device_memory or 0 for opened in both if opened)
+
+
+@dataclass(eq=False)
+class Loadable(Generic[M]):
+    """What is loaded as one. A chat model that also embeds is loaded twice, since an Embedder runs it another way."""
 
     served: Served
-    kind: type[Opened]
+    kind: type[M]
+    opened: M | None = None
+
+    def open(self, progress: Progress | None, check: Callable[[LLM], None]) -> None:
+        """`check` raises if a chat model cannot take the server's own flags."""
+        served = self.served
+        known = EMBEDDER_SETTINGS if self.kind is Embedder else served.settings.keys() - {"final_norm"}
+        settings = {name: value for name, value in served.settings.items() if name in known}
+        with ExitStack() as on_failure:
+            opened = self.kind(served.source, **settings, progress=progress)
+            on_failure.callback(opened.close)
+            if isinstance(opened, LLM):
+                check(opened)
+            on_failure.pop_all()
+        self.opened, served.max_context = opened, opened.max_context
+
+    def close(self) -> None:
+        opened, self.opened = self.opened, None
+        if opened:
+            opened.close()
 
 
 @dataclass(eq=False)
 class _Request:
-    model: _Model
+    model: Loadable[Any]
     admitted: asyncio.Future[None]
 
 
@@ -114,7 +111,7 @@ class Models:
         names = [served.name for served in self._served]
         if twice := next((name for name in names if names.count(name) > 1), None):
             raise InputError(f"Two models are named '{twice}', so clients could not tell them apart. Rename a folder.")
-        self._loaded: list[_Model] = []  # least recently used first
+        self._loaded: list[Loadable[Any]] = []  # least recently used first
         self._requests: list[_Request] = []  # waiting or running, oldest first
         self._admit_until = math.inf  # a time, while a model waits for room
         self._request_ended = asyncio.Event()
@@ -146,15 +143,13 @@ class Models:
     def load_if_alone(self, progress: Progress | None) -> None:
         """Before the server starts, so that a fault in the model or the flags stops the command."""
         if len(self._served) == 1:
-            (served,) = self._served
-            model = _Model(served, served.kind)
-            self._open(model, progress)
+            model = self._served[0].main
+            model.open(progress, self.check)
             self._loaded.append(model)
 
     @asynccontextmanager
-    async def use(self, served: Served, kind: type[Opened]) -> AsyncIterator[Any]:
+    async def use(self, model: Loadable[M]) -> AsyncIterator[M]:
         """The opened model. It stays loaded for as long as the block lasts. A cancelled wait leaves nothing behind."""
-        model = _Model(served, kind)
         request = _Request(model, asyncio.get_running_loop().create_future())
         self._requests.append(request)
         try:
@@ -164,7 +159,8 @@ class Models:
             await request.admitted
             self._loaded.remove(model)
             self._loaded.append(model)
-            yield served.opened[kind]
+            assert model.opened
+            yield model.opened
         finally:
             self._requests.remove(request)
             self._request_ended.set()
@@ -182,14 +178,14 @@ class Models:
         self.stop()
         self._loader.shutdown()
         for served in self._served:
-            for kind in served.opened:
-                self._close(_Model(served, kind))
+            served.replier.close()
+            served.embedder.close()
 
-    def _waiting(self, model: _Model | None = None) -> list[_Request]:
+    def _waiting(self, model: Loadable[Any] | None = None) -> list[_Request]:
         """For this model, or for any."""
         return [x for x in self._requests if not x.admitted.done() and model in (None, x.model)]
 
-    def _idle(self) -> list[_Model]:
+    def _idle(self) -> list[Loadable[Any]]:
         busy = {request.model for request in self._requests if request.admitted.done()}
         return [model for model in self._loaded if model not in busy]
 
@@ -209,14 +205,14 @@ class Models:
                     request.admitted.set_exception(failure)
             self._admit()
 
-    async def _load(self, model: _Model) -> None:
+    async def _load(self, model: Loadable[Any]) -> None:
         """Not every driver tells why a load fails. So the device counts as full, unless sizes show otherwise."""
         deadline = monotonic() + PATIENCE
         while self._waiting(model):
             has_others = bool(self._loaded)
             held_by_others = sum(served.device_memory for served in self._served)
             try:
-                await asyncio.wrap_future(self._loader.submit(self._open, model, self._check_running))
+                await asyncio.wrap_future(self._loader.submit(model.open, self._check_running, self.check))
             except DeviceError as error:
                 can_never_fit = isinstance(error, DeviceMemoryError) and error.missing > held_by_others
                 if can_never_fit or not has_others:
@@ -227,7 +223,7 @@ class Models:
                 log.info("Loaded %s.", model.served.name)
                 return
 
-    async def _make_room(self, model: _Model, deadline: float) -> None:
+    async def _make_room(self, model: Loadable[Any], deadline: float) -> None:
         """Unload one model, unless all who wait for `model` leave first."""
         self._admit_until = deadline
         while self._loaded and self._waiting(model) and not self._idle():
@@ -237,26 +233,14 @@ class Models:
         if self._waiting(model) and (idle := self._idle()):
             await self._unload(idle[0])
 
-    def _unload(self, model: _Model) -> asyncio.Future[None]:
+    def _unload(self, model: Loadable[Any]) -> asyncio.Future[None]:
         """No request gets the model from now on. The future ends when its memory is free."""
         self._loaded.remove(model)
         self._admit()
         log.info("Unloaded %s.", model.served.name)
-        closed = asyncio.wrap_future(self._loader.submit(self._close, model))
+        closed = asyncio.wrap_future(self._loader.submit(model.close))
         closed.add_done_callback(lambda _: closed.get_loop().call_later(1, return_free_memory))  # once nothing uses it
         return closed
-
-    # These run in the loader's thread. They replace `served.opened` whole, since the event loop reads it.
-
-    def _open(self, model: _Model, progress: Progress | None) -> None:
-        served, kind = model
-        served.opened = served.opened | {kind: served.open(kind, progress, self.check)}
-
-    def _close(self, model: _Model) -> None:
-        served, kind = model
-        opened = served.opened[kind]
-        served.opened = {other: x for other, x in served.opened.items() if other is not kind}
-        opened.close()
 
     def _check_running(self, done: int, total: int) -> None:
         """Between two files is the only safe place to give up a load."""

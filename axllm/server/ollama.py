@@ -7,7 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timezone
 from functools import cache, partial
-from typing import Any, ClassVar
+from typing import Any
 
 from pydantic import Field
 from starlette.requests import Request
@@ -19,9 +19,8 @@ from axllm.base.errors import AxllmError
 from axllm.base.files import encode_json
 from axllm.base.results import Chunk, Reply
 from axllm.chat.loading import load_text
-from axllm.server import fields
 from axllm.server.answers import ApiError, Json, Writer, ending_json, json_response, logprob_json, timings
-from axllm.server.fields import Body, EmbeddingBody, Refused, ReplyBody
+from axllm.server.fields import Body, EmbeddingBody, RawPrompt, Refused, ReplyBody
 from axllm.server.models import Served
 from axllm.server.service import service_of
 
@@ -33,13 +32,6 @@ _template_reader = ThreadPoolExecutor(1, "axllm-show")  # one, since each readin
 
 
 class _OllamaBody(ReplyBody):
-    refused: ClassVar[list[Refused]] = [
-        *ReplyBody.refused,
-        fields.ONE_CHOICE,
-        fields.NO_INSTRUCTIONS,
-        fields.OWN_TEMPLATE,
-    ]
-
     stream: bool = True
     keep_alive: Any = None  # seconds, or a duration such as "5m"
     truncate: bool | None = None
@@ -54,13 +46,6 @@ class _OllamaBody(ReplyBody):
 
 class ChatBody(_OllamaBody):
     """Ollama drops the oldest turns of a chat that does not fit, and goes on with a last message of the assistant's."""
-
-    refused: ClassVar[list[Refused]] = [
-        *_OllamaBody.refused,
-        Refused("prompt", "Send the chat in `messages`, or the prompt to /api/generate."),
-        fields.NO_IMAGES,
-        fields.NOT_RAW,
-    ]
 
     messages: list[Json] = Field(default_factory=list)
     truncate: bool = True
@@ -82,22 +67,19 @@ def _message(message: Json) -> Json:
 
 
 class GenerateBody(_OllamaBody):
-    refused: ClassVar[list[Refused]] = [
-        *_OllamaBody.refused,
-        Refused("context messages", "Send the conversation to /api/chat."),
+    refused = (
+        Refused("context messages tools", "Send the conversation to /api/chat."),
         Refused("width height steps", "The models write only text."),
-        fields.NO_TOOLS,
-    ]
+    )
 
     prompt: str = ""
     images: list[str] | None = None
     raw: bool = False
 
-    def chat(self) -> list[Json] | None:
-        return None if self.raw else [{"role": "user", "content": self.prompt, "images": self.images}]
-
-    def raw_prompt(self) -> str:
-        return self.prompt
+    def chat(self) -> list[Json] | RawPrompt:
+        if self.raw and (self.given.get("system") or self.images):
+            raise ApiError(400, "'system' and 'images' need the chat template, so 'raw' cannot have them.", param="raw")
+        return RawPrompt(self.prompt) if self.raw else [{"role": "user", "content": self.prompt, "images": self.images}]
 
 
 class EmbedBody(EmbeddingBody):
@@ -190,22 +172,12 @@ def _ending(reply: Reply) -> Json:
     }
 
 
-async def chat(request: Request) -> Response:
-    body = await service_of(request).read(request, ChatBody)
-    if not body.messages:
+async def _reply(request: Request, is_chat: bool) -> Response:
+    body = await service_of(request).read(request, ChatBody if is_chat else GenerateBody)
+    if not any(map(body.given.get, ("messages", "prompt", "images"))):
         name, reason = await _load_or_unload(request, body)
-        return json_response(OllamaWriter(name, chat=True).nothing(reason))
-    return await service_of(request).answer(request, body, partial(OllamaWriter, chat=True))
-
-
-async def generate(request: Request) -> Response:
-    body = await service_of(request).read(request, GenerateBody)
-    if not body.prompt and not body.images:
-        name, reason = await _load_or_unload(request, body)
-        return json_response(OllamaWriter(name, chat=False).nothing(reason))
-    if body.raw and (body.system or body.images):
-        raise ApiError(400, "'system' and 'images' need the chat template, so they cannot go with 'raw'.", param="raw")
-    return await service_of(request).answer(request, body, partial(OllamaWriter, chat=False))
+        return json_response(OllamaWriter(name, is_chat).nothing(reason))
+    return await service_of(request).answer(request, body, partial(OllamaWriter, chat=is_chat))
 
 
 async def embed(request: Request) -> Response:
@@ -334,8 +306,8 @@ def _capabilities(served: Served, trust_remote_code: bool) -> list[str]:
 
 
 ROUTES = [
-    Route("/api/chat", chat, methods=["POST"]),
-    Route("/api/generate", generate, methods=["POST"]),
+    Route("/api/chat", partial(_reply, is_chat=True), methods=["POST"]),
+    Route("/api/generate", partial(_reply, is_chat=False), methods=["POST"]),
     Route("/api/embed", embed, methods=["POST"]),
     Route("/api/embeddings", old_embeddings, methods=["POST"]),
     Route("/api/tags", tags),

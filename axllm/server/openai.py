@@ -6,8 +6,7 @@ from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 from pydantic import Field
 from starlette.requests import Request
@@ -18,30 +17,23 @@ from axllm.base.files import encode_json
 from axllm.base.messages import ToolCall
 from axllm.base.results import Choice, Chunk, Logprob, Reply
 from axllm.base.stats import Usage
-from axllm.server import answers, fields
+from axllm.server import answers
 from axllm.server.answers import ApiError, Json, invalid, json_response, sse, timings
-from axllm.server.fields import EmbeddingBody, Refused, ReplyBody
-from axllm.server.service import Embedded, service_of
+from axllm.server.fields import EmbeddingBody, RawPrompt, Refused, ReplyBody, named
+from axllm.server.service import Embedded, reply_route, service_of
 
 _STARTED = int(time.time())
 _DONE = sse(b"[DONE]")
 
 
 class _ChoicesBody(ReplyBody):
-    refused: ClassVar[list[Refused]] = [*ReplyBody.refused, fields.NO_IMAGES, fields.NO_INSTRUCTIONS]
-
+    n: Any = named("n_cmpl", "n")
+    n_cmpl: Any = None  # llama.cpp's name for it
     include_reasoning: bool = True
-    include_usage: bool | None = fields.named("stream_options.include_usage")
+    include_usage: bool | None = named("stream_options.include_usage")
 
 
 class ChatBody(_ChoicesBody):
-    refused: ClassVar[list[Refused]] = [
-        *_ChoicesBody.refused,
-        Refused("prompt input", "Send the chat in `messages`."),
-        fields.NOT_RAW,
-        fields.OWN_TEMPLATE,
-    ]
-
     messages: list[Any] = Field(default_factory=list)
 
     def chat(self) -> list[Any]:
@@ -49,33 +41,27 @@ class ChatBody(_ChoicesBody):
 
 
 class CompletionBody(_ChoicesBody):
-    refused: ClassVar[list[Refused]] = [
-        *_ChoicesBody.refused,
-        Refused("messages input", "Send the text in `prompt`."),
-        Refused("system", "This route has no chat. Put the text in the prompt."),
-        fields.NO_TOOLS,
-    ]
-    may_have_pictures: ClassVar[bool] = False
+    refused = (Refused("system tools", "This route has no chat. Use /v1/chat/completions."),)
+    may_have_pictures = False
 
     prompt: Any = None
 
-    def raw_prompt(self) -> Any:
+    def chat(self) -> RawPrompt:
         if self.prompt is None:
             raise invalid("prompt", "text or a list of token ids")
         prompt, *others = _one_or_several(self.prompt)
         if others:
             raise ApiError(400, "Send one prompt per request.", param="prompt")
-        return prompt
+        return RawPrompt(prompt)
 
 
 class EmbeddingsBody(EmbeddingBody):
-    refused: ClassVar[list[Refused]] = [
-        *EmbeddingBody.refused,
+    refused = (
         Refused("add_special_tokens", "Send token ids to leave them out.", (True,)),
         Refused("normalize use_activation", "Vectors always have length 1.", (True,)),
         Refused("embd_normalize", "Vectors always have length 1.", (2,)),
         Refused("embed_dtype endianness", "Vectors are little-endian float32.", ("float32", "native", "little")),
-    ]
+    )
 
     input: Any = None
     encoding_format: Literal["float", "base64"] = "float"
@@ -84,16 +70,6 @@ class EmbeddingsBody(EmbeddingBody):
 def _one_or_several(given: Any) -> list[Any]:
     """Texts, each a string or a list of token ids."""
     return given if isinstance(given, list) and given and isinstance(given[0], str | list) else [given]
-
-
-async def _chat(request: Request) -> Response:
-    body = await service_of(request).read(request, ChatBody)
-    return await service_of(request).answer(request, body, partial(_ChatWriter, body))
-
-
-async def _complete(request: Request) -> Response:
-    body = await service_of(request).read(request, CompletionBody)
-    return await service_of(request).answer(request, body, partial(_TextWriter, body))
 
 
 async def _embed(request: Request) -> Response:
@@ -261,8 +237,8 @@ def _usage(usage: Usage) -> Json:
 
 
 ROUTES = [
-    Route("/v1/chat/completions", _chat, methods=["POST"]),
-    Route("/v1/completions", _complete, methods=["POST"]),
+    reply_route("/v1/chat/completions", ChatBody, _ChatWriter),
+    reply_route("/v1/completions", CompletionBody, _TextWriter),
     Route("/v1/embeddings", _embed, methods=["POST"]),
     Route("/v1/models", _models),
     Route("/v1/models/{name:path}", _models),

@@ -3,8 +3,7 @@
 import itertools
 import time
 from copy import deepcopy
-from functools import partial
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -15,7 +14,7 @@ from axllm.base.results import Choice, Chunk, Reply
 from axllm.server import answers, fields
 from axllm.server.answers import ApiError, Json, invalid, new_id, sse, timings, unsupported
 from axllm.server.fields import Refused, ReplyBody, as_object
-from axllm.server.service import service_of
+from axllm.server.service import reply_route
 
 _FUNCTION_KEYS = ("name", "description", "parameters", "strict")
 # A response repeats these fields of its request. The values are for those that were not given.
@@ -35,17 +34,14 @@ _REPEATED: Json = {
 
 
 class ResponsesBody(ReplyBody):
-    refused: ClassVar[list[Refused]] = [
-        *ReplyBody.refused,
+    refused = (
         Refused(
             "previous_response_id previous_response previous_input_messages conversation prompt background "
             "context_management",
             "This server keeps no state: send the whole conversation in `input`.",
         ),
-        Refused("messages", "Send the chat in `input`."),
-        *(fields.ONE_CHOICE, fields.NO_IMAGES, fields.NOT_RAW, fields.OWN_TEMPLATE),
-    ]
-    objects: ClassVar[list[str]] = [*ReplyBody.objects, "text"]
+    )
+    objects = (*ReplyBody.objects, "text")
 
     input: Any = None
     instructions: str | None = None
@@ -151,11 +147,6 @@ def _parts(content: Any, where: str) -> list[Json]:
 def _thought(item: Json, where: str) -> str:
     texts = [part.get("text") for part in _parts(item.get("content") or item.get("summary") or [], where)]
     return "\n".join(text for text in texts if isinstance(text, str))
-
-
-async def _create(request: Request) -> Response:
-    body = await service_of(request).read(request, ResponsesBody)
-    return await service_of(request).answer(request, body, partial(_Writer, body))
 
 
 async def _stored(request: Request) -> Response:
@@ -304,6 +295,6 @@ def _usage(reply: Reply) -> Json:
 
 
 ROUTES = [
-    Route("/v1/responses", _create, methods=["POST"]),
+    reply_route("/v1/responses", ResponsesBody, _Writer),
     Route("/v1/responses/{rest:path}", _stored, methods=["GET", "POST", "DELETE"]),
 ]

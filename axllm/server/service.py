@@ -6,13 +6,14 @@ from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple, TypeVar
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
+from starlette.routing import Route
 
-from axllm.api.embedder import Embedder
 from axllm.api.engine import Engine
 from axllm.api.llm import LLM
 from axllm.api.stream import Stream
@@ -23,12 +24,13 @@ from axllm.base.pictures import Picture
 from axllm.base.tensors import Array
 from axllm.scheduler.task import Request as Prepared
 from axllm.server.answers import Answer, ApiError, Json, Writer, outcome_of, shutting_down, until_client_leaves
-from axllm.server.fields import Body, EmbeddingBody, ReplyBody
+from axllm.server.fields import Body, EmbeddingBody, RawPrompt, ReplyBody
 from axllm.server.limits import SMALL_BODY, Traffic, read_json
-from axllm.server.models import Models, Opened, Served
+from axllm.server.models import Loadable, M, Models, Served
 
 T = TypeVar("T")
 B = TypeVar("B", bound=Body)
+R = TypeVar("R", bound=ReplyBody)
 
 MAX_TEXTS = 2048  # to embed in one request, as at OpenAI
 MAX_LOGPROBS = 60_000  # in one reply, alternatives included; each takes about 1 KB until the reply has been sent
@@ -57,6 +59,8 @@ class Service:
 
     def _check_flags(self, llm: LLM) -> None:
         llm.engine.check(self._defaults)
+        for adapter in self.models.settings.get("adapters") or ():
+            llm.engine.check({"adapter": adapter})
         llm.engine.check_pictures(self._pictures)
 
     async def read(self, request: Request, kind: type[B]) -> B:
@@ -78,28 +82,28 @@ class Service:
         def submit(engine: Engine) -> Stream:
             self.traffic.check_running()
             waited = perf_counter() - arrived
-            messages = [] if chat is None else self._parse_chat(engine, chat, body.system)
+            messages = [] if isinstance(chat, RawPrompt) else self._parse_chat(engine, chat, body.given.get("system"))
             options = _limit_logprobs(engine.options(with_defaults(asked, self._defaults)), engine.layout.limit)
-            prepared = _prepare(engine, body, messages, options)
+            prepared = _prepare(engine, body, chat if isinstance(chat, RawPrompt) else messages, options)
             body.refuse_what_matters(engine, messages, prepared)
             return engine.submit(prepared, waited=waited)
 
         async with AsyncExitStack() as held:
-            llm = await self._wait_for_model(request, held, served, LLM)
+            llm = await self._wait_for_model(request, held, served.replier)
             preparing = self._lane(request, chat, self._defaults | asked).submit(submit, llm.engine)
             stream = await _unless_client_leaves(request, asyncio.wrap_future(preparing), preparing.cancel)
             held.enter_context(self.traffic.stopped_by(stream.cancel))
             return Answer(stream, body.stream, make_writer(name), held.pop_all())
 
-    async def _wait_for_model(self, request: Request, held: AsyncExitStack, served: Served, kind: type[Opened]) -> Any:
+    async def _wait_for_model(self, request: Request, held: AsyncExitStack, model: Loadable[M]) -> M:
         """The request's place and its model are added to `held`."""
         held.enter_context(self.traffic.place())
-        waiting = asyncio.ensure_future(held.enter_async_context(self.models.use(served, kind)))
+        waiting = asyncio.ensure_future(held.enter_async_context(self.models.use(model)))
         return await _unless_client_leaves(request, waiting, waiting.cancel)
 
-    def _lane(self, request: Request, chat: list[Any] | None, options: Json) -> ThreadPoolExecutor:
+    def _lane(self, request: Request, chat: list[Any] | RawPrompt, options: Json) -> ThreadPoolExecutor:
         """Where to prepare a request. It is heavy if it may have a grammar to compile, or much text to tokenise."""
-        if any(map(_has_pictures, chat or ())):
+        if isinstance(chat, list) and any(map(_has_pictures, chat)):
             return self._with_pictures
         is_large = int(request.headers.get("content-length", SMALL_BODY + 1)) > SMALL_BODY
         return self._heavy if is_large or options.get("json_schema") or options.get("tools") else self._light
@@ -128,7 +132,7 @@ class Service:
             encoding.cancel()
 
         async with AsyncExitStack() as held:
-            embedder = await self._wait_for_model(request, held, served, Embedder)
+            embedder = await self._wait_for_model(request, held, served.embedder)
             held.enter_context(self.traffic.stopped_by(stopped.set))
             began = perf_counter()
             encoding = self._embedding.submit(embedder.encode_with_counts, texts, cancel=stopped, **options)
@@ -143,7 +147,7 @@ class Service:
 
     async def preload(self, request: Request, served: Served) -> None:
         async with AsyncExitStack() as held:
-            await self._wait_for_model(request, held, served, served.kind)
+            await self._wait_for_model(request, held, served.main)
 
     def stop(self) -> None:
         """Refuse new requests, and end the others within one pass or one file of a load."""
@@ -153,9 +157,8 @@ class Service:
     def close(self) -> None:
         """Once the event loop has ended."""
         self.stop()
-        self._light.shutdown()
-        self._heavy.shutdown()
-        self._with_pictures.shutdown()
+        for lane in (self._light, self._heavy, self._with_pictures):
+            lane.shutdown()
         self.models.close()
         self._embedding.shutdown()
 
@@ -163,6 +166,16 @@ class Service:
 def service_of(request: Request) -> Service:
     service: Service = request.app.state.service
     return service
+
+
+def reply_route(path: str, kind: type[R], make_writer: Callable[[R, str], Writer]) -> Route:
+    """A route that writes text is its body's model and its writer, which gets the body and the model's name."""
+
+    async def endpoint(request: Request) -> Response:
+        body = await service_of(request).read(request, kind)
+        return await service_of(request).answer(request, body, partial(make_writer, body))
+
+    return Route(path, endpoint, methods=["POST"])
 
 
 async def _unless_client_leaves(request: Request, work: Awaitable[T], cancel: Callable[[], Any]) -> T:
@@ -182,9 +195,11 @@ def _has_pictures(message: Any) -> bool:
     return bool(message.get("images")) or any(isinstance(part, dict) and not part.get("text") for part in parts)
 
 
-def _prepare(engine: Engine, body: ReplyBody, messages: list[Message], options: Options) -> Prepared:
+def _prepare(engine: Engine, body: ReplyBody, prompt: list[Message] | RawPrompt, options: Options) -> Prepared:
     def prepare(options: Options) -> Prepared:
-        return engine.prepare_chat(messages, options) if messages else engine.prepare_text(body.raw_prompt(), options)
+        if isinstance(prompt, RawPrompt):
+            return engine.prepare_text(prompt.text, options)
+        return engine.prepare_chat(prompt, options)
 
     if body.truncates and "trim" not in body.given:  # a prompt that fits is kept whole; trim would leave room
         with suppress(ContextOverflowError):

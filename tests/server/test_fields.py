@@ -37,7 +37,7 @@ SOMETIMES_REFUSED = """
 
 
 def refused(api):
-    return {name for row in api.refused for name in row.names.split()}
+    return api.refusals().keys()
 
 
 def read_options(body, api):
