@@ -5,7 +5,7 @@ field is ignored, since clients send many of their own. Options are only transla
 """
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Annotated, Any, ClassVar, NamedTuple
 
@@ -76,13 +76,15 @@ class Body(BaseModel):
         return {name: row for row in rows for name in row.names.split() if name not in cls.model_fields}
 
     @classmethod
-    def field_names(cls) -> set[str]:
-        """Every name by which it takes a field."""
-        names: set[str] = set()
+    def _synonyms(cls) -> Iterator[set[str]]:
+        """For each field, the names by which it is taken."""
         for name, field in cls.model_fields.items():
             alias = field.validation_alias
-            names.update(map(str, alias.choices) if isinstance(alias, AliasChoices) else [name])
-        return names - {"given"}
+            yield set(map(str, alias.choices)) if isinstance(alias, AliasChoices) else {name}
+
+    @classmethod
+    def field_names(cls) -> set[str]:
+        return {name for names in cls._synonyms() for name in names} - {"given"}
 
     @classmethod
     def _refuse_misspellings(cls, fields: Json) -> None:
@@ -133,6 +135,10 @@ _UNSET: dict[str, tuple[Any, ...]] = {
     "stop": ("",),
     "format": ("", "text"),
 }
+
+
+def _is_set(name: str, value: Any) -> bool:
+    return value is not None and value not in _UNSET.get(name, ())
 
 
 def _thinks(effort: Any) -> bool | None:
@@ -222,7 +228,7 @@ class ReplyBody(Body):
 
     stream: bool = False
 
-    max_tokens: Any = named("max_completion_tokens", "max_output_tokens", "n_predict", "max_tokens", "num_predict")
+    max_tokens: Any = named("max_completion_tokens", "max_output_tokens", "n_predict", "num_predict", "max_tokens")
     logprobs: Any = named("top_logprobs", "n_probs", "logprobs")
     repetition_penalty: Any = named("repetition_penalty", "repeat_penalty")
     repeat_last_n: int | None = None
@@ -235,14 +241,17 @@ class ReplyBody(Body):
 
     @classmethod
     def _flatten(cls, given: Json) -> Json:
-        """Ollama's `options` may hold any field, but one of the body itself counts first."""
-        fields = super()._flatten(as_object("options", given.get("options") or {})) | super()._flatten(given)
+        fields = {name: value for name, value in given.items() if _is_set(name, value)}
         for outer in cls.objects:
-            inner = super()._flatten(as_object(outer, fields.get(outer) or {}))
-            fields |= {f"{outer}.{name}": value for name, value in inner.items()}
+            inner = {f"{outer}.{name}": value for name, value in as_object(outer, fields.get(outer) or {}).items()}
+            fields |= {name: value for name, value in inner.items() if _is_set(name, value)}
+        if options := fields.pop("options", None):  # Ollama's may hold any field, but the body's own count first
+            taken = {name for names in cls._synonyms() if names & fields.keys() for name in names}
+            nested = cls._flatten(as_object("options", options))
+            fields = {name: value for name, value in nested.items() if name not in taken} | fields
         if fields.get("logprobs") is False:
-            fields |= {"top_logprobs": False}
-        return {name: value for name, value in fields.items() if value not in _UNSET.get(name, ())}
+            fields["top_logprobs"] = False
+        return fields
 
     @classmethod
     def field_names(cls) -> set[str]:

@@ -45,6 +45,7 @@ class CompletionBody(_ChoicesBody):
     may_have_pictures = False
 
     prompt: Any = None
+    raw: Any = None  # it always is
 
     def chat(self) -> RawPrompt:
         if self.prompt is None:

@@ -32,7 +32,7 @@ HARMLESS = """
 """
 SOMETIMES_REFUSED = """
     top_n_sigma adaptive_target t_max_predict_ms samplers truncate_prompt_tokens mm_processor_kwargs media_io_kwargs
-    parse_tool_calls reasoning_format include_reasoning add_generation_prompt add_special_tokens
+    parse_tool_calls reasoning_format include_reasoning add_generation_prompt add_special_tokens chat_template
 """
 
 
@@ -79,6 +79,9 @@ def test_the_docs_name_every_field_that_is_taken_or_refused(api):
     [
         (ChatBody, {"max_tokens": 9, "max_completion_tokens": 3, "stop": "", "unheard_of": 1}, {"max_tokens": 3}),
         (ChatBody, {"n_predict": -1, "seed": -1, "logit_bias": [], "n_probs": 0, "temperature": None}, {}),
+        (ChatBody, {"max_tokens": 9, "num_predict": 3}, {"max_tokens": 3}),
+        (ChatBody, {"max_tokens": 9, "n_predict": -1, "options": {"num_predict": 3}}, {"max_tokens": 9}),
+        (ChatBody, {"repetition_penalty": 2, "repeat_last_n": 0}, {"repetition_penalty": 2}),
         (ChatBody, {"reasoning_effort": "none"}, {"enable_thinking": False}),
         (ChatBody, {"reasoning_effort": "high", "enable_thinking": False}, {"enable_thinking": False}),
         (ChatBody, {"chat_template_kwargs": {"thinking": True}}, {"enable_thinking": True}),
