@@ -35,8 +35,8 @@ from axllm.base.results import Choice
 from axllm.base.stats import Totals
 from axllm.cli import terminal
 from axllm.cli.flags import Flags, Prompting
+from axllm.cli.logs import log_reply
 from axllm.cli.rows import OPTION_KEYS, PICTURE_KEYS, Row, RowFile
-from axllm.cli.terminal import log_reply
 
 _REPEATED = ("prompt", "messages", "system")
 _STORED_OPTIONS = OPTION_KEYS - {"cache_salt", "continue_final_message"}

@@ -22,7 +22,8 @@ from axllm.base.pictures import Picture, open_picture
 from axllm.base.results import Chunk, Reply
 from axllm.cli.chat_input import QUOTES, Keyboard, ReadAhead, holding_keys, read_entries
 from axllm.cli.flags import Flags, Prompting
-from axllm.cli.terminal import log_reply, note, print_json, progress_bar, say
+from axllm.cli.logs import log_reply
+from axllm.cli.terminal import note, print_json, progress_bar, say
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"

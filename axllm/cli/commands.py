@@ -93,7 +93,7 @@ def _command(name: str, function: str, description: str, *parameters: click.Para
         from axllm.cli.flags import Flags
         from axllm.cli.terminal import showing_messages
 
-        with showing_messages():
+        with showing_messages(may_download="build" in values):
             return getattr(import_module(f"axllm.cli.{module}"), attribute)(Flags(**values))
 
     return click.Command(name, callback=run, params=list(parameters), help=description)
@@ -272,7 +272,16 @@ _COMMANDS = [
 ]
 
 
-@click.group(commands=_COMMANDS, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+class _OrderedGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+
+@click.group(
+    cls=_OrderedGroup,
+    commands=_COMMANDS,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
 @click.version_option(axllm.__version__, prog_name="axllm (pyaxllm)")
 def cli() -> None:
     """Run language models on Axera NPUs, or on a CPU simulator.

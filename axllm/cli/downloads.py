@@ -11,11 +11,13 @@ import click
 from axllm.base.errors import InputError
 from axllm.cli import terminal
 from axllm.cli.flags import Flags
-from axllm.device.drivers import detect_chip
-from axllm.model import downloads, store
+from axllm.model import store
 
 
 def pull(flags: Flags) -> None:
+    from axllm.device.drivers import detect_chip
+    from axllm.model import downloads
+
     if not store.is_repo_id(flags.repo):
         raise InputError(f"'{flags.repo}' is not a hub id such as AXERA-TECH/Qwen3-0.6B.")
     final_norm = flags.final_norm is not False

@@ -1,22 +1,28 @@
-"""From a command's parsed flags to settings, options, a log and a loaded model."""
+"""From a command's parsed flags to settings, options, a log and a loaded model.
+
+Every command imports this file, so what only a model needs is imported late.
+"""
+
+from __future__ import annotations
 
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from axllm.api.engine import Engine
-from axllm.api.llm import LLM
+import axllm
 from axllm.api.settings import SETTINGS
 from axllm.base.errors import InputError
 from axllm.base.files import parse_json, read_json, read_prompt
-from axllm.base.messages import Message, parse_messages, with_pictures, with_system
 from axllm.base.options import OPTIONS, check_options
-from axllm.base.pictures import Picture, open_picture
 from axllm.cli import terminal
-from axllm.scheduler.task import Request
+
+if TYPE_CHECKING:
+    from axllm.api.engine import Engine
+    from axllm.base.pictures import Picture
+    from axllm.scheduler.task import Request
 
 _Loaded = TypeVar("_Loaded")
 
@@ -38,11 +44,14 @@ class Prompting:
         """The prompt is the user's turn, or if `raw` the text to continue."""
         if self.raw:
             return engine.prepare_text(prompt, engine.options(self.options))
-        return self.prepare_chat(engine, parse_messages([{"role": "user", "content": prompt}]))
+        return self.prepare_chat(engine, [{"role": "user", "content": prompt}])
 
-    def prepare_chat(self, engine: Engine, messages: list[Message]) -> Request:
-        messages = with_system(with_pictures(messages, self.pictures), self.system)
-        return engine.prepare_chat(messages, engine.options(self.options))
+    def prepare_chat(self, engine: Engine, messages: object, folder: Path | None = None) -> Request:
+        """A picture's relative path starts at `folder`."""
+        from axllm.base.messages import parse_messages, with_pictures, with_system
+
+        chat = with_pictures(parse_messages(messages, folder=folder), self.pictures)
+        return engine.prepare_chat(with_system(chat, self.system), engine.options(self.options))
 
 
 class Flags(Namespace):
@@ -70,6 +79,8 @@ class Flags(Namespace):
         return read_prompt(self.system_file, self.encoding) if self.system_file else self.system
 
     def pictures(self) -> list[Picture]:
+        from axllm.base.pictures import open_picture
+
         return [open_picture(path) for path in self.image]
 
     def prompting(self) -> Prompting:
@@ -88,9 +99,9 @@ class Flags(Namespace):
             return kind(self.model, progress=progress, **self.settings())
 
     @contextmanager
-    def load(self, pictures: Sequence[Picture] = ()) -> Iterator[LLM]:
+    def load(self, pictures: Sequence[Picture] = ()) -> Iterator[axllm.LLM]:
         """The LLM, and a log if any flag asks for one. Raises at once if the model cannot take the `pictures`."""
         wants_log = any(value for name, value in vars(self).items() if name.startswith("log_"))
-        with self.log() if wants_log else nullcontext(), self.open_model(LLM) as llm:
+        with self.log() if wants_log else nullcontext(), self.open_model(axllm.LLM) as llm:
             llm.engine.check_pictures(pictures)
             yield llm

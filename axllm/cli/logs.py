@@ -19,6 +19,8 @@ from pathlib import Path
 from typing import Any
 
 from axllm.base.errors import DeviceError, InputError
+from axllm.base.results import Reply
+from axllm.base.stats import log_fields
 
 FILE_SIZE = 2 << 20
 OLD_FILES = 3
@@ -27,6 +29,12 @@ MAX_VALUE = 2000  # characters
 
 _ROTATED = re.compile(r"\.\d{4}-\d\d-\d\d_\d\d-\d\d-\d\d_\d{6}")  # what loguru adds to an old file's name
 _WORD = re.compile(r"[\w./:@+-]+")
+
+
+def log_reply(reply: Reply) -> None:
+    total = reply.stats.queue_time + reply.stats.total_time
+    fields = log_fields(reply.usage, reply.stats) | {"total_seconds": total}
+    logging.getLogger(__name__).info("Reply", extra={"fields": fields})
 
 
 @contextmanager

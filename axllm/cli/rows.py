@@ -84,7 +84,7 @@ class Row:
         )
         if "prompt" in fields:
             return own.prepare(engine, fields["prompt"])
-        return own.prepare_chat(engine, parse_messages(fields["messages"], folder=self.folder))
+        return own.prepare_chat(engine, fields["messages"], self.folder)
 
     def _pictures(self, fields: dict[str, Any], engine: Engine) -> list[Picture]:
         """Those under 'image' and 'images', each of which may hold one or a list."""

@@ -9,10 +9,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from axllm.base.results import Reply
-from axllm.base.stats import log_fields
-from axllm.model import downloads
-
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -65,9 +61,12 @@ _WARNINGS = _Warnings(logging.WARNING)
 
 
 @contextmanager
-def showing_messages() -> Iterator[None]:
+def showing_messages(may_download: bool) -> Iterator[None]:
     """Warnings and download bars, which the library keeps to itself."""
-    downloads.show_bars = sys.stderr.isatty()
+    if may_download:
+        from axllm.model import downloads
+
+        downloads.show_bars = sys.stderr.isatty()
     logging.getLogger("axllm").addHandler(_WARNINGS)
     try:
         yield
@@ -102,9 +101,3 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int], None] | None]:
     finally:
         if is_shown:
             show(1, 1)
-
-
-def log_reply(reply: Reply) -> None:
-    total = reply.stats.queue_time + reply.stats.total_time
-    fields = log_fields(reply.usage, reply.stats) | {"total_seconds": total}
-    logging.getLogger(__name__).info("Reply", extra={"fields": fields})

@@ -1,6 +1,7 @@
 """generate, batch, inspect and bench, as a user runs them."""
 
 import json
+import os
 import shlex
 import subprocess
 import sys
@@ -17,11 +18,11 @@ from axllm.runtime.runner import Runner
 from tests.support import ENCODINGS, axllm, user
 
 
-def test_help_imports_nothing_heavy():
-    code = "import sys, axllm.cli; axllm.cli.run(['--help']); print(*sys.modules)"
-    *usage, modules = subprocess.check_output([sys.executable, "-c", code], text=True).splitlines()
-    assert any("Answer one prompt." in line for line in usage)
-    assert {"numpy", "rich", "tokenizers", "logging"} & set(modules.split()) == set()
+@pytest.mark.parametrize(("command", "unneeded"), [("--help", {"logging"}), ("list", set())])
+def test_help_and_list_import_nothing_heavy(command, unneeded):
+    code = f"import sys, axllm.cli; assert axllm.cli.run(['{command}']) == 0; print(*sys.modules)"
+    output = subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"HF_HOME": "hf"}, text=True)
+    assert set(output.splitlines()[-1].split()) & {"numpy", "rich", "tokenizers", *unneeded} == set()
 
 
 def test_generate(checkpoint, load):
