@@ -26,7 +26,7 @@ def describe(llm: LLM, frame: Any) -> dict[str, Any]:
     # A small model decides far better on a plain question than in the middle of JSON.
     odds = llm.classify(ask("Is there a person in this picture? Answer Yes or No."), ["Yes", "No"])
     reply = llm.chat(ask("Describe this picture in one short sentence."), json_schema=DESCRIPTION, temperature=0)
-    return {"person": odds["Yes"] > 0.5, "person_probability": round(odds["Yes"], 2)} | json.loads(reply.text)
+    return {"person": odds["Yes"] > 0.5, "person_probability": round(odds["Yes"], 2), **json.loads(reply.text)}
 
 
 def main(model: str, *frames: str) -> None:

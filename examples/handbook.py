@@ -42,7 +42,7 @@ def embed_once(embedder: Embedder, passages: list[str]) -> np.ndarray:
         unfinished = CACHE / "unfinished.npy"
         np.save(unfinished, embedder.encode(passages))
         unfinished.replace(path)
-    return np.load(path)
+    return np.asarray(np.load(path))
 
 
 def main(embedding_model: str, chat_model: str, handbook: str | Path = HANDBOOK) -> None:

@@ -11,7 +11,7 @@ from typing_extensions import Unpack
 
 from axllm.api.engine import Engine, take_callbacks
 from axllm.api.stream import Stream
-from axllm.base.errors import ContextOverflowError, InputError, ResultOverflowError
+from axllm.base.errors import ContextOverflowError, InputError
 from axllm.base.messages import Message, ToolCall, parse_messages, with_system
 from axllm.base.options import ChatOptions, Options, read_switch, with_defaults
 from axllm.base.pictures import Picture
@@ -249,7 +249,13 @@ class Turn:
             self._next_request = self.request()
         except ContextOverflowError as error:
             message["content"] = _UNUSABLE
-            raise ResultOverflowError(error, message["name"], self._options.trim) from error
+            error.problem = (
+                f"The result of the tool {message['name']} does not fit: with it the prompt has {error.count} tokens, "
+                f"but there is room for {error.limit}."
+            )
+            or_trim = "" if self._options.trim else ", or pass trim=True to drop the oldest turns"
+            error.advice = f"Have it return less{or_trim}."
+            raise
         except InputError as error:
             message["content"] = _UNUSABLE
             raise InputError(f"The model cannot be given the result of the tool {message['name']}. {error}") from error

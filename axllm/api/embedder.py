@@ -12,7 +12,7 @@ from typing_extensions import Unpack
 from axllm.api.engine import Engine, LoadedModel, check_callbacks, check_text
 from axllm.api.requests import enough_of
 from axllm.api.settings import EMBEDDER_SETTINGS, EmbedderSettings, PathLike, read_settings
-from axllm.base.errors import AxllmError, InputError, ModelError, TextOverflowError
+from axllm.base.errors import AxllmError, ContextOverflowError, InputError, ModelError
 from axllm.base.options import read_switch
 from axllm.base.tensors import Array
 from axllm.model.description import Progress
@@ -51,7 +51,9 @@ class TextReader:
         room = self._limit - len(self._start) - len(self._end)
         if len(body) > room or not is_whole:
             if not truncate:
-                raise TextOverflowError(len(self._start + body + self._end), self._limit, name, exact=is_whole)
+                advice = "Split it, or pass --truncate (truncate=True) to cut it."
+                tokens = len(self._start + body + self._end)
+                raise ContextOverflowError(tokens, self._limit, exact=is_whole, subject=name, advice=advice)
             if len(self.tokenize(opening)) >= room:
                 raise InputError(f"A context of {self._limit} tokens has no room for a text after the instruction.")
         ids = self._start + body[:room] + self._end

@@ -1,15 +1,19 @@
-"""A loaded model: all the parts, put together and checked against each other."""
+"""A loaded model, and the few verbs by which the library, the commands and the server use it.
+
+A reply is `options`, then `prepare_chat` or `prepare_text`, then `submit`. `run` waits for any other task.
+"""
 
 import logging
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import date
 from pathlib import Path
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from typing_extensions import Self
 
@@ -54,7 +58,7 @@ logging.getLogger("axllm").addHandler(logging.NullHandler())  # silent until the
 
 
 class Engine:
-    """What `LLM` and `Embedder` are faces of, and the inner interface that the commands and the server use."""
+    """Loads the parts of a model, checks them against each other, and starts the thread that runs it."""
 
     def __init__(self, name: PathLike, settings: Settings, embeds: bool | None = False) -> None:
         """With `embeds`, the model gives hidden rows for an `Embedder`, and no logits. With None, its files decide."""
@@ -69,7 +73,7 @@ class Engine:
         self.adapters |= {key: user_path(path) for key, path in (settings.adapters or {}).items()}
         self._callbacks = threading.local()
         progress = settings.progress or (lambda done, total: None)
-        text = _Background(lambda: _load_text_parts(model, today, settings.trust_remote_code))
+        text = _in_background(lambda: _load_text_parts(model, today, settings.trust_remote_code))
         stack = _load_stack(model, settings, progress, text)
         try:
             self.tokenizer, self.template, stop_ids = text.result()
@@ -282,29 +286,18 @@ class Engine:
         self.worker.close()
 
 
-class _Background(Generic[T]):
+def _in_background(function: Callable[[], T]) -> Future[T]:
     """For work that needs no undoing. Unlike an executor's, this thread does not hold up the exit after Ctrl-C."""
+    future: Future[T] = Future()
 
-    def __init__(self, function: Callable[[], T]) -> None:
-        self._error: BaseException | None = None
-        self._thread = threading.Thread(target=self._run, args=[function], name="axllm-load", daemon=True)
-        self._thread.start()
-
-    def _run(self, function: Callable[[], T]) -> None:
+    def run() -> None:
         try:
-            self._result = function()
+            future.set_result(function())
         except BaseException as error:
-            self._error = error
+            future.set_exception(error)
 
-    def raise_if_failed(self) -> None:
-        """Does not wait."""
-        if self._error:
-            raise self._error
-
-    def result(self) -> T:
-        self._thread.join()
-        self.raise_if_failed()
-        return self._result
+    threading.Thread(target=run, name="axllm-load", daemon=True).start()
+    return future
 
 
 def _for_use(model: Model, embeds: bool | None) -> Model:
@@ -328,11 +321,12 @@ def _load_text_parts(
     return tokenizer, template, stop_ids | template.output.turn_ends
 
 
-def _load_stack(model: Model, settings: Settings, progress: Progress, text: _Background[Any]) -> Stack:
+def _load_stack(model: Model, settings: Settings, progress: Progress, text: Future[Any]) -> Stack:
     """Stops at the next file if the tokenizer fails meanwhile. If both fail, the error is always the tokenizer's."""
 
     def before_each_file(done: int, total: int) -> None:
-        text.raise_if_failed()
+        if text.done():
+            text.result()
         progress(done, total)
 
     try:

@@ -19,68 +19,23 @@ class InputError(AxllmError, ValueError):
 class ContextOverflowError(InputError):
     """The prompt has more tokens than the context holds."""
 
-    advice = "Shorten the prompt."
-
-    def __init__(self, prompt_tokens: int, limit: int, *, exact: bool = True) -> None:
-        super().__init__(prompt_tokens, limit)
-        self.prompt_tokens, self.limit, self._exact = prompt_tokens, limit, exact
-
-    @property
-    def _count(self) -> str:
-        return f"{'' if self._exact else 'at least '}{self.prompt_tokens}"
-
-    def __str__(self) -> str:
-        return f"The prompt has {self._count} tokens, but the context holds {self.limit}. {self.advice}"
-
-
-class PictureOverflowError(ContextOverflowError):
-    """A prompt's pictures do not fit in the context, or in the part of it that the prefill groups reach."""
-
-    advice = "Send fewer pictures, or less text."
-
-    def __init__(self, prompt_tokens: int, limit: int, pictures: int = 0, rows: int = 0, in_prefill: bool = False):
-        super().__init__(prompt_tokens, limit)
-        self._pictures, self._rows, self._in_prefill = pictures, rows, in_prefill
+    def __init__(
+        self,
+        prompt_tokens: int,
+        limit: int,
+        *,
+        exact: bool = True,
+        subject: str = "The prompt",
+        problem: str | None = None,
+        advice: str = "Shorten the prompt.",
+    ) -> None:
+        super().__init__(prompt_tokens, limit)  # what pickle makes it from again
+        self.prompt_tokens, self.limit, self.advice = prompt_tokens, limit, advice
+        self.count = f"{'' if exact else 'at least '}{prompt_tokens}"
+        self.problem = problem or f"{subject} has {self.count} tokens, but the context holds {limit}."
 
     def __str__(self) -> str:
-        pictures = "1 picture takes" if self._pictures == 1 else f"{self._pictures} pictures take"
-        problem = f"the whole prompt {self.prompt_tokens}, but the context holds {self.limit}"
-        if self._in_prefill:
-            problem = (
-                f"the last ends at token {self.prompt_tokens}, "
-                f"but this build's prefill groups read pictures only within the first {self.limit}"
-            )
-        return f"{pictures} {self._rows} tokens and {problem}. {self.advice}"
-
-
-class TextOverflowError(ContextOverflowError):
-    """One of the texts to embed has more tokens than the context holds."""
-
-    def __init__(self, prompt_tokens: int, limit: int, name: str = "The text", *, exact: bool = True) -> None:
-        super().__init__(prompt_tokens, limit, exact=exact)
-        self._name = name
-
-    def __str__(self) -> str:
-        return (
-            f"{self._name} has {self._count} tokens, but the context holds {self.limit}. "
-            "Split it, or pass --truncate (truncate=True) to cut it."
-        )
-
-
-class ResultOverflowError(ContextOverflowError):
-    """What a conversation's function returned does not fit in the context."""
-
-    def __init__(self, cause: ContextOverflowError, tool: str, trims: bool) -> None:
-        super().__init__(cause.prompt_tokens, cause.limit, exact=cause._exact)
-        self.args = (cause, tool, trims)  # what pickle makes it from again
-        self._tool, self._trims = tool, trims
-
-    def __str__(self) -> str:
-        return (
-            f"The result of the tool {self._tool} does not fit: with it the prompt has {self._count} tokens, "
-            f"but there is room for {self.limit}. Have it return less"
-            f"{'' if self._trims else ', or pass trim=True to drop the oldest turns'}."
-        )
+        return f"{self.problem} {self.advice}"
 
 
 class ToolError(AxllmError):

@@ -15,7 +15,7 @@ from functools import cache, cached_property, partial
 import numpy as np
 import xxhash
 
-from axllm.base.errors import InputError, ModelError, PictureOverflowError
+from axllm.base.errors import ContextOverflowError, InputError, ModelError
 from axllm.base.messages import Clip
 from axllm.base.pictures import Picture
 from axllm.base.tensors import BF16, Array
@@ -149,11 +149,17 @@ class PictureReader:
     def check_fits(self, length: int, tiles: Mapping[int, Tile], pictures: int) -> None:
         """A decode step takes one position, so rows that have three must all go through prefill."""
         layout, tokens = self._layout, self._geometry.tokens
-        counts = pictures, len(tiles) * tokens
+        taken = f"{'1 picture takes' if pictures == 1 else f'{pictures} pictures take'} {len(tiles) * tokens} tokens"
+        advice = "Send fewer pictures, or less text."
         if self._family.mrope and (end := self.end_of(tiles)) > layout.prefill_limit:
-            raise PictureOverflowError(end, layout.prefill_limit, *counts, in_prefill=True)
+            problem = (
+                f"{taken} and the last ends at token {end}, "
+                f"but this build's prefill groups read pictures only within the first {layout.prefill_limit}."
+            )
+            raise ContextOverflowError(end, layout.prefill_limit, problem=problem, advice=advice)
         if length > layout.limit:
-            raise PictureOverflowError(length, layout.limit, *counts, in_prefill=False)
+            problem = f"{taken} and the whole prompt {length}, but the context holds {layout.limit}."
+            raise ContextOverflowError(length, layout.limit, problem=problem, advice=advice)
 
     def prompt(self, ids: list[int], tiles: Mapping[int, Tile], salt: str | None) -> Prompt:
         """This decodes the pictures that the encoder has not seen lately."""
