@@ -6,6 +6,7 @@ A new one also gets a line in `ReplyOptions`, which gives the library's keyword 
 """
 
 import difflib
+import json
 import math
 import os
 import threading
@@ -15,12 +16,13 @@ from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from axllm.base.errors import InputError
-from axllm.grammar.limits import MAX_TOOLS, SchemaBudget, check_length, naming_tool
 
 if TYPE_CHECKING:
     from axllm.base.messages import Tool
 
 MAX_CHOICES = 64
+MAX_TOOLS = 512
+MAX_CHARACTERS = 500_000  # of a schema, or of all tools together
 _GREEDY_BELOW = 1e-5  # a temperature
 
 
@@ -319,7 +321,7 @@ def _json_schema(value: Any) -> dict[str, Any]:
     if isinstance(value.get("schema"), Mapping) and value.keys() <= {"name", "description", "strict", "schema"}:
         value = value["schema"]  # OpenAI's wrapper, which as a schema would allow anything
     schema: dict[str, Any] = plain_json(dict(value), "json_schema")
-    check_length(schema, "json_schema")
+    _check_length(schema, "json_schema")
     return schema
 
 
@@ -328,12 +330,14 @@ def _tools(value: Any) -> list["Tool"]:
 
     if is_list(value) and len(value) > MAX_TOOLS:
         raise InputError(f"There are {len(value):,} tools, and the limit is {MAX_TOOLS}.")
-    tools, budget = parse_tools(value), SchemaBudget(enforced=False)
-    check_length([tool.listing for tool in tools], "tools")
-    for tool in tools:
-        with naming_tool(tool.name):
-            budget.spend(tool.parameters)
+    tools = parse_tools(value)
+    _check_length([tool.listing for tool in tools], "tools")
     return tools
+
+
+def _check_length(value: Any, what: str) -> None:
+    if (length := len(json.dumps(value, ensure_ascii=False))) > MAX_CHARACTERS:
+        raise InputError(f"{what} has {length:,} characters as JSON, and the limit is {MAX_CHARACTERS:,}.")
 
 
 def _adapter(value: Any) -> str | bool:

@@ -3,7 +3,6 @@
 llguidance follows references by recursion, and copies whatever it merges. Its own limits cover neither.
 """
 
-import json
 import math
 import re
 from collections.abc import Iterator
@@ -13,8 +12,6 @@ from typing import Any
 from axllm.base.errors import InputError
 from axllm.grammar.schema import References, Schema, refusal
 
-MAX_CHARACTERS = 500_000  # of a schema, or of all tools together
-MAX_TOOLS = 512
 MAX_PARTS = 20_000  # of all a request's schemas together
 MAX_PROPERTIES = 1_000  # of one object
 MAX_REFERENCE_DEPTH = 250
@@ -28,11 +25,6 @@ _CHOICES = ("anyOf", "oneOf")
 _MERGING = ("allOf", *_CHOICES, "$ref", "enum", "const")
 _CHARACTERS_PER_PART = 64
 _KEYWORDS_PER_PART = 16
-
-
-def check_length(value: Any, what: str) -> None:
-    if (length := len(json.dumps(value, ensure_ascii=False))) > MAX_CHARACTERS:
-        raise InputError(f"{what} has {length:,} characters as JSON, and the limit is {MAX_CHARACTERS:,}.")
 
 
 @contextmanager

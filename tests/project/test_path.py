@@ -30,7 +30,9 @@ def calls_of_a_chat(server, text, stream):
     start = Path("calls").stat().st_size
     body = {"model": "tiny", "messages": user(text), "max_tokens": 4, "stream": stream}
     assert server.fetch("/v1/chat/completions", body, Content_Type="application/json").status == 200
-    return Counter(Path("calls").read_bytes()[start:].decode().splitlines())
+    calls = Counter(Path("calls").read_bytes()[start:].decode().splitlines())
+    del calls["server/run.py on_tick"]  # the server's timer, which also runs when there is no request
+    return calls
 
 
 def test_a_chat_is_parsed_once_is_rendered_once_and_enters_few_files(chip, compiled):

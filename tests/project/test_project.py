@@ -38,13 +38,7 @@ ORDER = [
     "base",
 ]
 ENGINE_INTERFACE = {
-    "options",
-    "check",
-    "check_pictures",
-    "prepare_chat",
-    "prepare_text",
-    "submit",
-    "start",
+    *("options", "check", "check_pictures", "prepare_chat", "prepare_text", "submit", "start"),
     *("model", "tokenizer", "stop_ids", "vocab", "defaults", "adapters", "parallel", "load_time"),
     *("backend", "device", "device_memory", "layout", "input_modalities"),
     *("requests", "call", "store", "using_store", "why_miss", "tracing", "close"),
@@ -105,7 +99,7 @@ def reaches_inside(source):
 
 
 def test_front_doors_keep_to_the_inner_interface():
-    sample = "llm.engine.model; engine.runner.stack; llm.engine.cache; self._engine.disk; self._engine.layout"
+    sample = "llm._stream; llm.engine.model; engine.runner.stack; llm.engine.cache; self._engine.disk; self._engine.layout"
     assert len(reaches_inside(sample)) == 4
     examine_the_inside = {"doctor.py", "doctor_checks.py"}
     for package in ("cli", "server"):
