@@ -39,7 +39,7 @@ ORDER = [
 ]
 ENGINE_INTERFACE = {
     *("options", "check", "check_pictures", "prepare_chat", "prepare_text", "submit", "start"),
-    *("model", "tokenizer", "stop_ids", "vocab", "defaults", "adapters", "parallel", "load_time"),
+    *("model", "tokenizer", "template", "stop_ids", "vocab", "defaults", "adapters", "parallel", "load_time"),
     *("backend", "device", "device_memory", "layout", "input_modalities"),
     *("requests", "call", "store", "using_store", "why_miss", "tracing", "close"),
 }
@@ -91,7 +91,7 @@ def reaches_inside(source):
         if not isinstance(node, ast.Attribute):
             continue
         private = node.attr.startswith("_") and not node.attr.endswith("__")
-        foreign = ast.unparse(node.value) not in ("self", "cls")
+        foreign = ast.unparse(node.value) not in ("self", "cls", "super()")
         beyond_interface = is_engine(node.value) and node.attr not in ENGINE_INTERFACE
         if (private and foreign) or beyond_interface:
             found.append(ast.unparse(node))
