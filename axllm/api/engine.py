@@ -36,7 +36,7 @@ from axllm.device.drivers.process import release_postponed
 from axllm.device.layout import OutputHead
 from axllm.device.memory import MIB
 from axllm.device.stack import Shortcut, Stack
-from axllm.grammar.limits import SchemaBudget, naming_tool
+from axllm.grammar.limits import check_offered
 from axllm.model.description import Model, Progress
 from axllm.model.embeddings import open_embeddings
 from axllm.model.folder import check_last_token_pooling
@@ -184,10 +184,8 @@ class Engine:
     def options(self, given: Mapping[str, Any]) -> Options:
         """A caller's options over the model's defaults. Nothing checks them again."""
         options = check_options(given, self.defaults)
-        budget = SchemaBudget(enforced=False)
-        for tool in options.tools or ():
-            with naming_tool(tool.name):
-                budget.spend(tool.parameters)
+        if options.tools:
+            check_offered(options.tools)
         if any(token >= self.vocab for token in options.logit_bias):
             raise InputError(f"logit_bias has a token id past the vocabulary of {self.vocab}.")
         if self.layout.head is OutputHead.BEST_TOKEN and options.needs_logits:

@@ -5,11 +5,12 @@ llguidance follows references by recursion, and copies whatever it merges. Its o
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from axllm.base.errors import InputError
+from axllm.base.messages import Tool
 from axllm.grammar.schema import References, Schema, refusal
 
 MAX_PARTS = 20_000  # of all a request's schemas together
@@ -48,6 +49,14 @@ class SchemaBudget:
         measure = _Measure(schema, self._enforced)
         self._parts = _within_limit(self._parts + measure.total())
         self.longest_text = max(self.longest_text, measure.longest_text)
+
+
+def check_offered(tools: Sequence[Tool]) -> None:
+    """Even where no schema is enforced, reading a call walks its tool's."""
+    budget = SchemaBudget(enforced=False)
+    for tool in tools:
+        with naming_tool(tool.name):
+            budget.spend(tool.parameters)
 
 
 def _within_limit(parts: int) -> int:

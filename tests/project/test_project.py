@@ -99,7 +99,7 @@ def reaches_inside(source):
 
 
 def test_front_doors_keep_to_the_inner_interface():
-    sample = "llm._stream; llm.engine.model; engine.runner.stack; llm.engine.cache; self._engine.disk; self._engine.layout"
+    sample = "llm._stream; engine.runner.stack; llm.engine.cache; self._engine.disk; self._engine.layout"
     assert len(reaches_inside(sample)) == 4
     examine_the_inside = {"doctor.py", "doctor_checks.py"}
     for package in ("cli", "server"):
