@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from axllm import ModelError
-from tests.support import assert_close, assert_matches, runs_on, tiny
+from tests.support import assert_close, assert_matches, runs_on, slow, tiny
 from tests.support.emulator.models import compile_model
 
 QWEN3_GROUPS = "128:2559:0,512,1024,1536,2048"
@@ -32,6 +32,7 @@ def test_the_real_model(backend, reference, smol):
         assert_matches(llm.logits(ids[: int(length)]), recorded)
 
 
+@slow
 def test_int8_weights(load, reference, smol):
     llm, ids = load(smol, weights="s8"), reference["smol"]["prose"]
     for length in (2, 127, 128, 129, 300):  # through few rows, many rows, and decode
