@@ -104,7 +104,7 @@ class Block:
         self.mirror_fillers: set[int] = set()  # layers before which a pass's K and V are copied from their source
         self._bound: dict[tuple[int, Binding], list[DriverCall]] = {}  # for the programs that stay loaded
         self._recorded: dict[Hashable, CallList] = {}
-        self._inputs: dict[str, Array] = {}  # host memory that the recorded calls upload from, by buffer
+        self._inputs: dict[str, memoryview] = {}  # host memory that the recorded calls upload from, by buffer
         self._masks: dict[str, bytes] = {}  # as they are on the device
         self._visitor: Program | None = None  # a program that is loaded for one pass
         with device.borrowed():
@@ -138,9 +138,9 @@ class Block:
                 self.buffers[key] = self.device.allocate(size, output)
                 self.device.zero(self.buffers[key])
                 if key in ("input", "indices") or key.startswith("mask"):
-                    self._inputs[key] = self.device.host_memory(size)
+                    self._inputs[key] = self.device.host_memory(size).data
                 elif key == PER_LAYER_INPUT:
-                    self._inputs[key] = self.device.host_memory(size * wiring.layout.layers)
+                    self._inputs[key] = self.device.host_memory(size * wiring.layout.layers).data
             self.wiring = wiring
             for layer in self.programs:
                 for binding in wiring.bindings(layer):
@@ -215,10 +215,10 @@ class Block:
                 inputs[key] = self._masks[key] = data
         uploads = []
         for key, data in inputs.items():
-            self._inputs[key].data[: len(data)] = data
+            self._inputs[key][: len(data)] = data
             uploads.append((key, len(data)))
         if call.per_layer is not None:
-            self._inputs[PER_LAYER_INPUT].data[: call.per_layer.nbytes] = call.per_layer.tobytes()
+            self._inputs[PER_LAYER_INPUT][: call.per_layer.nbytes] = call.per_layer.tobytes()
         return tuple(uploads)
 
     def _record(
@@ -243,8 +243,10 @@ class Block:
         calls += self._model_calls(POST, Binding(0, in_place=in_place))
         return CallList({model_name(POST): [*calls, self._download_post]})
 
-    def _upload(self, key: str, start: int, size: int) -> DriverCall:
-        return self.device.upload_call(self.buffers[key], 0, self._inputs[key][start : start + size])
+    def _upload(self, key: str, start: int, size: int, target: str | None = None, offset: int = 0) -> DriverCall:
+        """Part of an input, to the buffer with the same key or to `target`."""
+        source = np.asarray(self._inputs[key][start : start + size])
+        return self.device.upload_call(self.buffers[target or key], offset, source)
 
     def _layer_calls(self, layer: int, call: Call, side: int) -> list[DriverCall]:
         wiring, calls = self.wiring, []
@@ -282,22 +284,17 @@ class Block:
 
     def _calls_by_row(self, layer: int, call: Call, side: int) -> list[DriverCall]:
         """Feed a chunk to a recurrent layer's decode group. The old state, on `side`, stays whole here too."""
-        layout, buffers, copy, upload = (
-            self.wiring.layout,
-            self.buffers,
-            self.device.copy_calls,
-            self.device.upload_call,
-        )
+        layout, buffers, copy = self.wiring.layout, self.buffers, self.device.copy_calls
         size, hidden, output = 2 * layout.hidden, self.buffer(layer, "input"), self.buffer(layer, "output", True)
-        positions = self._inputs["indices"][: call.indices.nbytes].reshape(*call.indices.shape, -1)
         calls = copy(output, 0, hidden, 0, call.hidden.nbytes)  # so that pad rows are finite
-        calls.append(upload(buffers["row mask"], 0, self._inputs[f"mask {layout.type_of[layer]}"][:2]))
+        calls.append(self._upload(f"mask {layout.type_of[layer]}", 0, 2, "row mask"))
         for row in range(call.real):
             for role, state_size in zip(CACHES, layout.specs[layer].state_bytes or (), strict=True):
                 state = self.buffer(layer, role, side=1 - side if row else side)
                 calls += copy(buffers[f"row {role}"], 0, state, 0, state_size)
             calls += copy(buffers["row input"], 0, hidden.first((row + 1) * size), row * size, size)
-            calls += [upload(buffers["row indices"], 4 * axis, x) for axis, x in enumerate(positions[:, row])]
+            for axis in range(len(call.indices)):
+                calls.append(self._upload("indices", 4 * (axis * call.shape.rows + row), 4, "row indices", 4 * axis))
             if call.per_layer is not None:
                 width = 2 * layout.per_layer_width
                 calls.append(self._upload(PER_LAYER_INPUT, (layer * call.shape.rows + row) * width, width))

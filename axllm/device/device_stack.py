@@ -154,9 +154,9 @@ class DeviceStack(Stack):
         self._sides.forget_previous()
         for mirror in self._mirrors.values():
             mirror.mark(call.start, call.start + call.real, stale=True)
-        depth = self.layout.layers if call.depth is None else call.depth
         for block in self._blocks:
-            if layers := block.layers[: max(depth - block.layers.start, 0)]:
+            layers = block.layers if call.depth is None else block.layers[: max(call.depth - block.layers.start, 0)]
+            if layers:
                 call = self._run_block(block, layers, call)
         self._sides.swap(call.depth)
 

@@ -10,7 +10,7 @@ from axllm.api.settings import Settings
 from axllm.cli import doctor
 from axllm.cli.doctor import conclusion
 from axllm.device.drivers.card import _runtimes
-from axllm.device.drivers.library import Library
+from axllm.device.drivers.library import CallList, Library
 from axllm.device.stack import Shortcut
 from tests.support import assert_close, tiny, tiny_gemma4
 from tests.support.emulator import OFFSET_FAULTS, STREAM_FAULTS
@@ -58,8 +58,24 @@ def test_the_shortcuts_change_no_byte(driver, load, tmp_path, family):
         assert decoded_exactly(llm) == expected
 
 
+@pytest.mark.parametrize("family", ["dense", "hybrid", "gemma"])
+def test_a_pass_is_one_list_that_is_recorded_once(driver, load, tmp_path, monkeypatch, family):
+    folder = compile_model(write_family(family, tmp_path / "source"), tmp_path / "model")
+    runner, replayed, replay = with_cheap_chunks(load(folder)).engine.runner, [], CallList.run
+    monkeypatch.setattr(CallList, "run", lambda calls, *rows: (replayed.append(calls), replay(calls, *rows)))
+    slot = runner.new_slot()
+    runner.fill(slot, IDS[:3])
+    runner.fill(slot, IDS[3:4])
+    replayed.clear()
+    for token in IDS[4:10]:
+        runner.fill(slot, [token])
+    runner.fill(slot, IDS[10:15])
+    assert len(replayed) == 7
+    assert len(set(replayed[:6])) == (2 if family == "hybrid" else 1)  # its two state buffers take turns
+
+
 @pytest.mark.parametrize("family", ["qwen2", "gemma3_text"])
-def test_steps_that_repeat_a_call_change_no_byte(driver, load, tmp_path, family):
+def test_replayed_steps_change_no_byte(driver, load, tmp_path, family):
     """The reply outgrows the sliding window, and then the first decode group."""
     folder = compile_model(tiny.write_checkpoint(tmp_path / "source", family), tmp_path / "model", "16:19,63:0")
     llm = load(folder)
@@ -74,7 +90,7 @@ def test_steps_that_repeat_a_call_change_no_byte(driver, load, tmp_path, family)
 
 
 @pytest.mark.parametrize("call", ["axclrtMemcpy", "axclrtEngineSetOutputBufferByIndex", "queued call"])
-def test_a_repeated_step_that_fails_spoils_nothing(card, load, compiled, cold, call):
+def test_a_replayed_step_that_fails_spoils_nothing(card, load, compiled, cold, call):
     llm, options = load(compiled), {"max_tokens": 12, "ignore_eos": True, "speculate": False}
     ids = [IDS[0], *llm.generate(IDS[:1], **options).token_ids]
     llm.reset()
