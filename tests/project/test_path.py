@@ -3,6 +3,8 @@
 from collections import Counter
 from pathlib import Path
 
+import pytest
+
 from tests.support import user
 from tests.support.raw_servers import serving
 
@@ -35,14 +37,29 @@ def calls_of_a_chat(server, text, stream):
     return calls
 
 
-def test_a_chat_is_parsed_once_is_rendered_once_and_enters_few_files(chip, compiled):
-    with serving(compiled, before=TRACER) as server:
-        calls_of_a_chat(server, "Hello", stream=True)  # the first also imports, and learns about the template
-        traces = [calls_of_a_chat(server, "red", stream=False), calls_of_a_chat(server, "blue", stream=True)]
+@pytest.fixture(scope="module")
+def traces(drivers, compiled, tmp_path_factory):
+    """The calls of a whole reply, and of a streamed one."""
+    folder = tmp_path_factory.mktemp("traces")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        patch.setenv("AXLLM_DRIVER_DIR", str(drivers["chip"].folder))
+        for name in ("XDG_CACHE_HOME", "AXLLM_CACHE_DIR"):
+            patch.setenv(name, str(folder))
+        with serving(compiled, before=TRACER) as server:
+            calls_of_a_chat(server, "Hello", stream=True)  # the first also imports, and learns about the template
+            return [calls_of_a_chat(server, "red", stream=False), calls_of_a_chat(server, "blue", stream=True)]
+
+
+def test_a_chat_is_parsed_once_and_rendered_once(traces):
+    for calls in traces:
+        assert calls["base/messages.py parse_messages"] == 1
+        assert calls["base/options.py check_options"] == 1
+        assert calls["template run"] == 1
+
+
+def test_a_chat_enters_few_files(traces):
     for calls in traces:
         files = sorted({call.split()[0] for call in calls} - {"template"})
         assert "device/drivers/chip.py" in files
         assert len(files) <= MOST_FILES, " ".join(files)
-        assert calls["base/messages.py parse_messages"] == 1
-        assert calls["base/options.py check_options"] == 1
-        assert calls["template run"] == 1

@@ -151,7 +151,9 @@ def test_the_files_that_pages_name_exist():
 def test_examples(page, card, checkpoint):
     """Blocks marked `python` or `sh` run in order, with a small model standing in. `console` blocks are not run."""
     text = page.read_text("utf-8")
-    compile_model(checkpoint, "models/Qwen3-0.6B", "128:2559:0,512,1024", rank=4)
+    fills_the_context = page.name in ("boards.md", "first-board.md")  # by running the doctor
+    groups = "128:511:0,256" if fills_the_context else "128:2559:0,512,1024"
+    compile_model(checkpoint, "models/Qwen3-0.6B", groups, rank=4)
     tiny.write_checkpoint("models/SmolLM2")
     if "Qwen3-Embedding-0.6B" in text:
         compile_model(checkpoint, "models/Qwen3-Embedding-0.6B", "128:2559:0,512,1024", norm_output="output_norm")
