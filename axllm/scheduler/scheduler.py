@@ -82,15 +82,15 @@ class Worker:
                 with release_postponed():
                     worked = self._scheduler.step()
                 if not worked:
-                    self._accept(self._inbox.get())
+                    self._accept_next()
                 while not self._inbox.empty() and not self._closed:
-                    self._accept(self._inbox.get())
+                    self._accept_next()
         finally:
             self._closed = True
             self._shut_down()
 
-    def _accept(self, tasks: Collection[AnyTask]) -> None:
-        for task in tasks:
+    def _accept_next(self) -> None:
+        for task in self._inbox.get():
             self._scheduler.add(task)
 
     def _shut_down(self) -> None:

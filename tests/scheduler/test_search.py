@@ -6,7 +6,7 @@ import pytest
 
 from axllm import InputError, ModelError
 from axllm.model.adapters import LORA_INPUTS, PeftAdapter
-from tests.support import assert_close, log_softmax, recorded_tasks, tiny, user
+from tests.support import assert_close, log_softmax, recorded_tasks, slow, tiny, user
 from tests.support.emulator.models import compile_model, hollow_model
 from tests.support.sharing import with_chunk_cost
 
@@ -40,6 +40,7 @@ def test_no_drafts_where_they_cannot_pay(copying):
     assert with_chunk_cost(copying, 40).generate(IDS).stats.drafted_tokens == 0
 
 
+@slow
 def test_with_the_real_model_drafts_differ_only_at_near_ties(load, smol):
     llm, drafted = load(smol), 0
     for task in recorded_tasks()[:3]:
