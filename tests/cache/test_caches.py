@@ -139,11 +139,14 @@ def test_any_damage_gives_a_warning_and_a_correct_reply(sim, cold, caplog):
         else:
             data[choose.randrange([8, header, len(data)][kind - 2])] ^= 1 << choose.randrange(8)
         path.write_bytes(data)
-        os.utime(path, (round_, round_))
-        sim.reset()
-        caplog.clear()
-        assert_close(sim.logits(ids), expected)
-        assert path.name in caplog.text, (round_, kind)
+        with pytest.raises(CacheError, match=path.name):
+            read_entry(path).verify()
+        if round_ < 25:  # each computes the whole prompt
+            os.utime(path, (round_, round_))
+            sim.reset()
+            caplog.clear()
+            assert_close(sim.logits(ids), expected)
+            assert path.name in caplog.text, (round_, kind)
 
 
 def test_a_failed_save_is_reported_and_the_older_file_survives(sim, monkeypatch):
