@@ -185,7 +185,7 @@ ResponseFormat = Annotated[Any, BeforeValidator(_schema_of_response_format)]
 class ReplyBody(Body):
     """Every route that writes text takes the dialects of OpenAI, vLLM, llama.cpp and Ollama, since clients mix them."""
 
-    refused = (
+    refused: ClassVar[tuple[Refused, ...]] = (
         Refused("messages prompt input", "Chat routes take `messages`, /v1/responses `input`, the rest `prompt`."),
         Refused("instructions", "Send them as the system prompt."),
         Refused("raw", "Send the prompt to /v1/completions."),
