@@ -13,6 +13,7 @@ import time
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
@@ -42,7 +43,7 @@ def writing(level: str, as_json: bool, file: Path | None, error_text: bool) -> I
     from loguru import logger as output
 
     output.remove()
-    plain: dict[str, Any] = {"format": "{message}", "level": 0, "colorize": False}
+    plain: dict[str, Any] = {"format": "{message}", "level": 0, "colorize": False, "catch": False}
     stderr = _Stderr()
     if file is None:
         output.add(stderr.write, **plain)
@@ -50,9 +51,9 @@ def writing(level: str, as_json: bool, file: Path | None, error_text: bool) -> I
         raise InputError(f"--log-file must be an ordinary file, since it is renamed when full. {file} is not.")
     else:
         name = str(file).replace("{", "{{").replace("}", "}}")  # loguru takes it as a template
-        # With `enqueue` a thread writes the file, so that a request does not wait for the disk.
-        output.add(name, rotation=FILE_SIZE, retention=_delete_old_files, encoding="utf-8", enqueue=True, **plain)
-    handler = _Handler(output.log, as_json, error_text, stderr)
+        output.add(name, rotation=FILE_SIZE, retention=_delete_old_files, encoding="utf-8", **plain)
+    disk = _InBackground(output.log)
+    handler = _Handler(disk.write if file else output.log, as_json, error_text, stderr)
     handler.setLevel(level.upper())
     logging.getLogger("axllm").setLevel(level.upper())
     logging.captureWarnings(True)
@@ -66,7 +67,28 @@ def writing(level: str, as_json: bool, file: Path | None, error_text: bool) -> I
             logger.removeHandler(handler)
         logging.captureWarnings(False)
         handler.report_left_out()
-        output.remove()
+        disk.thread.shutdown()
+        with suppress(OSError):  # the warning has been given
+            output.remove()
+
+
+class _InBackground:
+    """So that no request waits for a slow disk. loguru's `enqueue` would print a traceback for each line that fails."""
+
+    def __init__(self, write: Callable[[str, str], None]) -> None:
+        self.thread = ThreadPoolExecutor(1, "axllm-log")
+        self._write, self._has_failed = write, False
+
+    def write(self, level: str, line: str) -> None:
+        self.thread.submit(self._try_write, level, line)
+
+    def _try_write(self, level: str, line: str) -> None:
+        try:
+            self._write(level, line)
+        except (OSError, ValueError) as error:  # such as a full disk; later lines may get through again
+            if not self._has_failed:
+                print(f"Warning: The log cannot be written: {error}.", file=sys.stderr)
+            self._has_failed = True
 
 
 class _Stderr:

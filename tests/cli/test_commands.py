@@ -37,6 +37,13 @@ def test_generate(checkpoint, load):
     assert (done.stdout, done.stderr) == ('"开"\n"开"\n', "")
 
 
+def test_a_log_that_cannot_be_written_gets_one_warning(checkpoint):
+    Path("log").write_text("x" * (1 << 20))
+    no_room = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))"
+    done = axllm("chat", checkpoint, "--max-tokens", 1, "--log-file", "log", stdin="a\nb\nc\n", before=no_room)
+    assert (done.stderr.count("The log cannot be written"), done.stderr.count("first token")) == (1, 3)
+
+
 def test_generate_refuses_an_empty_pipe():
     assert "Standard input is empty" in axllm("generate", "nowhere", "-", stdin="\n", status=1).stderr
 

@@ -48,7 +48,8 @@ def leave(tmp_path, monkeypatch):
 
 def axllm(*arguments, **keywords):
     """Whatever may download gets a process, since the hub's client reads its variables when it is imported."""
-    return support.axllm(*arguments, process=arguments[0] not in ("list", "rm"), **keywords)
+    keywords.setdefault("process", arguments[0] not in ("list", "rm"))
+    return support.axllm(*arguments, **keywords)
 
 
 def pull(repo, **env):
@@ -66,8 +67,8 @@ for name in {names}:
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-def listed():
-    return json.loads(axllm("list", "--json").stdout)
+def listed(**keywords):
+    return json.loads(axllm("list", "--json", **keywords).stdout)
 
 
 def contents(folder):
@@ -214,7 +215,7 @@ def test_a_variable_in_the_hubs_home_is_expanded(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HOME", "$DISK/hf")
     folder = pull("lab/tiny")
     assert folder.is_relative_to(tmp_path / "disk")
-    assert [model["folder"] for model in listed()] == [str(folder)]
+    assert [model["folder"] for model in listed(process=True)] == [str(folder)]
 
 
 @pytest.fixture
