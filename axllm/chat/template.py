@@ -177,10 +177,11 @@ def _name_results(turns: list[Turn]) -> list[Turn]:
 
 def _outline(turn: Turn) -> Hashable:
     """A turn without its words: its role, its fields, and which of its texts are empty or blank."""
-    parts = as_parts(turn["content"])
+    content = turn["content"]
+    parts: list[dict[str, str]] = [{"type": "string", "text": content}] if isinstance(content, str) else content
     texts = tuple((part["type"], part.get("text") == "", part.get("text", "").isspace()) for part in parts)
     arguments = tuple(isinstance(call["function"]["arguments"], dict) for call in turn.get("tool_calls", ()))
-    return turn["role"], tuple(turn), isinstance(turn["content"], str), texts, arguments
+    return turn["role"], tuple(turn), texts, arguments
 
 
 def _without_repeats(turns: list[Turn]) -> list[Turn]:
