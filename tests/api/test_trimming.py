@@ -3,6 +3,7 @@
 import pytest
 
 from axllm import ContextOverflowError
+from axllm.base.messages import parse_messages
 from axllm.cli.chat import load_chat, save_chat
 from tests.support import user
 from tests.support.emulator.models import take_calls
@@ -88,7 +89,7 @@ def test_a_history_may_hold_more_pictures_than_one_request(card, load, checkpoin
     talk.send("Who?", images=[scene(0)])
     talk.messages *= 130
     talk.send("Who?", images=[scene(1)])
-    save_chat(tmp_path / "chat.json", talk.messages)
-    talk.messages = load_chat(tmp_path / "chat.json")
+    save_chat(tmp_path / "chat.json", parse_messages(talk.messages))
+    talk.messages = [message.as_dict() for message in load_chat(tmp_path / "chat.json")]
     assert talk.send("Why?").dropped_messages
     assert len(talk.messages) == 2 * 132
