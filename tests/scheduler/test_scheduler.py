@@ -27,11 +27,11 @@ def llm(open_llm):
 
 
 @pytest.fixture
-def poison(llm):
+def poison(llm, monkeypatch):
     """A token that makes the model compute NaN."""
-    runner, token = llm.engine.runner, 301
-    runner.embeddings.table = runner.embeddings.table[range(tiny.VOCAB)]
-    runner.embeddings.table[token] = np.nan
+    table, token = llm.engine.runner.embeddings.table, 301
+    read, nan = table.read, np.full_like(table[token], np.nan).tobytes()
+    monkeypatch.setattr(table, "read", lambda row: nan if row == token else read(row))
     return token
 
 
