@@ -4,7 +4,6 @@ The output follows the input's order, and each line begins by repeating its row.
 resume. A hidden record beside it tells which model and flags wrote it.
 """
 
-import difflib
 import fcntl
 import re
 from collections import deque
@@ -30,7 +29,6 @@ from axllm.base.files import (
     read_json,
     sample_digest,
 )
-from axllm.base.options import OPTION_NAMES
 from axllm.base.results import Choice
 from axllm.base.stats import Totals
 from axllm.cli import terminal
@@ -59,13 +57,11 @@ def batch(flags: Flags) -> None:
     job = Batch(flags.source, flags.output, flags.restart, flags.encoding, flags.resume_anyway)
     if job.done:
         terminal.note(f"Resuming after {job.done} of {job.total} rows.")
-    with flags.load(prompting.pictures) as llm, terminal.progress_bar("Rows") as progress:
+    with flags.load(prompting.pictures) as llm, terminal.progress_bar("Rows", note_every=100) as progress:
         began = perf_counter()
         for done in job.run(llm.engine, prompting, flags.settings()):
             if progress:
                 progress(done, job.total)
-            elif done % 100 == 0:
-                terminal.note(f"{done}/{job.total} rows")
         sums = job.totals.sums
         speed = sums["completion_tokens"] / (perf_counter() - began)
     terminal.note(
@@ -97,11 +93,11 @@ class Batch:
         self.done = self.errors = self._good_bytes = 0
         if self._restart or not self._target.is_file():
             return
-        rows = self._source.rows()
+        rows, has_record = self._source.rows(), _record_path(self._target).exists()
         with open(self._target, "rb") as file:
             for line in file:
                 row = next(rows, None)
-                if not (row and is_from(line, self.done, row)):
+                if not (row and is_from(line, self.done, row, has_record)):
                     raise InputError(
                         f"{self._target} exists, and its line {self.done + 1} is not from {self._source.name}. "
                         "Name another output, or pass --restart to overwrite it."
@@ -205,40 +201,28 @@ def origin_of(place: int, row: Row) -> dict[str, Any]:
     return origin
 
 
-def is_from(line: bytes, place: int, row: Row) -> bool:
-    """Whether an output line, which may be cut short, is this row's."""
-    return _begins_with(line, json_line(origin_of(place, row))) or any(
-        _begins_with(line, encode_json(origin)) for origin in _stored_origins(place, row.fields)
-    )
+def is_from(line: bytes, place: int, row: Row, has_record: bool) -> bool:
+    """Whether an output line is this row's. Without a record only --resume-anyway goes on, so options do not count."""
+    fields = row.fields
+    nested = fields["options"] if isinstance(fields.get("options"), dict) else {}
+    options = {key: value for key, value in fields.items() if key in _STORED_OPTIONS} | nested
+    origins = [
+        json_line(origin_of(place, row)),
+        # Stored outputs may lack the user's own keys and the pictures, and have each key as it was spelled.
+        encode_json(_origin(place, fields, options, _REPEATED + PICTURE_KEYS)),
+        encode_json(_origin(place, fields, options, _REPEATED)),
+    ]
+    starts = [origin.rstrip()[:-1] + answer for origin in origins for answer in (b', "predict": ', b', "error": ')]
+    if not has_record and fields.keys() & _REPEATED:
+        starts.append(encode_json(_origin(place, fields, {}, _REPEATED))[:-1] + b", ")
+    is_cut = not line.endswith(b"\n")  # a power cut may leave less than the origin, and zeros after it
+    return any(line.startswith(start) or (is_cut and start.startswith(line.rstrip(b"\0"))) for start in starts)
 
 
 def _origin(place: int, fields: dict[str, Any], options: dict[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
     origin = {"id": fields.get("id", place)} | {key: fields[key] for key in keys if fields.get(key) is not None}
     options = {key: value for key, value in options.items() if value is not None}
     return origin | ({"options": options} if options else {})
-
-
-def _stored_origins(place: int, fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """As outputs in format 1 have them: without the user's own keys, and with each key taken as it was spelled."""
-    nested = fields["options"] if isinstance(fields.get("options"), dict) else {}
-    options = {key: value for key, value in fields.items() if key in _STORED_OPTIONS}
-    yield _origin(place, fields, options | nested, _REPEATED + PICTURE_KEYS)
-    yield _origin(place, fields, options | nested, _REPEATED)  # on a text model
-    # Outputs without a record have fewer options, and list the keys that only look like one as options too.
-    known = _STORED_OPTIONS - {"thinking_budget", "parallel_tool_calls"}
-    options = {
-        key: value
-        for key, value in fields.items()
-        if key in known or difflib.get_close_matches(key, known & OPTION_NAMES, 1, 0.8)
-    }
-    yield _origin(place, fields, options | nested, _REPEATED)
-
-
-def _begins_with(line: bytes, origin: bytes) -> bool:
-    """A line that a power cut ended may be shorter than its origin, and be followed by zeros."""
-    starts = [origin.rstrip().removesuffix(b"}") + answer for answer in (b', "predict": ', b', "error": ')]
-    is_cut = not line.endswith(b"\n")
-    return any(line.startswith(start) or (is_cut and start.startswith(line.rstrip(b"\0"))) for start in starts)
 
 
 def _describe_run(engine: Engine, prompting: Prompting, settings: Mapping[str, Any]) -> Record:

@@ -6,9 +6,8 @@ import shlex
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
@@ -67,14 +66,10 @@ def bench(flags: Flags) -> None:
 def _check_flags(flags: Flags, prompting: Prompting) -> None:
     """Also settles `prompt_tokens`, as a list of numbers, and `output_tokens`."""
     lengths = flags.prompt_tokens.replace(",", " ").split()
-    if not all(map(str.isdecimal, lengths)):
-        raise InputError(f"--prompt-tokens takes numbers, as in 128,512, not '{flags.prompt_tokens}'.")
+    if not all(length.isdecimal() and int(length) for length in lengths):
+        raise InputError(f"--prompt-tokens takes numbers of 1 or more, as in 128,512, not '{flags.prompt_tokens}'.")
     flags.prompt_tokens = list(map(int, lengths))
     flags.output_tokens = flags.max_tokens or flags.output_tokens
-    if min(flags.output_tokens, flags.runs, flags.warmup + 1, *flags.prompt_tokens) < 1:
-        raise InputError("--prompt-tokens, --output-tokens and --runs must be 1 or more, and --warmup 0 or more.")
-    if flags.concurrency < 1:
-        raise InputError("--concurrency must be 1 or more.")
     if flags.dataset and (lengths or flags.plot):
         raise InputError("A data set brings its own prompts, so it does not go with --prompt-tokens or --plot.")
     if prompting.pictures and not flags.dataset and (lengths or flags.plot or flags.concurrency > 1):
@@ -113,10 +108,9 @@ class Bench:
         }
         if dataset:
             report["results"] = [self._dataset(dataset)]
-        elif self._prompting.pictures:
-            report["results"] = [self._describe_pictures()]
-        else:
-            report["results"] = self._lengths()
+        else:  # the user's caches must neither help nor change
+            with tempfile.TemporaryDirectory() as folder, engine.using_store(Store(Path(folder))):
+                report["results"] = [self._describe_pictures()] if self._prompting.pictures else self._lengths()
         report["peak_host_mib"] = round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
         report["peak_device_mib"] = engine.device_memory and round(engine.device_memory / MIB, 1)
         return report
@@ -131,15 +125,8 @@ class Bench:
         results = []
         for done, length in enumerate(lengths):
             self._progress(done, len(lengths))
-            with self._empty_store():
-                results.append(self._one_length(length))
+            results.append(self._one_length(length))
         return results
-
-    @contextmanager
-    def _empty_store(self) -> Iterator[None]:
-        """The user's caches must neither help nor change."""
-        with tempfile.TemporaryDirectory() as folder, self._engine.using_store(Store(Path(folder))):
-            yield
 
     def _one_length(self, length: int) -> dict[str, Any]:
         engine, flags = self._engine, self._flags
@@ -157,11 +144,11 @@ class Bench:
         store_tokens(engine, prompts[0][:stored], engine.options(self._prompting.options))
         from_store = [self._cold(prompts[:1], 1)[0][0].stats for _ in range(flags.warmup + flags.runs)]
         first = percentiles(from_store[flags.warmup :], ["time_to_first_token"])
-        return (
-            {"prompt_tokens": length, "output_tokens": flags.output_tokens, "stored_tokens": stored}
-            | _summary(replies, wall_time)
-            | {"stored_time_to_first_token": first["time_to_first_token"]}
-        )
+        for path in engine.store.cache_files():  # the next length starts cold too
+            path.unlink()
+        with_store = {"stored_tokens": stored, "stored_time_to_first_token": first["time_to_first_token"]}
+        lengths = {"prompt_tokens": length, "output_tokens": flags.output_tokens}
+        return _summary(replies, wall_time) | lengths | with_store
 
     def _fixed_length(self, max_tokens: int) -> dict[str, Any]:
         # Drafts would measure how much a reply repeats itself, not the device.
@@ -185,7 +172,7 @@ class Bench:
         summary = _summary(replies, perf_counter() - began)
         self._forget(replies)
         self._trace(lambda: self._send_rows(rows[:1]))
-        return _median_lengths(replies) | summary
+        return summary
 
     def _describe_pictures(self) -> dict[str, Any]:
         """The same question in every run, with nothing remembered of the run before."""
@@ -196,15 +183,14 @@ class Bench:
             return self._engine.submit(prompting.prepare(self._engine, _PICTURE_QUESTION)).result()
 
         replies, seconds = [], []
-        with self._empty_store():
-            for done in range(flags.warmup + flags.runs):
-                self._progress(done, flags.warmup + flags.runs)
-                began = perf_counter()
-                replies.append(ask())
-                seconds.append(perf_counter() - began)
-                self._forget(replies)
-            self._trace(ask)
-        return _median_lengths(replies) | _summary(replies[flags.warmup :], sum(seconds[flags.warmup :]))
+        for done in range(flags.warmup + flags.runs):
+            self._progress(done, flags.warmup + flags.runs)
+            began = perf_counter()
+            replies.append(ask())
+            seconds.append(perf_counter() - began)
+            self._forget(replies)
+        self._trace(ask)
+        return _summary(replies[flags.warmup :], sum(seconds[flags.warmup :]))
 
     def _forget(self, replies: list[Reply]) -> None:
         """Drop what these replies left in memory."""
@@ -260,18 +246,13 @@ class Bench:
             path.write_text(json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}))
 
 
-def _median_lengths(replies: list[Reply]) -> dict[str, float]:
-    return {
-        "prompt_tokens": median(reply.usage.prompt_tokens for reply in replies),
-        "output_tokens": median(reply.usage.completion_tokens for reply in replies),
-    }
-
-
 def _summary(replies: list[Reply], wall_time: float) -> dict[str, Any]:
     totals = Totals()
     for reply in replies:
         totals.add(reply.usage, reply.stats)
     return percentiles([reply.stats for reply in replies], _METRICS) | {
+        "prompt_tokens": median(reply.usage.prompt_tokens for reply in replies),
+        "output_tokens": median(reply.usage.completion_tokens for reply in replies),
         "totals": dict(totals.sums),
         "wall_time": wall_time,
         "total_tokens_per_second": totals.sums["completion_tokens"] / wall_time,

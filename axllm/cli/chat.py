@@ -61,10 +61,11 @@ _ENDINGS = {"cancelled": "stopped", "length": "cut at the length limit", "runawa
 def show_reply(stream: Stream, several: bool = False) -> Reply:
     """Reasoning is dimmed, on stderr. `several` choices come one after another when all are done."""
     with stream:
-        if not several:
+        if several:
+            for choice in stream.result().choices:
+                _show([Chunk(0, choice.text, choice.reasoning, choice.tool_calls)])
+        else:
             _show(stream)
-        for choice in stream.result().choices if several else ():
-            _show([Chunk(0, choice.text, choice.reasoning, choice.tool_calls)])
         log_reply(stream.result())
         return stream.result()
 
@@ -150,10 +151,8 @@ class Repl:
     def run(self) -> bool:
         """Returns whether every line worked."""
         self._store_system()
-        if self._attached and sys.stdin.isatty():
-            self._show_attached()
         good = True
-        for line, may_be_command in self._typed() if sys.stdin.isatty() else self._piped():
+        for line, may_be_command in self._entries():
             try:
                 if may_be_command:
                     self._handle(line.strip("\r\n"))
@@ -173,11 +172,12 @@ class Repl:
             note("Error: The chat ended with no message about the attached pictures.")
         return good
 
-    def _piped(self) -> Iterator[tuple[str, bool]]:
-        lines = stdin_lines(self._encoding)
-        return read_entries(lambda in_block: next(lines, None), is_typed=False)
-
-    def _typed(self) -> Iterator[tuple[str, bool]]:
+    def _entries(self) -> Iterator[tuple[str, bool]]:
+        if not sys.stdin.isatty():
+            lines = stdin_lines(self._encoding)
+            return read_entries(lambda in_block: next(lines, None), is_typed=False)
+        if self._attached:
+            self._show_attached()
         ahead = ReadAhead(self._prefill)
         keyboard = Keyboard(self._commands, lambda text: ahead.update(text and _message(text)))
         note(f"{self._llm.name} on {self._engine.device}. /help lists the commands.")
@@ -290,7 +290,9 @@ class Repl:
     def do_history(self, argument: str) -> None:
         """: print the chat"""
         for message in self._talk.messages:
-            say(f"{message['role']}: {_readable(message['content'])}\n")
+            content = message["content"]
+            text = content if isinstance(content, str) else " ".join(map(_readable_part, content))
+            say(f"{message['role']}: {text}\n")
 
     def do_system(self, argument: str) -> None:
         """[TEXT]: show or replace the system prompt"""
@@ -321,11 +323,8 @@ class Repl:
             self._engine.check(self._options | {name: value})
             self._options[name] = _DEFAULTS.get(name) if value is None else value
         shown = {key: x for key, x in with_defaults(self._options, self._engine.defaults).items() if x is not None}
-        note(
-            ", ".join(
-                f"{key}={json.dumps(shown[key], ensure_ascii=False):.60}" for key in sorted(shown.keys() & OPTION_NAMES)
-            )
-        )
+        names = sorted(shown.keys() & OPTION_NAMES)
+        note(", ".join(f"{name}={json.dumps(shown[name], ensure_ascii=False):.60}" for name in names))
 
     def do_think(self, argument: str) -> None:
         """[on|off]: let a reasoning model think first"""
@@ -361,10 +360,6 @@ def _message(line: str) -> str | None:
 def _label(picture: Picture) -> str:
     width, height = picture.size
     return f"[picture {width}x{height}]"
-
-
-def _readable(content: str | list[dict[str, Any]]) -> str:
-    return content if isinstance(content, str) else " ".join(map(_readable_part, content))
 
 
 def _readable_part(part: dict[str, Any]) -> str:

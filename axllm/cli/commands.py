@@ -3,7 +3,7 @@
 The work is done by a function that takes the parsed `Flags`. Its module is imported when the command runs.
 """
 
-from collections.abc import Iterable, Mapping
+from functools import cached_property
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,8 +12,6 @@ import click
 from click import Argument, Option
 
 import axllm
-from axllm.api.settings import EMBEDDER_SETTINGS, SETTINGS
-from axllm.base.options import OPTIONS, Parameter
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
@@ -32,21 +30,30 @@ class _ModelName(click.types.StringParamType):
 
 
 _FILE = click.Path(path_type=Path)
+_COUNT = click.IntRange(1)
 _MODEL_NAME = _ModelName()
 
 
-def _flag(name: str, parameter: Parameter) -> Option:
-    """The flag for one of the library's settings or options. Its default is None, so that the library's counts."""
-    word = name.replace("_", "-")
-    if parameter.kind is bool:
-        return Option([*parameter.other_flags, f"--{word}/--no-{word}", name], default=None, help=parameter.help)
-    kind = click.Choice(parameter.choices) if parameter.choices else _FILE if parameter.kind is Path else parameter.kind
-    names = [f"--{word}", *parameter.other_flags, name]
-    return Option(names, type=kind, multiple=parameter.repeats, metavar=parameter.metavar, help=parameter.help)
+def _library_flags(wanted: str) -> list[Option]:
+    """Flags for a set of the library's settings and options, or for one. Unset, they leave the library's default."""
+    from axllm.api.settings import EMBEDDER_SETTINGS, SETTINGS
+    from axllm.base.options import OPTIONS
 
-
-def _flags(parameters: Mapping[str, Parameter], names: Iterable[str]) -> list[Option]:
-    return [_flag(name, parameters[name]) for name in names if parameters[name].help]
+    sets = {
+        _OPTIONS: list(OPTIONS),
+        _LOADING: [name for name in SETTINGS if name != "parallel"],  # which needs several requests at once
+        _EMBEDDING: [name for name in EMBEDDER_SETTINGS if name != "parallel"],
+    }
+    flags = []
+    for name in sets.get(wanted, [wanted]):
+        entry, word = SETTINGS.get(name) or OPTIONS[name], name.replace("_", "-")
+        if entry.kind is bool:
+            flags.append(Option([*entry.other_flags, f"--{word}/--no-{word}", name], default=None, help=entry.help))
+        else:
+            kind = click.Choice(entry.choices) if entry.choices else _FILE if entry.kind is Path else entry.kind
+            names = [f"--{word}", *entry.other_flags, name]
+            flags.append(Option(names, type=kind, multiple=entry.repeats, metavar=entry.metavar, help=entry.help))
+    return [flag for flag in flags if flag.help]
 
 
 def _check_encoding(context: click.Context, parameter: click.Parameter, name: str | None) -> str | None:
@@ -68,15 +75,13 @@ _IMAGE = Option(["--image"], multiple=True, type=_FILE, help="A picture for the 
 _ENCODING = Option(
     ["--encoding"], metavar="NAME", callback=_check_encoding, help="For input that is not UTF-8, such as gb18030."
 )
-_CACHE_DIR = _flag("cache_dir", SETTINGS["cache_dir"])
-_PARALLEL = _flag("parallel", SETTINGS["parallel"])  # only for commands that make several requests at once
-_LOADING = _flags(SETTINGS, [name for name in SETTINGS if name != "parallel"])
+_OPTIONS, _LOADING, _EMBEDDING = "all options", "all settings", "an embedder's settings"
 _SYSTEM = [
     Option(["--system"], help="The system prompt."),
     Option(["--system-file"], type=_FILE, help="A file with the system prompt."),
     _ENCODING,
 ]
-_ANSWERING = [*_SYSTEM, _IMAGE, *_flags(OPTIONS, OPTIONS), *_LOADING]  # for every command that writes replies
+_ANSWERING: list[Option | str] = [*_SYSTEM, _IMAGE, _OPTIONS, _LOADING]  # for every command that writes replies
 _LOGS = [
     Option(["--log-level"], type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False)),
     Option(["--log-json"], is_flag=True, help="Log JSON lines."),
@@ -85,26 +90,33 @@ _LOGS = [
 ]
 
 
-def _command(name: str, function: str, description: str, *parameters: click.Parameter) -> click.Command:
-    """`function` is `module.name` in this package. It may return the exit status."""
-    module, attribute = function.split(".")
+class _Command(click.Command):
+    """`function` is `module.name` in this package, and may return the exit status. A string is a library flag."""
 
-    def run(**values: Any) -> Any:
+    def __init__(self, name: str, function: str, description: str, *parameters: click.Parameter | str) -> None:
+        super().__init__(name, help=description)
+        self._function, self._parameters = function, parameters
+        del self.params  # made on first use, since the library's tables are slow to import
+
+    @cached_property
+    def params(self) -> list[click.Parameter]:  # type: ignore[override]
+        return [flag for x in self._parameters for flag in (_library_flags(x) if isinstance(x, str) else [x])]
+
+    def invoke(self, ctx: click.Context) -> Any:
         from axllm.cli.flags import Flags
         from axllm.cli.terminal import showing_messages
 
-        with showing_messages(may_download="build" in values):
-            return getattr(import_module(f"axllm.cli.{module}"), attribute)(Flags(**values))
-
-    return click.Command(name, callback=run, params=list(parameters), help=description)
+        module, function = self._function.split(".")
+        with showing_messages(may_download="build" in ctx.params):
+            return getattr(import_module(f"axllm.cli.{module}"), function)(Flags(**ctx.params))
 
 
 _CHAT = """Chat in the terminal. When input is piped, each line is one turn or command.
 
 Without MODEL, SmolLM2-360M-Instruct is downloaded and runs on the simulator; with --image, SmolVLM-256M-Instruct."""
 
-_CACHE_COMMANDS = [
-    _command(
+_CACHE_COMMANDS: list[click.Command] = [
+    _Command(
         "build",
         "cache.build",
         "Compute system prompts and store them; without any, the model's own. Prints each file's path.",
@@ -115,11 +127,11 @@ _CACHE_COMMANDS = [
         Option(["--metadata"], multiple=True, metavar="KEY=VALUE", help="Your own notes, kept in the file."),
         _ENCODING,
         _IMAGE,
-        *_flags(OPTIONS, ["tools", "enable_thinking", "adapter", "cache_salt"]),  # those that a cache must match
-        *_LOADING,
+        *("tools", "enable_thinking", "adapter", "cache_salt"),  # those that a cache must match
+        _LOADING,
     ),
-    _command("list", "cache.list_caches", "List the stored caches.", _CACHE_DIR, _JSON),
-    _command(
+    _Command("list", "cache.list_caches", "List the stored caches.", "cache_dir", _JSON),
+    _Command(
         "verify",
         "cache.verify",
         "Check every cache's checksums, and with MODEL say why one would miss.\n\n"
@@ -127,28 +139,28 @@ _CACHE_COMMANDS = [
         "if there are caches and none suits, or if the named directory cannot be read.",
         _OPTIONAL_MODEL,
         _JSON,
-        _flag("adapter", OPTIONS["adapter"]),
+        "adapter",
         *_SYSTEM,
-        *_LOADING,
+        _LOADING,
     ),
-    _command(
+    _Command(
         "rm",
         "cache.rm",
         "Remove caches by id, or by the start of one.",
         Argument(["ids"], nargs=-1),
         Option(["--all"], is_flag=True, help="Remove every cache."),
-        _CACHE_DIR,
+        "cache_dir",
         _JSON,
     ),
-    _command(
+    _Command(
         "import",
         "cache.import_folder",
         "Store one of the vendor's cache folders, once it is proven to be MODEL's.",
         _MODEL,
         _FOLDER,
-        *_LOADING,
+        _LOADING,
     ),
-    _command(
+    _Command(
         "export",
         "cache.export_folder",
         "Write a system prompt's cache as a folder for the vendor's programs.",
@@ -157,14 +169,14 @@ _CACHE_COMMANDS = [
         Option(["--format"], type=click.Choice(["cpp", "python"]), required=True, help="Which program reads it."),
         Option(["--id"], help="The stored cache to export, if there are several."),
         *_SYSTEM,
-        *_LOADING,
+        _LOADING,
     ),
 ]
 
 _COMMANDS = [
-    _command("chat", "chat.chat", _CHAT, _OPTIONAL_MODEL, *_ANSWERING, *_LOGS),
-    _command("run", "chat.chat", "The same as chat.", _OPTIONAL_MODEL, *_ANSWERING, *_LOGS),
-    _command(
+    _Command("chat", "chat.chat", _CHAT, _OPTIONAL_MODEL, *_ANSWERING, *_LOGS),
+    _Command("run", "chat.chat", "The same as chat.", _OPTIONAL_MODEL, *_ANSWERING, *_LOGS),
+    _Command(
         "generate",
         "chat.generate",
         "Answer one prompt. A PROMPT of - is read from standard input.",
@@ -175,7 +187,7 @@ _COMMANDS = [
         *_ANSWERING,
         *_LOGS,
     ),
-    _command(
+    _Command(
         "batch",
         "batch.batch",
         "Answer each row of a file. IN is JSON Lines, a JSON array or CSV, and - is standard input.",
@@ -184,12 +196,12 @@ _COMMANDS = [
         Option(["-o", "--output"], required=True, type=_FILE, help="The results. An unfinished file is resumed."),
         Option(["--restart"], is_flag=True, help="Overwrite the output instead of resuming."),
         Option(["--resume-anyway"], is_flag=True, help="Resume although the model or flags may have changed."),
-        _PARALLEL,
+        "parallel",
         _RAW,
         *_ANSWERING,
         *_LOGS,
     ),
-    _command(
+    _Command(
         "embed",
         "embed.embed",
         "Turn a file of texts into vectors.\n\n"
@@ -198,12 +210,12 @@ _COMMANDS = [
         _SOURCE,
         Option(["-o", "--output"], required=True, type=_FILE, help="The vectors, as a .jsonl or .npy file."),
         Option(["--instruction"], help="The task that the texts are queries for. Leave it out for documents."),
-        Option(["--dimensions"], type=click.IntRange(1), metavar="N", help="Keep the first N numbers of each vector."),
+        Option(["--dimensions"], type=_COUNT, metavar="N", help="Keep the first N numbers of each vector."),
         Option(["--truncate"], is_flag=True, help="Cut a text that is too long, instead of refusing it."),
         _ENCODING,
-        *_flags(SETTINGS, [name for name in EMBEDDER_SETTINGS if name != "parallel"]),
+        _EMBEDDING,
     ),
-    _command(
+    _Command(
         "serve",
         "serve.serve",
         "Serve models over HTTP. Several are loaded when asked for. Sampling flags set the defaults.",
@@ -213,57 +225,57 @@ _COMMANDS = [
         Option(["--api-key"], help="Require this bearer token. Also AXLLM_API_KEY."),
         Option(["--allow-host"], multiple=True, metavar="NAME", help="Answer to this host name. Can be repeated."),
         Option(["--allow-origin"], multiple=True, metavar="URL", help="Let this site's pages in. Can be repeated."),
-        _PARALLEL,
+        "parallel",
         Option(["--max-queue"], type=click.IntRange(0), default=32, show_default=True, help="How many more may wait."),
         Option(["--lora"], multiple=True, metavar="NAME=FOLDER", help="Offer clients an adapter. Can be repeated."),
         *_LOGS,
         *_ANSWERING,
     ),
     click.Group("cache", _CACHE_COMMANDS, help="Build, list, verify and convert stored prompt caches."),
-    _command(
+    _Command(
         "pull",
         "downloads.pull",
         "Download a model. One build is fetched, into ./models if that exists, and its folder is printed.",
         Argument(["repo"]),
-        *_flags(SETTINGS, ["build", "encoder", "final_norm"]),
+        *("build", "encoder", "final_norm"),
     ),
-    _command("list", "downloads.list_models", "List the models on this machine.", _JSON),
-    _command(
+    _Command("list", "downloads.list_models", "List the models on this machine.", _JSON),
+    _Command(
         "rm",
         "downloads.rm",
         "Delete downloaded models, after asking. Your own files stay.",
         _MODELS,
         Option(["-y", "--yes"], is_flag=True, help="Do not ask."),
     ),
-    _command(
+    _Command(
         "inspect",
         "describe.inspect",
         "Describe a model: files, tokenizer, groups, limits and memory.",
         _MODEL,
         _JSON,
-        *_LOADING,
+        _LOADING,
     ),
-    _command(
+    _Command(
         "doctor",
         "doctor.doctor",
         "Test the driver, and MODEL on it. Send us this report when something is wrong.",
         _OPTIONAL_MODEL,
         Option(["--reference"], metavar="CHECKPOINT", help="Compare each compiled layer with this checkpoint."),
         _JSON,
-        *_LOADING,
+        _LOADING,
     ),
-    _command(
+    _Command(
         "bench",
         "bench.bench",
         "Measure load time, first token, decode speed and memory.",
         _MODEL,
         Option(["--prompt-tokens"], metavar="N,N", default="", help="Prompt lengths (32,128,512,1024)."),
-        Option(["--output-tokens"], type=int, default=32, show_default=True, help="The reply's length."),
+        Option(["--output-tokens"], type=_COUNT, default=32, show_default=True, help="The reply's length."),
         Option(["--dataset"], type=_FILE, help="Measure the requests in a batch file instead."),
-        Option(["--runs"], type=int, default=5, show_default=True),
-        Option(["--warmup"], type=int, default=1, show_default=True),
-        Option(["--concurrency"], type=int, default=1, show_default=True, help="How many clients send requests."),
-        _PARALLEL,
+        Option(["--runs"], type=_COUNT, default=5, show_default=True),
+        Option(["--warmup"], type=click.IntRange(0), default=1, show_default=True),
+        Option(["--concurrency"], type=_COUNT, default=1, show_default=True, help="How many clients send requests."),
+        "parallel",
         Option(["--trace"], type=_FILE, help="Write one request's per-layer timeline, for Perfetto."),
         Option(["--plot"], type=_FILE, help="Draw time to first token against prompt length."),
         _JSON,

@@ -3,6 +3,7 @@
 import math
 import os
 import platform
+from contextlib import closing
 from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
@@ -21,7 +22,7 @@ from axllm.device.contract import check_build, model_headers
 from axllm.device.encoder import read_encoder_header
 from axllm.device.layout import Layout, OutputHead
 from axllm.device.memory import MIB
-from axllm.model.axmodel import Header, Tensor, Tensors
+from axllm.model.axmodel import Header, Tensor
 from axllm.model.builds import check_axmodel
 from axllm.model.description import Model
 from axllm.model.embeddings import open_embeddings
@@ -34,12 +35,9 @@ def inspect(flags: Flags) -> None:
     if flags.json:
         terminal.print_json(facts)
     else:
-        terminal.print_table(("", ""), (_row(key, value) for key, value in facts.items()))
-
-
-def _row(key: str, value: Any) -> tuple[str, str]:
-    label = key.replace("_", " ").replace(" mib", " (MiB)")
-    return label, describe_groups(value) if key == "groups" else _in_words(value)
+        labels = (key.replace("_", " ").replace(" mib", " (MiB)") for key in facts)
+        texts = (describe_groups(value) if key == "groups" else _in_words(value) for key, value in facts.items())
+        terminal.print_table(("", ""), zip(labels, texts, strict=True))
 
 
 def describe_groups(tables: list[dict[str, Any]]) -> str:
@@ -138,15 +136,13 @@ def _whole_model(name: str, settings: Settings) -> dict[str, Any]:
         engine = Engine(name, settings, embeds=None)
     except DeviceError as error:
         return _without_device(facts, model, headers, settings, error)
-    try:
+    with closing(engine):
         layout = engine.layout
         facts["tokenizer"] |= {"tokens": engine.tokenizer.size, "stop_ids": engine.stop_ids}
         facts["memory_mib"] |= _context_memory(layout)
         if engine.device_memory:
             facts["memory_mib"]["device_total"] = _mib(engine.device_memory)
         return facts | {"backend": engine.backend, "device": engine.device} | _from_layout(model, layout)
-    finally:
-        engine.close()
 
 
 def _vision(model: Model, vision: VisionFiles) -> dict[str, Any]:
@@ -159,7 +155,13 @@ def _vision(model: Model, vision: VisionFiles) -> dict[str, Any]:
     if vision.problem:
         return facts | {"problem": vision.problem}
     try:
-        tensors = _encoder_tensors(model, vision)
+        if vision.encoder:
+            header = read_encoder_header(vision.encoder, model.chip)
+            tensors = header.signature[0] if header else None
+        else:
+            from axllm.sim.encoders import open_sim_encoder
+
+            tensors = open_sim_encoder(model).tensors
     except ModelError as error:
         return facts | {"problem": str(error)}
     if tensors is None:
@@ -167,15 +169,6 @@ def _vision(model: Model, vision: VisionFiles) -> dict[str, Any]:
     for side, listed in (("inputs", tensors.inputs), ("outputs", tensors.outputs)):
         facts[side] = ", ".join(f"{tensor.name} {_tensor(tensor)}" for tensor in listed)
     return facts | {"rows_per_call": math.prod(tensors.outputs[0].shape[:-1])}
-
-
-def _encoder_tensors(model: Model, vision: VisionFiles) -> Tensors | None:
-    if not vision.encoder:
-        from axllm.sim.encoders import open_sim_encoder
-
-        return open_sim_encoder(model).tensors
-    header = read_encoder_header(vision.encoder, model.chip)
-    return header.signature[0] if header else None
 
 
 def _without_device(

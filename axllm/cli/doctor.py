@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import asdict, replace
 from importlib.util import find_spec
 
@@ -72,12 +73,9 @@ def _model(name: str, settings: Settings, reference: str | None) -> Iterator[Fin
     engine = Engine(name, settings, embeds=None)
     runner, stack = engine.runner, engine.runner.stack  # no request is ever submitted, so the cache is ours
     ids, logits = engine.sample_ids(min(24, runner.layout.limit)), None
-    try:
-        yield Finding(
-            "load",
-            "ok",
-            f"{runner.layout.layers} layers on {stack.device} ({stack.backend}) in {engine.load_time:.1f} s",
-        )
+    with closing(engine):
+        where = f"{stack.device} ({stack.backend})"
+        yield Finding("load", "ok", f"{runner.layout.layers} layers on {where} in {engine.load_time:.1f} s")
         if not engine.model.compiled:
             yield Finding("simulator", "note", "this is a checkpoint, so it runs on the CPU and not on an NPU")
         yield _limits(runner.layout)
@@ -94,8 +92,6 @@ def _model(name: str, settings: Settings, reference: str | None) -> Iterator[Fin
         if stack.needs_check and runner.layout.head is OutputHead.LOGITS:
             runner.fill(runner.new_slot(), ids)
             logits = runner.logits(padded=True)
-    finally:
-        engine.close()
     if stack.needs_check:
         yield _against_axengine(name, settings, ids, logits)
 
@@ -193,20 +189,12 @@ def _against_axengine(name: str, settings: Settings, ids: list[int], logits: np.
         return Finding(check, "skipped", "it needs all layers loaded")
     if not find_spec("axengine"):
         return Finding(check, "skipped", "the vendor's Python package is not installed; axllm does not need it")
-    passed = {"tokenizer": settings.tokenizer and os.fspath(settings.tokenizer), "build": settings.build}
+    given = {key: getattr(settings, key) for key in ("build", "devices", "trust_remote_code")}
     with tempfile.TemporaryDirectory() as folder:
-        given = passed | {
-            "devices": settings.devices,
-            "cache_dir": folder,
-            "trust_remote_code": settings.trust_remote_code,
-        }
+        given |= {"tokenizer": settings.tokenizer and os.fspath(settings.tokenizer), "cache_dir": folder}
         target = os.path.join(folder, "logits.npy")
-        done = subprocess.run(
-            [sys.executable, "-c", _THROUGH_AXENGINE, repr((name, given, ids, target))],
-            capture_output=True,
-            text=True,
-            errors="replace",
-        )
+        command = [sys.executable, "-c", _THROUGH_AXENGINE, repr((name, given, ids, target))]
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
         if not os.path.exists(target):
             cause = (done.stderr.strip().splitlines() or [f"it ended with status {done.returncode}"])[-1]
             return Finding(check, "skipped" if "cannot be used" in cause else "FAILED", cause)

@@ -19,21 +19,12 @@ from axllm.model.description import Progress
 COLUMNS = Columns(main=("text",), known=("id", "text"))
 _BLOCK = 512  # texts in memory at once: enough that a block's last, partly filled pass hardly counts
 _DECIMALS = 8  # all that a float32 component of a unit vector has to say
-_TEXTS_PER_NOTE = 1000  # where there is no terminal for a bar
 
 
 def embed(flags: Flags) -> None:
     job = EmbedJob(flags.source, flags.output, flags.encoding)
-    next_note = _TEXTS_PER_NOTE
-
-    def note_progress(done: int, total: int) -> None:
-        nonlocal next_note
-        if done >= next_note:
-            terminal.note(f"{done}/{total} texts")
-            next_note += _TEXTS_PER_NOTE
-
-    with flags.open_model(Embedder) as embedder, terminal.progress_bar("Texts") as bar:
-        width = job.run(embedder, flags.instruction, flags.dimensions, flags.truncate, bar or note_progress)
+    with flags.open_model(Embedder) as embedder, terminal.progress_bar("Texts", note_every=1000) as progress:
+        width = job.run(embedder, flags.instruction, flags.dimensions, flags.truncate, progress)
     terminal.note(f"{job.total} vectors of {width} numbers in {flags.output}")
 
 
@@ -56,24 +47,27 @@ class EmbedJob:
                 )
 
     def run(
-        self, embedder: Embedder, instruction: str | None, dimensions: int | None, truncate: bool, progress: Progress
+        self, embedder: Embedder, task: str | None, dimensions: int | None, truncate: bool, progress: Progress | None
     ) -> int:
         """Writes the output, and returns the length of its vectors."""
 
         def encode(rows: list[Row]) -> Array:
-            texts = [row.fields["text"] for row in rows]
             return embedder.encode(
-                texts,
-                instruction=instruction,
+                [row.fields["text"] for row in rows],
+                instruction=task,
                 dimensions=dimensions,
                 truncate=truncate,
-                progress=lambda ready, _: progress(done + ready, self.total),
+                progress=(lambda ready, _: progress(done + ready, self.total)) if progress else None,
             )
 
         done = 0
         width = int(encode([]).shape[1])  # a bad flag is the command's error, not the first row's
         with atomic_write(self._target) as file:
-            self._check_lengths(embedder, instruction, truncate)
+            for row in self._rows():  # so that a refused text is found before hours of passes, not after them
+                try:
+                    embedder.render(row.fields["text"], instruction=task, truncate=truncate)
+                except InputError as error:
+                    raise self._bad_row(row, str(error)) from error
             if self._as_array:
                 header = {"descr": "<f4", "fortran_order": False, "shape": (self.total, width)}
                 np.lib.format.write_array_header_1_0(file, header)
@@ -94,14 +88,6 @@ class EmbedJob:
             if row.problem or not isinstance(row.fields.get("text"), str):
                 raise self._bad_row(row, row.problem or "A row needs a 'text' that is a string.")
             yield row
-
-    def _check_lengths(self, embedder: Embedder, instruction: str | None, truncate: bool) -> None:
-        """Tokenizing is quick, so a text that the model refuses is found before hours of passes, not after them."""
-        for row in self._rows():
-            try:
-                embedder.render(row.fields["text"], instruction=instruction, truncate=truncate)
-            except InputError as error:
-                raise self._bad_row(row, str(error)) from error
 
     def _bad_row(self, row: Row, problem: str) -> InputError:
         return InputError(f"{self._source.name}, line {row.line}: {problem}")

@@ -5,18 +5,16 @@ Every command imports this file, so what only a model needs is imported late.
 
 from __future__ import annotations
 
-from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import axllm
-from axllm.api.settings import SETTINGS
 from axllm.base.errors import InputError
 from axllm.base.files import parse_json, read_json, read_prompt
-from axllm.base.options import OPTIONS, check_options
 from axllm.cli import terminal
 
 if TYPE_CHECKING:
@@ -54,14 +52,18 @@ class Prompting:
         return engine.prepare_chat(with_system(chat, self.system), engine.options(self.options))
 
 
-class Flags(Namespace):
+class Flags(SimpleNamespace):
     """Each of the command's arguments and flags is an attribute."""
 
     def settings(self) -> dict[str, Any]:
+        from axllm.api.settings import SETTINGS
+
         return {name: value for name, value in vars(self).items() if name in SETTINGS and value is not None}
 
     def options(self) -> dict[str, Any]:
         """The request options that were given, checked as far as that needs no model."""
+        from axllm.base.options import OPTIONS, check_options
+
         given = {name: value for name, value in vars(self).items() if name in OPTIONS and value not in (None, ())}
         for name in given.keys() & {"tools", "json_schema", "logit_bias"}:
             text = given[name]

@@ -1,4 +1,4 @@
-"""The commands' log. The library and the server write to standard loggers, and loguru writes out their records.
+"""The commands' log. The library and the server write to standard loggers, whose records become lines here.
 
 A record may carry `fields`, a dict that goes into its line, and `error_text`, which can quote a prompt.
 """
@@ -40,20 +40,8 @@ def log_reply(reply: Reply) -> None:
 
 @contextmanager
 def writing(level: str, as_json: bool, file: Path | None, error_text: bool) -> Iterator[None]:
-    from loguru import logger as output
-
-    output.remove()
-    plain: dict[str, Any] = {"format": "{message}", "level": 0, "colorize": False, "catch": False}
-    stderr = _Stderr()
-    if file is None:
-        output.add(stderr.write, **plain)
-    elif file.exists() and not file.is_file():
-        raise InputError(f"--log-file must be an ordinary file, since it is renamed when full. {file} is not.")
-    else:
-        name = str(file).replace("{", "{{").replace("}", "}}")  # loguru takes it as a template
-        output.add(name, rotation=FILE_SIZE, retention=_delete_old_files, encoding="utf-8", **plain)
-    disk = _InBackground(output.log)
-    handler = _Handler(disk.write if file else output.log, as_json, error_text, stderr)
+    output = _File(file) if file else _Stderr()
+    handler = _Handler(output.write, as_json, error_text)
     handler.setLevel(level.upper())
     logging.getLogger("axllm").setLevel(level.upper())
     logging.captureWarnings(True)
@@ -67,54 +55,69 @@ def writing(level: str, as_json: bool, file: Path | None, error_text: bool) -> I
             logger.removeHandler(handler)
         logging.captureWarnings(False)
         handler.report_left_out()
-        disk.thread.shutdown()
-        with suppress(OSError):  # the warning has been given
-            output.remove()
+        output.close()
 
 
-class _InBackground:
-    """So that no request waits for a slow disk. loguru's `enqueue` would print a traceback for each line that fails."""
+class _File:
+    """Written in a thread, so that no request waits for a slow disk. loguru's `enqueue` prints a traceback a line."""
 
-    def __init__(self, write: Callable[[str, str], None]) -> None:
-        self.thread = ThreadPoolExecutor(1, "axllm-log")
-        self._write, self._has_failed = write, False
+    def __init__(self, path: Path) -> None:
+        from loguru import logger
 
-    def write(self, level: str, line: str) -> None:
-        self.thread.submit(self._try_write, level, line)
+        if path.exists() and not path.is_file():
+            raise InputError(f"--log-file must be an ordinary file, since it is renamed when full. {path} is not.")
+        name = str(path).replace("{", "{{").replace("}", "}}")  # loguru takes it as a template
+        logger.remove()
+        logger.add(name, format="{message}", catch=False, rotation=FILE_SIZE, retention=_delete_old, encoding="utf-8")
+        self._logger, self._has_failed = logger, False
+        self._thread = ThreadPoolExecutor(1, "axllm-log")
 
-    def _try_write(self, level: str, line: str) -> None:
+    def write(self, line: str) -> bool:
+        self._thread.submit(self._try_write, line)
+        return True
+
+    def _try_write(self, line: str) -> None:
         try:
-            self._write(level, line)
+            self._logger.info(line)
         except (OSError, ValueError) as error:  # such as a full disk; later lines may get through again
             if not self._has_failed:
                 print(f"Warning: The log cannot be written: {error}.", file=sys.stderr)
             self._has_failed = True
 
+    def close(self) -> None:
+        self._thread.shutdown()
+        with suppress(OSError):  # the warning has been given
+            self._logger.remove()
+
+
+def _delete_old(similar: list[str]) -> None:
+    """loguru offers every file with a similar name. For a log named `axllm`, that includes `axllm.env`."""
+    rotated = [path for path in similar if _ROTATED.search(os.path.basename(path))]
+    for path in sorted(rotated, key=os.path.getmtime)[:-OLD_FILES]:
+        os.remove(path)
+
 
 class _Stderr:
     """Never waits, since stderr may be a pipe that nobody reads."""
 
-    def __init__(self) -> None:
-        self._unwritten = b""
+    _unwritten = b""
 
-    def write(self, text: str) -> None:
-        self._unwritten += text.encode()
+    def write(self, line: str) -> bool:
+        """Takes no line until the reader has had the one before."""
+        if self._unwritten and not self.flush():
+            return False
+        self._unwritten = f"{line}\n".encode()
         self.flush()
+        return True
 
     def flush(self) -> bool:
-        """Returns whether the reader has taken everything."""
         with suppress(OSError):  # such as a full disk; later lines may get through again
             while self._unwritten and select.select([], [sys.stderr], [], 0)[1]:
                 written = os.write(sys.stderr.fileno(), self._unwritten[: select.PIPE_BUF])
                 self._unwritten = self._unwritten[written:]
         return not self._unwritten
 
-
-def _delete_old_files(similar: list[str]) -> None:
-    """loguru offers every file with a similar name. For a log named `axllm`, that includes `axllm.env`."""
-    rotated = [path for path in similar if _ROTATED.search(os.path.basename(path))]
-    for path in sorted(rotated, key=os.path.getmtime)[:-OLD_FILES]:
-        os.remove(path)
+    close = flush
 
 
 class _Allowance:
@@ -136,24 +139,24 @@ class _Allowance:
 class _Handler(logging.Handler):
     """Turns a record into one line, and leaves lines out while they come too fast."""
 
-    def __init__(self, write: Callable[[str, str], None], as_json: bool, error_text: bool, stderr: _Stderr) -> None:
+    def __init__(self, write: Callable[[str], bool], as_json: bool, error_text: bool) -> None:
         super().__init__()
-        self._write, self._as_json, self._error_text, self._stderr = write, as_json, error_text, stderr
+        self._write, self._as_json, self._error_text = write, as_json, error_text
         # One for each level, so that a flood of refusals cannot hide a failure.
         self._allowances: defaultdict[int, _Allowance] = defaultdict(_Allowance)
         self._left_out = 0
 
     def emit(self, record: logging.LogRecord) -> None:
         fields = getattr(record, "fields", {})
-        allowed = "prompt_tokens" in fields or self._allowances[record.levelno].take()
-        if not allowed or not self._stderr.flush():
+        if "prompt_tokens" not in fields and not self._allowances[record.levelno].take():
             self._left_out += 1
             return
         self.report_left_out()
         message = record.getMessage().strip()
         if not record.name.startswith("axllm"):
             message = message.partition("\n")[0]  # asyncio goes on to print objects, which can hold a prompt
-        self._put(record.levelname, message, fields | self._error_fields(record))
+        if not self._put(record.levelname, message, fields | self._error_fields(record)):
+            self._left_out += 1
 
     def _error_fields(self, record: logging.LogRecord) -> dict[str, Any]:
         error = record.exc_info[1] if record.exc_info else None
@@ -170,30 +173,22 @@ class _Handler(logging.Handler):
         return fields
 
     def report_left_out(self) -> None:
-        if self._left_out:
-            self._put("WARNING", "Lines came too fast, and some were left out", {"lines": self._left_out})
+        message = "Lines came too fast, and some were left out"
+        if self._left_out and self._put("WARNING", message, {"lines": self._left_out}):
             self._left_out = 0
 
-    def _put(self, level: str, message: str, fields: dict[str, Any]) -> None:
+    def _put(self, level: str, message: str, fields: dict[str, Any]) -> bool:
         now = datetime.now().astimezone().isoformat(timespec="milliseconds")
-        entry = {"time": now, "level": level, "message": message} | fields
-        entry = {name: _shorten(value) for name, value in entry.items() if value is not None}
-        self._write(level, _escape(json.dumps(entry, ensure_ascii=False) if self._as_json else _text_line(entry)))
-
-
-def _shorten(value: Any) -> Any:
-    if isinstance(value, str):
-        return value[:MAX_VALUE]
-    return round(value, 4) if isinstance(value, float) else value
-
-
-def _escape(line: str) -> str:
-    """Line breaks of every kind, terminal codes and direction marks become JSON's escapes."""
-    return "".join(char if char.isprintable() else json.dumps(char)[1:-1] for char in line)
-
-
-def _text_line(entry: dict[str, Any]) -> str:
-    words = [entry.pop("time"), entry.pop("level"), entry.pop("message")]
-    for name, value in entry.items():
-        words.append(f"{name}={value if _WORD.fullmatch(str(value)) else json.dumps(value, ensure_ascii=False)}")
-    return " ".join(words)
+        entry = {"time": now, "level": level, "message": message[:MAX_VALUE]}
+        words = list(entry.values())
+        for name, value in fields.items():
+            if isinstance(value, str | float):
+                value = value[:MAX_VALUE] if isinstance(value, str) else round(value, 4)
+            if value is not None:
+                entry[name] = value
+                shown = value if _WORD.fullmatch(str(value)) else json.dumps(value, ensure_ascii=False)
+                words.append(f"{name}={shown}")
+        line = json.dumps(entry, ensure_ascii=False) if self._as_json else " ".join(words)
+        if not line.isprintable():  # line breaks of every kind, terminal codes and direction marks
+            line = "".join(char if char.isprintable() else json.dumps(char)[1:-1] for char in line)
+        return self._write(line)

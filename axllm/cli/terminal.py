@@ -79,25 +79,26 @@ def hide_warnings() -> None:
 
 
 @contextmanager
-def progress_bar(label: str) -> Iterator[Callable[[int, int], None] | None]:
-    """Gives a function of (done, total), or None if nobody is watching. The bar leaves no trace."""
-    if not sys.stderr.isatty():
-        yield None
-        return
+def progress_bar(label: str, note_every: int = 0) -> Iterator[Callable[[int, int], None] | None]:
+    """Gives a function of (done, total). Without a terminal it writes a line for each `note_every`, or is None."""
+    noted = 0
 
-    is_shown = False
+    def write_line(done: int, total: int) -> None:
+        nonlocal noted
+        if done // note_every > noted:
+            noted = done // note_every
+            note(f"{done}/{total} {label.lower()}")
 
-    def show(done: int, total: int) -> None:
-        nonlocal is_shown
+    def draw(done: int, total: int) -> None:
         filled = 24 * done // max(total, 1)
         bar = f"\x1b[2m{label} {'━' * filled}{'·' * (24 - filled)} {done}/{total}\x1b[0m" if done < total else ""
         # The cursor stays at the line's start, so that a warning overwrites the bar.
-        sys.stderr.write(f"\r\x1b[K{bar}\r")
-        sys.stderr.flush()
-        is_shown = done < total
+        print(f"\r\x1b[K{bar}", end="\r", file=sys.stderr, flush=True)
 
+    if not sys.stderr.isatty():
+        yield write_line if note_every else None
+        return
     try:
-        yield show
+        yield draw
     finally:
-        if is_shown:
-            show(1, 1)
+        draw(1, 1)

@@ -85,7 +85,7 @@ def test_a_bad_adapter_fails_at_the_start_and_not_in_every_request(checkpoint, a
     ],
 )
 def test_a_mistake_gets_one_line(arguments, cause):
-    done = axllm(*arguments, status=2 if "many" in arguments else 1)
+    done = axllm(*arguments, status=2 if {"many", "--runs", "--concurrency"} & set(arguments) else 1)
     assert (done.stdout, len(done.stderr.splitlines()), cause in done.stderr) == ("", 1, True)
 
 
