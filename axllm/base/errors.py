@@ -5,7 +5,8 @@ import shlex
 import sys
 from types import ModuleType
 
-_PACKAGES = {"serve": "starlette uvicorn", "vision": "pillow"}  # where the module's name does not say it
+# Where the module's name does not say it
+_PACKAGES = {"serve": "starlette uvicorn prometheus_client", "vision": "pillow"}
 
 
 class AxllmError(Exception):

@@ -12,28 +12,33 @@ log = logging.getLogger(__name__)
 
 
 def serve(flags: Flags) -> None:
-    for module in ("starlette", "uvicorn"):
+    for module in ("starlette", "uvicorn", "prometheus_client"):
         import_extra(module, "serve", "axllm serve")
-    from axllm.server.access import Access
     from axllm.server.app import create_app
+    from axllm.server.guards import Access
     from axllm.server.models import Models
     from axllm.server.run import listen, serve_forever
+    from axllm.server.service import Service
 
     if not all("=" in item for item in flags.lora):
         raise InputError("--lora takes NAME=FOLDER.")
     flags.adapters = dict(item.split("=", 1) for item in flags.lora) or None
     host, api_key, prompting = flags.host, _api_key(flags.api_key), flags.prompting()
     access = Access(host, flags.allow_host, flags.allow_origin, has_key=bool(api_key))
-    with listen(host, flags.port) as socket, flags.log(), closing(Models(flags.models, flags.settings())) as models:
+    with (
+        listen(host, flags.port) as socket,
+        flags.log(),
+        closing(Models(flags.models, flags.settings(), flags.max_queue)) as models,
+    ):
 
         def announce() -> None:
-            served = ", ".join(model.name for model in models.all())
+            served = ", ".join(model.name for model in models.served)
             line = f"Serving {served} at http://{f'[{host}]' if ':' in host else host}:{socket.getsockname()[1]}/v1"
             log.info("%s", line)
             if flags.log_file:
                 terminal.note(line)
 
-        app = create_app(models, prompting.options, prompting.system, api_key, flags.max_queue, prompting.pictures)
+        app = create_app(Service(models, prompting.options, prompting.system, prompting.pictures), api_key)
         with terminal.progress_bar("Loading") as progress:
             models.load_if_alone(progress)
         serve_forever(app, access, socket, announce)

@@ -9,7 +9,6 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
-from time import monotonic
 from typing import Any
 
 from starlette.responses import Response
@@ -23,7 +22,7 @@ from axllm.base.results import Chunk, Logprob, Reply
 
 Json = dict[str, Any]
 
-KEEP_ALIVE = 2.0  # seconds of silence before a stream is sent something that means nothing
+KEEP_ALIVE = 2.0  # seconds after which a stream is sent something that means nothing, so that it is never silent
 _HEADERS = {429: {"Retry-After": "1"}, 503: {"Retry-After": "5"}, 401: {"WWW-Authenticate": "Bearer"}}
 _KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
@@ -182,7 +181,6 @@ class Answer(Response):
         super().__init__()
         self._stream, self._streaming, self._writer = stream, streaming, writer
         self._held = held
-        self._last_sent = monotonic()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         outcome = outcome_of(scope)
@@ -218,10 +216,8 @@ class Answer(Response):
 
     async def _keep_alive(self, send: Send) -> None:
         while True:
-            await asyncio.sleep(self._last_sent + KEEP_ALIVE - monotonic())
-            if monotonic() >= self._last_sent + KEEP_ALIVE:
-                self._last_sent = monotonic()
-                await self._write(send, [self._writer.keep_alive])
+            await asyncio.sleep(KEEP_ALIVE)
+            await self._write(send, [self._writer.keep_alive])
 
     async def _read(self, outcome: Outcome, send: Send | None) -> None:
         try:
@@ -238,5 +234,4 @@ class Answer(Response):
 
     async def _write(self, send: Send, parts: list[bytes], more: bool = True) -> None:
         if (body := b"".join(parts)) or not more:
-            self._last_sent = monotonic()
             await send({"type": "http.response.body", "body": body, "more_body": more})

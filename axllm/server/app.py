@@ -1,9 +1,8 @@
 """The routes of all protocols, put together behind the API key, and the chat page."""
 
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
+from prometheus_client import generate_latest
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
@@ -12,13 +11,10 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from axllm.base.errors import AxllmError
-from axllm.base.pictures import Picture
 from axllm.server import ollama, openai, responses
-from axllm.server.access import behind_key
 from axllm.server.answers import ApiError, error_response, json_response, outcome_of
-from axllm.server.limits import BodyBudget, Connections
-from axllm.server.metrics import Metrics, show_metrics
-from axllm.server.models import Models
+from axllm.server.guards import BodyBudget, behind_key
+from axllm.server.metrics import REGISTRY
 from axllm.server.service import Service
 
 _PROTOCOLS = [*openai.ROUTES, *responses.ROUTES, *ollama.ROUTES]
@@ -45,23 +41,14 @@ _HEADERS = {
 }
 
 
-def create_app(
-    models: Models,
-    defaults: dict[str, Any],
-    system: str | None,
-    api_key: str | None,
-    max_queue: int,
-    pictures: Sequence[Picture] = (),
-) -> Starlette:
-    guarded = [*_PROTOCOLS, Route("/metrics", show_metrics)]
+def create_app(service: Service, api_key: str | None) -> Starlette:
+    guarded = [*_PROTOCOLS, Route("/metrics", _metrics)]
     routes = [behind_key(route, api_key) for route in guarded]
     routes += [Route("/health", _health), Route("/", _file), Route("/static/{name}", _file)]
     handled = (ApiError, AxllmError, HTTPException, ClientDisconnect, Exception)
-    budget = Middleware(BodyBudget, with_pictures=models.take_pictures)
+    budget = Middleware(BodyBudget, with_pictures=service.models.take_pictures)
     app = Starlette(routes=routes, middleware=[budget], exception_handlers=dict.fromkeys(handled, _error))
-    app.state.service = Service(models, defaults, system, pictures, max_queue)
-    app.state.connections = Connections(models.parallel + max_queue)
-    app.state.metrics = Metrics(app.state.service.traffic, app.state.connections)
+    app.state.service = service
     return app
 
 
@@ -75,6 +62,10 @@ async def _error(request: Request, error: Exception) -> Response:
 
 async def _health(request: Request) -> Response:
     return json_response({"status": "ok"})
+
+
+async def _metrics(request: Request) -> Response:
+    return Response(generate_latest(REGISTRY), media_type="text/plain; version=0.0.4")
 
 
 async def _file(request: Request) -> Response:

@@ -7,6 +7,7 @@ To make room, the least recently used idle model is unloaded. If none is idle, t
 import asyncio
 import logging
 import math
+import threading
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager
@@ -21,6 +22,7 @@ from axllm.base.errors import AxllmError, DeviceError, DeviceMemoryError, InputE
 from axllm.base.tensors import return_free_memory
 from axllm.device.contract import check_build, model_headers
 from axllm.model.description import Progress
+from axllm.server import metrics
 from axllm.server.answers import ApiError, shutting_down
 from axllm.vision.reader import input_modalities
 
@@ -94,21 +96,22 @@ class Loadable(Generic[M]):
 class _Request:
     model: Loadable[Any]
     admitted: asyncio.Future[None]
+    stopped: threading.Event
 
 
 class Models:
     """After the start, only the event loop uses it."""
 
-    def __init__(self, sources: Sequence[str], settings: Mapping[str, Any]) -> None:
+    def __init__(self, sources: Sequence[str], settings: Mapping[str, Any], max_queue: int) -> None:
         for name, flag in _OF_ONE_MODEL.items():
             if len(sources) > 1 and settings.get(name):
                 raise InputError(f"{flag} belongs to one model. Serve that model alone.")
         self.settings = settings
-        self.parallel = Settings(**settings).parallel
+        self.parallel, self.max_queue = Settings(**settings).parallel, max_queue
         self.check: Callable[[LLM], None] = lambda llm: None  # of each chat model, as it is loaded
-        self._served = [Served(source, settings) for source in sources]
-        self.take_pictures = any("image" in served.input_modalities for served in self._served)
-        names = [served.name for served in self._served]
+        self.served = [Served(source, settings) for source in sources]
+        self.take_pictures = any("image" in served.input_modalities for served in self.served)
+        names = [served.name for served in self.served]
         if twice := next((name for name in names if names.count(name) > 1), None):
             raise InputError(f"Two models are named '{twice}', so clients could not tell them apart. Rename a folder.")
         self._loaded: list[Loadable[Any]] = []  # least recently used first
@@ -118,20 +121,18 @@ class Models:
         self._turns: asyncio.Task[None] | None = None
         self._stopping = False
         self._loader = ThreadPoolExecutor(1, "axllm-load")
-
-    def all(self) -> list[Served]:
-        return self._served
+        metrics.IN_FLIGHT.set_function(lambda: len(self._requests))
 
     def find(self, name: str | None, embedding: bool = False) -> Served:
         """A name is only ever compared, so a client cannot name a path. Without one, the first model of its kind."""
         if not (name := self.listed_name(name)):
-            return next((served for served in self._served if served.is_embedding == embedding), self._served[0])
-        named = [served for served in self._served if served.name == name]
-        return (named or [served for served in self._served if name in served.adapters])[0]
+            return next((served for served in self.served if served.is_embedding == embedding), self.served[0])
+        named = [served for served in self.served if served.name == name]
+        return (named or [served for served in self.served if name in served.adapters])[0]
 
     def listed_name(self, name: str | None) -> str | None:
         """The model or adapter that a client means. None if it gave no name, or there is only one to choose from."""
-        offered = [listed for served in self._served for listed in (served.name, *served.adapters)]
+        offered = [listed for served in self.served for listed in (served.name, *served.adapters)]
         if not name or len(offered) == 1:
             return None
         for spelled in (str, str.casefold):  # letter case counts only where it tells two names apart
@@ -142,15 +143,22 @@ class Models:
 
     def load_if_alone(self, progress: Progress | None) -> None:
         """Before the server starts, so that a fault in the model or the flags stops the command."""
-        if len(self._served) == 1:
-            model = self._served[0].main
+        if len(self.served) == 1:
+            model = self.served[0].main
             model.open(progress, self.check)
             self._loaded.append(model)
 
     @asynccontextmanager
-    async def use(self, model: Loadable[M]) -> AsyncIterator[M]:
-        """The opened model. It stays loaded for as long as the block lasts. A cancelled wait leaves nothing behind."""
-        request = _Request(model, asyncio.get_running_loop().create_future())
+    async def use(self, model: Loadable[M], stopped: threading.Event) -> AsyncIterator[M]:
+        """A place in the queue, and the opened model, for as long as the block lasts.
+
+        `stopped` is set at the block's end, or when the server stops. A cancelled wait leaves nothing behind.
+        """
+        self._check_running()
+        if len(self._requests) >= self.parallel + self.max_queue:
+            load = f"{self.parallel} running and {self.max_queue} waiting"
+            raise ApiError(429, f"The server is at its limit of requests: {load}. Try again shortly.", "queue_full")
+        request = _Request(model, asyncio.get_running_loop().create_future(), stopped)
         self._requests.append(request)
         try:
             self._admit()
@@ -162,6 +170,7 @@ class Models:
             assert model.opened
             yield model.opened
         finally:
+            stopped.set()
             self._requests.remove(request)
             self._request_ended.set()
 
@@ -169,15 +178,17 @@ class Models:
         await asyncio.gather(*[self._unload(model) for model in self._idle() if model.served is served])
 
     def stop(self) -> None:
-        """Refuse those who wait, and give up a load at its next file."""
+        """Refuse new and waiting requests, and end the others within one pass or one file of a load."""
         self._stopping = True
+        for request in self._requests:
+            request.stopped.set()
         for request in self._waiting():
             request.admitted.set_exception(shutting_down())
 
     def close(self) -> None:
         self.stop()
         self._loader.shutdown()
-        for served in self._served:
+        for served in self.served:
             served.replier.close()
             served.embedder.close()
 
@@ -210,7 +221,7 @@ class Models:
         deadline = monotonic() + PATIENCE
         while self._waiting(model):
             has_others = bool(self._loaded)
-            held_by_others = sum(served.device_memory for served in self._served)
+            held_by_others = sum(served.device_memory for served in self.served)
             try:
                 await asyncio.wrap_future(self._loader.submit(model.open, self._check_running, self.check))
             except DeviceError as error:
@@ -242,8 +253,8 @@ class Models:
         closed.add_done_callback(lambda _: closed.get_loop().call_later(1, return_free_memory))  # once nothing uses it
         return closed
 
-    def _check_running(self, done: int, total: int) -> None:
-        """Between two files is the only safe place to give up a load."""
+    def _check_running(self, *progress: int) -> None:
+        """Also a load's `progress`, since between two files is the only safe place to give it up."""
         if self._stopping:
             raise shutting_down()
 

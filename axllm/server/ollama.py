@@ -222,9 +222,9 @@ async def _load_or_unload(request: Request, body: _OllamaBody | EmbedBody) -> tu
 
 async def tags(request: Request) -> Response:
     entries = []
-    for served in service_of(request).models.all():
+    for served in service_of(request).models.served:
         try:
-            capabilities = await _read_capabilities(request, served)
+            capabilities = await _read_capabilities(served)
         except AxllmError:  # one damaged model must not hide the others; a request for it gets the error
             capabilities = []
         entries += [_entry(served, name) | {"capabilities": capabilities} for name in (served.name, *served.adapters)]
@@ -239,14 +239,14 @@ async def ps(request: Request) -> Response:
         sizes = {"size": memory or served.size, "size_vram": memory, "context_length": served.max_context}
         return _entry(served, served.name) | sizes | {"expires_at": never}
 
-    return json_response({"models": [entry(x) for x in service_of(request).models.all() if x.loaded]})
+    return json_response({"models": [entry(x) for x in service_of(request).models.served if x.loaded]})
 
 
 async def show(request: Request) -> Response:
     service = service_of(request)
     body = await service.read(request, _ShowBody)
     served = service.models.find(body.model or body.name)
-    capabilities = await _read_capabilities(request, served)
+    capabilities = await _read_capabilities(served)
     entry = _entry(served, served.name)
     family = entry["details"]["family"]
     facts = {"general.architecture": family, f"{family}.block_count": len(served.model.layer_kinds)}
@@ -285,21 +285,19 @@ def _entry(served: Served, name: str) -> Json:
     }
 
 
-async def _read_capabilities(request: Request, served: Served) -> list[str]:
-    trust_remote_code = bool(service_of(request).models.settings.get("trust_remote_code"))
-    return await asyncio.get_running_loop().run_in_executor(_template_reader, _capabilities, served, trust_remote_code)
+async def _read_capabilities(served: Served) -> list[str]:
+    return await asyncio.wrap_future(_template_reader.submit(_capabilities, served))
 
 
 @cache
-def _capabilities(served: Served, trust_remote_code: bool) -> list[str]:
+def _capabilities(served: Served) -> list[str]:
     if served.is_embedding:
         return ["embedding"]
-    _, template, _ = load_text(served.model, None, trust_remote_code)
-    reply_format = template.output.reply_format
+    _, template, _ = load_text(served.model, None, bool(served.settings.get("trust_remote_code")))
     abilities = {
         "completion": True,
         "vision": "image" in served.input_modalities,
-        "tools": reply_format.has_calls,
+        "tools": template.output.reply_format.has_calls,
         "thinking": template.output.can_think,
     }
     return [name for name, has in abilities.items() if has]

@@ -96,7 +96,7 @@ def _write_vectors(embedded: Embedded, as_base64: bool) -> Iterator[bytes]:
 
 async def _models(request: Request) -> Response:
     listed: Json = {}
-    for served in service_of(request).models.all():
+    for served in service_of(request).models.served:
         facts = {
             "object": "model",
             "created": _STARTED,

@@ -2,7 +2,6 @@
 
 import itertools
 import time
-from copy import deepcopy
 from typing import Any, Literal
 
 from starlette.requests import Request
@@ -10,7 +9,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from axllm.base.messages import ToolCall
-from axllm.base.results import Choice, Chunk, Reply
+from axllm.base.results import Chunk, Reply
 from axllm.server import answers, fields
 from axllm.server.answers import ApiError, Json, invalid, new_id, sse, timings, unsupported
 from axllm.server.fields import Refused, ReplyBody, as_object
@@ -153,134 +152,115 @@ async def _stored(request: Request) -> Response:
     raise ApiError(404, "This server stores no responses. It only takes POST /v1/responses.", "not_stored")
 
 
-class _Output:
-    """Builds a response's list of items. Each step returns the events that tell a client about it."""
-
-    def __init__(self) -> None:
-        self.items: list[Json] = []
-        self._part: Json | None = None  # that of the last item, while it may still grow
-        self._logprobs: list[Json] = []  # of the tokens since the last text
-
-    def add(self, new: Chunk | Choice) -> list[Json]:
-        self._logprobs += map(answers.logprob_json, new.logprobs or ())
-        events = []
-        if new.reasoning:
-            events += self._write("reasoning_text", new.reasoning)
-        if new.text:
-            events += self._write("output_text", new.text)
-        for call in new.tool_calls:
-            events += self._close("completed") + self._call(call)
-        return events
-
-    def finish(self, status: str) -> list[Json]:
-        opening = [] if self.items else self._open("output_text")  # an empty reply is still a message
-        return opening + self._close(status)
-
-    def _write(self, kind: str, text: str) -> list[Json]:
-        events = [] if self._part and self._part["type"] == kind else self._close("completed") + self._open(kind)
-        assert self._part
-        self._part["text"] += text
-        more = {"logprobs": self._take_logprobs(self._part)} if kind == "output_text" else {}
-        return [*events, self._event(f"{kind}.delta", content_index=0, delta=text, **more)]
-
-    def _open(self, kind: str) -> list[Json]:
-        if kind == "output_text":
-            item = {"id": new_id("msg_"), "type": "message", "role": "assistant", "content": []}
-            self._part = {"type": kind, "text": "", "annotations": [], "logprobs": []}
-        else:
-            item = {"id": new_id("rs_"), "type": "reasoning", "summary": [], "content": []}
-            self._part = {"type": kind, "text": ""}
-        return [self._begin(item), self._event("content_part.added", content_index=0, part=deepcopy(self._part))]
-
-    def _close(self, status: str) -> list[Json]:
-        part, self._part = self._part, None
-        if part is None:
-            return []
-        if part["type"] == "output_text":
-            self._take_logprobs(part)
-        whole = {key: part[key] for key in ("text", "logprobs") if key in part}
-        return [
-            self._event(f"{part['type']}.done", content_index=0, **whole),
-            self._event("content_part.done", content_index=0, part=part),
-            self._end(status, content=[part]),
-        ]
-
-    def _call(self, call: ToolCall) -> list[Json]:
-        item = {"id": new_id("fc_"), "type": "function_call", "call_id": call.id, "name": call.name, "arguments": ""}
-        arguments = answers.arguments_text(call)
-        return [
-            self._begin(item),
-            self._event("function_call_arguments.delta", delta=arguments),
-            self._event("function_call_arguments.done", name=call.name, arguments=arguments),
-            self._end("completed", arguments=arguments),
-        ]
-
-    def _take_logprobs(self, part: Json) -> list[Json]:
-        taken, self._logprobs = self._logprobs, []
-        part["logprobs"] += taken
-        return taken
-
-    def _begin(self, item: Json) -> Json:
-        self.items.append(item | {"status": "in_progress"})
-        return self._item_event("added")
-
-    def _end(self, status: str, **filled: object) -> Json:
-        self.items[-1] = self.items[-1] | filled | {"status": status}  # a copy, so that earlier events keep theirs
-        return self._item_event("done")
-
-    def _item_event(self, step: str) -> Json:
-        return {"type": f"response.output_item.{step}", "output_index": len(self.items) - 1, "item": self.items[-1]}
-
-    def _event(self, step: str, **more: object) -> Json:
-        place = {"output_index": len(self.items) - 1, "item_id": self.items[-1]["id"]}
-        return {"type": f"response.{step}"} | place | more
-
-
 class _Writer(answers.Writer):
+    """Builds a response's list of items, and notes each step as an event."""
+
     def __init__(self, body: ResponsesBody, model: str) -> None:
         repeated = {name: body.given.get(name, default) for name, default in _REPEATED.items()}
-        self._head = {"id": new_id("resp_"), "object": "response", "created_at": int(time.time()), "model": model}
-        self._head |= repeated | {"store": False, "error": None, "incomplete_details": None, "usage": None}
-        self._output = _Output()
+        self._items: list[Json] = []
+        self._response = {"id": new_id("resp_"), "object": "response", "created_at": int(time.time()), "model": model}
+        self._response |= repeated | {"store": False, "error": None, "incomplete_details": None, "usage": None}
+        self._response |= {"status": "in_progress", "output": self._items}
+        self._part: Json | None = None  # that of the last item, while it may still grow
+        self._logprobs: list[Json] = []  # of the tokens since the last text
+        self._events: list[bytes] = []  # not sent yet
         self._numbers = itertools.count()
 
     def whole(self, reply: Reply) -> Json:
-        self._output.add(reply)
-        self._output.finish(_status(reply))
-        return self._finished(reply)
+        self.chunk(reply)
+        self.end(reply)
+        return self._response
 
     def start(self) -> list[bytes]:
-        response = self._response("in_progress")
-        return self._send([{"type": f"response.{name}", "response": response} for name in ("created", "in_progress")])
+        self._event("response.created", response=self._response)
+        self._event("response.in_progress", response=self._response)
+        return self._take_events()
 
-    def chunk(self, chunk: Chunk) -> list[bytes]:
-        return self._send(self._output.add(chunk))
+    def chunk(self, chunk: Chunk | Reply) -> list[bytes]:
+        self._logprobs += map(answers.logprob_json, chunk.logprobs or ())
+        if chunk.reasoning:
+            self._write("reasoning_text", chunk.reasoning)
+        if chunk.text:
+            self._write("output_text", chunk.text)
+        for call in chunk.tool_calls:
+            self._call(call)
+        return self._take_events()
 
     def end(self, reply: Reply) -> list[bytes]:
-        events = self._output.finish(_status(reply))
-        return self._send([*events, {"type": f"response.{_status(reply)}", "response": self._finished(reply)}])
+        status = "completed" if reply.finish_reason in ("stop", "tool_calls") else "incomplete"
+        if not self._items:  # an empty reply is still a message
+            self._open_part("output_text")
+        self._close_part(status)
+        self._response |= {"status": status, "usage": _usage(reply), "timings": timings(reply)}
+        if status == "incomplete":
+            self._response["incomplete_details"] = {"reason": "max_output_tokens"}
+        self._event(f"response.{status}", response=self._response)
+        return self._take_events()
 
     def error(self, error: ApiError) -> list[bytes]:
         # The fields are documented beside `type`, but the Python client raises only if they are under `error`.
-        event = error.body["error"] | error.body | {"type": "error"}
-        failed = self._response("failed") | {"error": {"code": "server_error", "message": error.message}}
-        return self._send([event, {"type": "response.failed", "response": failed}])
+        self._event("error", **error.body["error"], **error.body)
+        self._response |= {"status": "failed", "error": {"code": "server_error", "message": error.message}}
+        self._event("response.failed", response=self._response)
+        return self._take_events()
 
-    def _send(self, events: list[Json]) -> list[bytes]:
-        return [sse(event | {"sequence_number": next(self._numbers)}, event["type"]) for event in events]
+    def _write(self, kind: str, text: str) -> None:
+        part = self._part if self._part and self._part["type"] == kind else self._open_part(kind)
+        part["text"] += text
+        self._item_event(f"{kind}.delta", content_index=0, delta=text, **self._move_logprobs(part))
 
-    def _response(self, status: str) -> Json:
-        return self._head | {"status": status, "output": self._output.items}
+    def _open_part(self, kind: str) -> Json:
+        if kind == "output_text":
+            self._open_item(id=new_id("msg_"), type="message", role="assistant", content=[])
+            self._part = {"type": kind, "text": "", "annotations": [], "logprobs": []}
+        else:
+            self._open_item(id=new_id("rs_"), type="reasoning", summary=[], content=[])
+            self._part = {"type": kind, "text": ""}
+        self._item_event("content_part.added", content_index=0, part=self._part)
+        return self._part
 
-    def _finished(self, reply: Reply) -> Json:
-        status = _status(reply)
-        details = {"reason": "max_output_tokens"} if status == "incomplete" else None
-        facts = {"incomplete_details": details, "usage": _usage(reply), "timings": timings(reply)}
-        return self._response(status) | facts
+    def _close_part(self, status: str) -> None:
+        part, self._part = self._part, None
+        if part:
+            self._move_logprobs(part)
+            whole = {key: part[key] for key in ("text", "logprobs") if key in part}
+            self._item_event(f"{part['type']}.done", content_index=0, **whole)
+            self._item_event("content_part.done", content_index=0, part=part)
+            self._close_item(status=status, content=[part])
 
+    def _move_logprobs(self, part: Json) -> Json:
+        """Into the part, unless it is a thought. Returns those that have moved."""
+        if "logprobs" not in part:
+            return {}
+        moved, self._logprobs = self._logprobs, []
+        part["logprobs"] += moved
+        return {"logprobs": moved}
 
-def _status(reply: Reply) -> str:
-    return "completed" if reply.finish_reason in ("stop", "tool_calls") else "incomplete"
+    def _call(self, call: ToolCall) -> None:
+        arguments = answers.arguments_text(call)
+        self._open_item(id=new_id("fc_"), type="function_call", call_id=call.id, name=call.name, arguments="")
+        self._item_event("function_call_arguments.delta", delta=arguments)
+        self._item_event("function_call_arguments.done", name=call.name, arguments=arguments)
+        self._close_item(status="completed", arguments=arguments)
+
+    def _open_item(self, **item: Any) -> None:
+        self._close_part("completed")
+        self._items.append(item | {"status": "in_progress"})
+        self._event("response.output_item.added", output_index=len(self._items) - 1, item=self._items[-1])
+
+    def _close_item(self, **filled: Any) -> None:
+        self._items[-1] |= filled
+        self._event("response.output_item.done", output_index=len(self._items) - 1, item=self._items[-1])
+
+    def _item_event(self, step: str, **more: Any) -> None:
+        self._event(f"response.{step}", output_index=len(self._items) - 1, item_id=self._items[-1]["id"], **more)
+
+    def _event(self, kind: str, **more: Any) -> None:
+        self._events.append(sse(more | {"type": kind, "sequence_number": next(self._numbers)}, kind))
+
+    def _take_events(self) -> list[bytes]:
+        events, self._events = self._events, []
+        return events
 
 
 def _usage(reply: Reply) -> Json:

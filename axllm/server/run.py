@@ -12,8 +12,7 @@ import uvicorn
 from starlette.applications import Starlette
 
 from axllm.base.errors import InputError
-from axllm.server.access import Access
-from axllm.server.limits import Connection
+from axllm.server.guards import Access, Connection, Connections
 from axllm.server.metrics import RequestLog
 
 _ACCEPTED_AT_ONCE = 32  # so that a burst cannot use up the open files before the cap on connections has seen it
@@ -37,7 +36,8 @@ def listen(host: str, port: int) -> socket.socket:
 
 def serve_forever(app: Starlette, access: Access, server_socket: socket.socket, ready: Callable[[], None]) -> None:
     """Returns after SIGTERM, SIGHUP or Ctrl-C, when no reply is running any more."""
-    service, connections = app.state.service, app.state.connections
+    service = app.state.service
+    connections = Connections(service.models.parallel + service.models.max_queue)
 
     async def drop_stragglers() -> None:
         await asyncio.sleep(_LAST_ANSWERS)
@@ -60,13 +60,13 @@ def serve_forever(app: Starlette, access: Access, server_socket: socket.socket, 
             return await super().on_tick(counter)
 
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-            service.stop()  # else uvicorn would wait for every reply
+            service.models.stop()  # else uvicorn would wait for every reply
             dropping = asyncio.create_task(drop_stragglers())
             await super().shutdown(sockets)
             dropping.cancel()
 
     config = uvicorn.Config(
-        RequestLog(access.protect(app), app.state.metrics),
+        RequestLog(access.protect(app)),
         http=cast(Any, partial(Connection, connections)),
         loop="asyncio",
         lifespan="off",

@@ -4,7 +4,7 @@ import asyncio
 import threading
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack, suppress
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from time import perf_counter
@@ -25,8 +25,8 @@ from axllm.base.tensors import Array
 from axllm.scheduler.task import Request as Prepared
 from axllm.server.answers import Answer, ApiError, Json, Writer, outcome_of, shutting_down, until_client_leaves
 from axllm.server.fields import Body, EmbeddingBody, RawPrompt, ReplyBody
-from axllm.server.limits import SMALL_BODY, Traffic, read_json
-from axllm.server.models import Loadable, M, Models, Served
+from axllm.server.guards import SMALL_BODY, read_json
+from axllm.server.models import Models, Served
 
 T = TypeVar("T")
 B = TypeVar("B", bound=Body)
@@ -45,11 +45,8 @@ class Embedded(NamedTuple):
 
 
 class Service:
-    def __init__(
-        self, models: Models, defaults: Json, system: str | None, pictures: Sequence[Picture], max_queue: int
-    ) -> None:
+    def __init__(self, models: Models, defaults: Json, system: str | None, pictures: Sequence[Picture]) -> None:
         self.models = models
-        self.traffic = Traffic(models.parallel, max_queue)
         self._defaults, self._system, self._pictures = defaults, system, pictures
         # One thread each bounds the memory that preparing takes, and a plain chat never queues behind schemas.
         self._light, self._heavy = (ThreadPoolExecutor(1, f"axllm-{lane}") for lane in ("light", "heavy"))
@@ -77,29 +74,24 @@ class Service:
         # To the library an adapter may be any folder; a client may only choose among the names offered.
         if asked.get("adapter") not in (None, False, *served.adapters):
             raise ApiError(400, f"adapter must be one of {served.adapters}.", "unknown_adapter", "adapter")
-        chat, arrived = body.chat(), perf_counter()
+        chat, arrived, stopped = body.chat(), perf_counter(), threading.Event()
 
         def submit(engine: Engine) -> Stream:
-            self.traffic.check_running()
+            if stopped.is_set():
+                raise shutting_down()
             waited = perf_counter() - arrived
             messages = [] if isinstance(chat, RawPrompt) else self._parse_chat(engine, chat, body.given.get("system"))
             options = _limit_logprobs(engine.options(with_defaults(asked, self._defaults)), engine.layout.limit)
             prepared = _prepare(engine, body, chat if isinstance(chat, RawPrompt) else messages, options)
             body.refuse_what_matters(engine, messages, prepared)
-            return engine.submit(prepared, waited=waited)
+            return engine.submit(prepared, cancel=stopped, waited=waited)
 
         async with AsyncExitStack() as held:
-            llm = await self._wait_for_model(request, held, served.replier)
+            llm = await _wait_for_model(request, held, self.models.use(served.replier, stopped))
             preparing = self._lane(request, chat, self._defaults | asked).submit(submit, llm.engine)
             stream = await _unless_client_leaves(request, asyncio.wrap_future(preparing), preparing.cancel)
-            held.enter_context(self.traffic.stopped_by(stream.cancel))
+            held.callback(stream.cancel)
             return Answer(stream, body.stream, make_writer(name), held.pop_all())
-
-    async def _wait_for_model(self, request: Request, held: AsyncExitStack, model: Loadable[M]) -> M:
-        """The request's place and its model are added to `held`."""
-        held.enter_context(self.traffic.place())
-        waiting = asyncio.ensure_future(held.enter_async_context(self.models.use(model)))
-        return await _unless_client_leaves(request, waiting, waiting.cancel)
 
     def _lane(self, request: Request, chat: list[Any] | RawPrompt, options: Json) -> ThreadPoolExecutor:
         """Where to prepare a request. It is heavy if it may have a grammar to compile, or much text to tokenise."""
@@ -132,8 +124,7 @@ class Service:
             encoding.cancel()
 
         async with AsyncExitStack() as held:
-            embedder = await self._wait_for_model(request, held, served.embedder)
-            held.enter_context(self.traffic.stopped_by(stopped.set))
+            embedder = await _wait_for_model(request, held, self.models.use(served.embedder, stopped))
             began = perf_counter()
             encoding = self._embedding.submit(embedder.encode_with_counts, texts, cancel=stopped, **options)
             try:
@@ -147,16 +138,11 @@ class Service:
 
     async def preload(self, request: Request, served: Served) -> None:
         async with AsyncExitStack() as held:
-            await self._wait_for_model(request, held, served.main)
-
-    def stop(self) -> None:
-        """Refuse new requests, and end the others within one pass or one file of a load."""
-        self.models.stop()
-        self.traffic.stop()
+            await _wait_for_model(request, held, self.models.use(served.main, threading.Event()))
 
     def close(self) -> None:
         """Once the event loop has ended."""
-        self.stop()
+        self.models.stop()
         for lane in (self._light, self._heavy, self._with_pictures):
             lane.shutdown()
         self.models.close()
@@ -176,6 +162,11 @@ def reply_route(path: str, kind: type[R], make_writer: Callable[[R, str], Writer
         return await service_of(request).answer(request, body, partial(make_writer, body))
 
     return Route(path, endpoint, methods=["POST"])
+
+
+async def _wait_for_model(request: Request, held: AsyncExitStack, turn: AbstractAsyncContextManager[T]) -> T:
+    waiting = asyncio.ensure_future(held.enter_async_context(turn))
+    return await _unless_client_leaves(request, waiting, waiting.cancel)
 
 
 async def _unless_client_leaves(request: Request, work: Awaitable[T], cancel: Callable[[], Any]) -> T:

@@ -3,12 +3,11 @@
 import asyncio
 import threading
 import weakref
-from types import SimpleNamespace
 
 import pytest
 from starlette.requests import Request
 
-from axllm.server import limits
+from axllm.server import guards
 from axllm.server.answers import ApiError, outcome_of
 from axllm.server.metrics import RequestLog
 
@@ -23,7 +22,7 @@ def sending(body):
 
 
 def test_a_small_body_is_parsed_while_a_large_one_is(monkeypatch):
-    began, may_end, parse = threading.Event(), threading.Event(), limits._parse
+    began, may_end, parse = threading.Event(), threading.Event(), guards._parse
 
     def slow_if_large(data):
         if data == LARGE:
@@ -33,27 +32,27 @@ def test_a_small_body_is_parsed_while_a_large_one_is(monkeypatch):
 
     async def read_both():
         scope = {"type": "http", "headers": []}
-        large = asyncio.create_task(limits.read_json(Request(scope, sending(LARGE)), False))
+        large = asyncio.create_task(guards.read_json(Request(scope, sending(LARGE)), False))
         await asyncio.to_thread(began.wait)
-        assert await limits.read_json(Request(scope, sending(b"[1]")), False) == [1]
+        assert await guards.read_json(Request(scope, sending(b"[1]")), False) == [1]
         may_end.set()
         await large
 
-    monkeypatch.setattr(limits, "_parse", slow_if_large)
+    monkeypatch.setattr(guards, "_parse", slow_if_large)
     asyncio.run(read_both())
 
 
 def test_a_full_budget_admits_small_bodies_and_its_memory_is_given_back(monkeypatch):
     async def fill():
         may_end, returned = asyncio.Event(), asyncio.Event()
-        monkeypatch.setattr(limits, "return_free_memory", returned.set)
+        monkeypatch.setattr(guards, "return_free_memory", returned.set)
 
         async def app(scope, receive, send):
             if len((await receive())["body"]) > len(LARGE):
                 await may_end.wait()
 
-        budget = limits.BodyBudget(app, with_pictures=False)
-        holder = asyncio.create_task(budget({}, sending(bytes(limits.MAX_TEXT_IN_FLIGHT)), None))
+        budget = guards.BodyBudget(app, with_pictures=False)
+        holder = asyncio.create_task(budget({}, sending(bytes(guards.MAX_TEXT_IN_FLIGHT)), None))
         await asyncio.sleep(0)
         await budget({}, sending(b"{}"), None)
         with pytest.raises(ApiError, match="32 MiB"):
@@ -73,5 +72,5 @@ def test_an_open_connection_does_not_keep_its_last_answer():
         kept.add(error)
 
     scope = {"client": None, "method": "POST", "path": "/"}
-    asyncio.run(RequestLog(app, SimpleNamespace(count_refusal=lambda status, code: None))(scope, None, None))
+    asyncio.run(RequestLog(app)(scope, None, None))
     assert not kept

@@ -9,13 +9,13 @@ from types import SimpleNamespace
 import pytest
 
 from axllm.cli.logs import BURST
-from axllm.server.limits import Connections
+from axllm.server.guards import Connections
 from tests.support import axllm
 from tests.support.raw_servers import POST, serving
 
 IMPATIENT = """
-from axllm.server import limits
-limits.MAX_SILENCE = limits.HEADERS_TIMEOUT = limits.READER_TIMEOUT = 0.5
+from axllm.server import guards
+guards.MAX_SILENCE = guards.HEADERS_TIMEOUT = guards.READER_TIMEOUT = 0.5
 """
 FEW_FILES = "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (400, 400))"
 

@@ -51,7 +51,7 @@ def test_a_line_for_each_request_and_the_same_in_the_metrics(checkpoint):
     refusals = {x.labels["status"]: x.value for x in families["axllm_refusals"].samples}
     assert refusals == {"400": 1, "403": 1}
     histogram = families["axllm_request_duration_seconds"]
-    *buckets, total, count = histogram.samples
+    *buckets, count, total = histogram.samples
     seconds = [line["total_seconds"] for line in lines[:2]]
     assert (histogram.type, count.value, total.value) == ("histogram", 2, pytest.approx(sum(seconds), abs=1e-3))
     for bucket in buckets:

@@ -13,6 +13,7 @@ from PIL import Image
 from axllm.base import pictures
 from axllm.server.app import create_app
 from axllm.server.models import Models
+from axllm.server.service import Service
 from tests.support import user
 from tests.support.emulator.models import compile_model
 from tests.support.vision_builds import vision_build
@@ -66,11 +67,11 @@ async def until(condition):
 
 
 def in_flight(app):
-    return app.state.service.traffic.in_flight
+    return len(app.state.service.models._requests)
 
 
 def loaded(app):
-    return "".join(served.name for served in app.state.service.models.all() if served.loaded)
+    return "".join(served.name for served in app.state.service.models.served if served.loaded)
 
 
 @pytest.fixture(scope="module")
@@ -85,7 +86,7 @@ def serve(card, folders):
 
     def run(scenario, holds, sources=folders):
         card["capacity"] = SPARE + holds * SMALL
-        app = create_app(Models(list(map(str, sources)), {}), {}, None, None, 32)
+        app = create_app(Service(Models(list(map(str, sources)), {}, 32), {}, None, ()), None)
         with closing(app.state.service):
             asyncio.run(scenario(app))
         return card["loads"] // FILES
@@ -170,7 +171,7 @@ def test_those_who_wait_are_refused_when_the_server_stops(serve):
         await first.status()
         waiting = Client(app, "b")
         await until(lambda: in_flight(app) == 2)
-        app.state.service.stop()
+        app.state.service.models.stop()
         assert await waiting.status() == 503
         await first.leave()
 

@@ -1,24 +1,40 @@
-"""What clients may hold of the server: places in the queue, memory for bodies, and connections."""
+"""What keeps clients in bounds: the API key, which hosts and web pages get in, and limits on bodies and connections.
+
+Any page in a browser can send requests to loopback and the local network. It then names itself in `Origin`, or, if it
+has pointed its own domain at our address, in `Host`. A server without a key has only these two headers to keep it out.
+"""
 
 import asyncio
+import hmac
+import ipaddress
 import logging
 import os
 import re
-from collections import Counter
-from collections.abc import Callable, Iterator
+import socket
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from time import monotonic
 from typing import Any
 
 import h11
+from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from axllm.base.errors import InputError
 from axllm.base.files import parse_json
 from axllm.base.tensors import return_free_memory
-from axllm.server.answers import ApiError, shutting_down
+from axllm.server import metrics
+from axllm.server.answers import ApiError, error_response, outcome_of
+
+ANY = "*"
+_HOST = re.compile(r"(?P<name>[\w.-]+|\[[0-9a-f:.]+\])(:\d+)?")
+_ORIGIN = re.compile(rf"[a-z][a-z0-9+.-]*://(?P<host>{_HOST.pattern})")
+_LOCAL_DOMAINS = ("local", "lan", "home.arpa", "internal", "localdomain")  # nobody can register a name in them
 
 MAX_TEXT = 2 << 20  # of a body, all that is not a picture; parsed JSON can take 25 times its size
 MAX_WITH_PICTURES = 32 << 20
@@ -40,47 +56,94 @@ _parser = ThreadPoolExecutor(1, "axllm-parse")  # one large body at a time, sinc
 log = logging.getLogger(__name__)
 
 
-class Traffic:
-    """Limits and stops the requests in flight. Only the event loop uses it."""
+def behind_key(route: Route, api_key: str | None) -> Route:
+    if not api_key:
+        return route
 
-    def __init__(self, parallel: int, max_queue: int) -> None:
-        self.in_flight = 0  # waiting for a model, being prepared, queued or running
-        self._parallel, self._max_queue = parallel, max_queue
-        self._stopping = False
-        self._cancels: list[Callable[[], None]] = []
+    async def check(request: Request) -> Response:
+        scheme, _, key = request.headers.get("authorization", "").partition(" ")
+        if scheme.lower() != "bearer" or not hmac.compare_digest(key.encode("latin-1"), os.fsencode(api_key)):
+            raise ApiError(401, "The API key is missing or wrong.", "invalid_api_key")
+        response: Response = await route.endpoint(request)
+        return response
 
-    @contextmanager
-    def place(self) -> Iterator[None]:
-        self.check_running()
-        if self.in_flight >= self._parallel + self._max_queue:
-            load = f"{self._parallel} running and {self._max_queue} waiting"
-            raise ApiError(429, f"The server is at its limit of requests: {load}. Try again shortly.", "queue_full")
-        self.in_flight += 1
-        try:
-            yield
-        finally:
-            self.in_flight -= 1
+    return Route(route.path, check, methods=list(route.methods or ()))
 
-    @contextmanager
-    def stopped_by(self, cancel: Callable[[], None]) -> Iterator[None]:
-        """`cancel` is called when the server stops, and at the block's end."""
-        self.check_running()
-        self._cancels.append(cancel)
-        try:
-            yield
-        finally:
-            self._cancels.remove(cancel)
-            cancel()
 
-    def check_running(self) -> None:
-        if self._stopping:
-            raise shutting_down()
+def _is_address(name: str) -> bool:
+    try:
+        ipaddress.ip_address(name.strip("[]"))
+    except ValueError:
+        return False
+    return True
 
-    def stop(self) -> None:
-        """Refuse new requests, and end the others within one pass."""
-        self._stopping = True
-        for cancel in self._cancels:
-            cancel()
+
+def _own_names() -> set[str]:
+    """What this machine is called on itself, on its network, and in its containers."""
+    full = socket.gethostname().lower()
+    short = full.partition(".")[0]
+    return {"localhost", "host.docker.internal", full, short, *(f"{short}.{domain}" for domain in _LOCAL_DOMAINS)}
+
+
+def _host_name(host: str) -> str | None:
+    match = _HOST.fullmatch(host.lower())
+    return match["name"].removesuffix(".") if match else None
+
+
+def _checked_host(given: str) -> str:
+    if not (name := ANY if given == ANY else _host_name(given)):
+        raise InputError(f"--allow-host takes a name such as board.local, or '*'. It got {given!r}.")
+    return name
+
+
+def _checked_origin(given: str) -> str:
+    """As a browser writes it."""
+    origin = given.lower().removesuffix("/")
+    if origin != ANY and not _ORIGIN.fullmatch(origin):
+        raise InputError(f"--allow-origin takes an address such as http://localhost:3000, or '*'. It got {given!r}.")
+    return origin.removesuffix(":443" if origin.startswith("https:") else ":80")
+
+
+class Access:
+    """A server without a key checks both headers. One with a key checks those that have a list."""
+
+    def __init__(self, own_host: str, hosts: Sequence[str], origins: Sequence[str], has_key: bool) -> None:
+        self._hosts = {own_host.lower(), *_own_names(), *map(_checked_host, hosts)}
+        self._origins = set(map(_checked_origin, origins))
+        self._checks_host = (not has_key or bool(hosts)) and ANY not in self._hosts
+        self._checks_origin = (not has_key or bool(origins)) and ANY not in self._origins
+
+    def protect(self, app: ASGIApp) -> ASGIApp:
+        if self._origins:
+            app = CORSMiddleware(app, list(self._origins), ["GET", "POST"], [ANY], expose_headers=["Retry-After"])
+
+        async def check(scope: Scope, receive: Receive, send: Send) -> None:
+            if refusal := self._refusal(Headers(scope=scope)):
+                outcome_of(scope).error = refusal
+                await error_response(scope["path"], refusal)(scope, receive, send)
+            else:
+                await app(scope, receive, send)
+
+        return check
+
+    def _refusal(self, headers: Headers) -> ApiError | None:
+        host, origin = headers.get("host"), headers.get("origin")
+        if self._checks_host and host is not None and not self._allows_host(host):
+            message = f"The host {host!r} is not allowed. Start the server with --allow-host to allow it."
+            return ApiError(403, message, "host_not_allowed")
+        if self._checks_origin and origin is not None and not self._allows_origin(origin, host or ""):
+            message = f"The origin {origin!r} is not allowed. Start the server with --allow-origin to allow it."
+            return ApiError(403, message, "origin_not_allowed")
+        return None
+
+    def _allows_host(self, host: str) -> bool:
+        name = _host_name(host)
+        return name is not None and (name in self._hosts or _is_address(name) or name.endswith(".localhost"))
+
+    def _allows_origin(self, origin: str, host: str) -> bool:
+        match = _ORIGIN.fullmatch(origin)
+        is_own_page = match is not None and match["host"] == host.lower()
+        return is_own_page or origin in self._origins
 
 
 class BodyBudget:
@@ -159,7 +222,7 @@ class Connections:
 
     def __init__(self, max_requests: int) -> None:
         self.open: set[Connection] = set()
-        self.dropped: Counter[str] = Counter()  # by reason
+        metrics.CONNECTIONS.set_function(lambda: len(self.open))
         self._limit = max_requests + SPARE_CONNECTIONS
         if hasattr(os, "sysconf") and (max_files := os.sysconf("SC_OPEN_MAX")) > 0:
             self._limit = min(self._limit, max_files // 2)
@@ -185,12 +248,13 @@ class Connections:
     def drop(self, connection: "Connection", reason: str) -> None:
         self.open.discard(connection)
         connection.transport.abort()  # close() would wait until the client has read everything
-        self.report(connection, reason)
+        _report_dropped(connection, reason)
 
-    def report(self, connection: "Connection", reason: str) -> None:
-        self.dropped[reason] += 1
-        client = connection.client[0] if connection.client else None
-        log.warning("Dropped a connection", extra={"fields": {"client": client, "reason": reason}})
+
+def _report_dropped(connection: "Connection", reason: str) -> None:
+    metrics.DROPPED.labels(reason).inc()
+    client = connection.client[0] if connection.client else None
+    log.warning("Dropped a connection", extra={"fields": {"client": client, "reason": reason}})
 
 
 class Connection(H11Protocol):
@@ -244,7 +308,7 @@ class Connection(H11Protocol):
 
     def send_400_response(self, msg: str) -> None:
         """For bytes that are not HTTP. In the middle of a body, uvicorn would answer the request twice, and raise."""
-        self._registry.report(self, "invalid_http")
+        _report_dropped(self, "invalid_http")
         if self.cycle is not None:
             self.cycle.disconnected = True
         if self.conn.our_state in (h11.IDLE, h11.SEND_RESPONSE):
