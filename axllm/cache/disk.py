@@ -45,10 +45,10 @@ class DiskCache:
         """
         if adapter:
             self.identifier.note_use(adapter)
-        if explain:
-            self._warn_if_unusable()
-        elif self.identifier.known(adapter):
+        if not explain and self.identifier.known(adapter):
             return
+        if explain and (self._is_named or os.path.exists(self.store.directory)) and (problem := self.store.problem()):
+            self._report(f"{problem}, so no stored cache is used.")
         matches = self.store.matches(keys)
         try:
             if any(_is_worth_reading(entry, length, 0) and self._has_our_size(entry) for length, entry in matches):
@@ -57,11 +57,6 @@ class DiskCache:
                 self._warn_of_near_miss(matches, keys, adapter)
         except CacheError as error:
             self._report(str(error))
-
-    def _warn_if_unusable(self) -> None:
-        """The default directory need not exist."""
-        if (self._is_named or os.path.exists(self.store.directory)) and (problem := self.store.problem()):
-            self._report(f"{problem}, so no stored cache is used.")
 
     def _warn_of_near_miss(self, matches: list[tuple[int, Entry]], keys: Array, adapter: Adapter | None) -> None:
         near = find_near_miss(matches, keys)

@@ -93,16 +93,13 @@ class Store:
             self._known = self._known | {name: (known[0], error)}
 
     def mark_used(self, entry: Entry) -> None:
+        """Eviction goes by modification time, which is set from the other files' here: a board's clock may go back."""
         if not entry.pinned:
             with suppress(OSError):
-                self._make_newest(entry.path)
+                others = [stat.st_mtime_ns for stat, other in self._implicit() if other != entry.path]
+                if others and entry.path.stat().st_mtime_ns <= max(others):
+                    os.utime(entry.path, ns=(max(others) + _TICK,) * 2)
                 entry.path.chmod(0o600)  # it holds the user's own prompt, and a stored file may be readable by all
-
-    def _make_newest(self, path: Path) -> None:
-        """Eviction goes by modification time, which is set from the other files' here: a board's clock may go back."""
-        others = [stat.st_mtime_ns for stat, other in self._implicit() if other != path]
-        if others and path.stat().st_mtime_ns <= max(others):
-            os.utime(path, ns=(max(others) + _TICK,) * 2)
 
     def _implicit(self) -> list[tuple[os.stat_result, Path]]:
         return [(entry.path.stat(), entry.path) for entry in self.entries() if not entry.pinned]
@@ -111,11 +108,6 @@ class Store:
         """The cache with this name, or the only one whose name starts so."""
         names = [path.name for path in self.cache_files()]
         name = Path(name).name
-        for other in self.scan().keys() - names:
-            if other in (name, name + SUFFIX):
-                raise InputError(
-                    f"{self.directory / other} does not say that it is an axllm cache, so it is left alone."
-                )
         found = [x for x in names if x in (name, name + SUFFIX)] or [x for x in names if name and x.startswith(name)]
         if len(found) != 1:
             problem = "More than one cache" if found else "No cache"

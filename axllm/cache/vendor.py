@@ -48,7 +48,8 @@ class VendorCache:
     def _rows(self, layout: Layout, start: int, stop: int) -> Iterator[Array]:
         if (self._folder / f"k_cache_{layout.layers}.bin").exists():
             raise CacheError(f"{self._folder} has more than this model's {layout.layers} layers.")
-        row_bytes = layout.specs[0].kv_width * self._dtype.itemsize
+        width = layout.specs[0].kv_width
+        row_bytes = width * self._dtype.itemsize
         for layer in range(layout.layers):
             halves = []
             for path in (self._folder / f"{half}_cache_{layer}.bin" for half in "kv"):
@@ -58,9 +59,7 @@ class VendorCache:
                         f"{path} is missing, truncated or another model's: it has {size} bytes, "
                         f"not {self.count} or more rows of {row_bytes}."
                     )
-                rows = StoredTensor(
-                    path, self._dtype, (stop - start, layout.specs[0].kv_width), start * row_bytes
-                ).read()
+                rows = StoredTensor(path, self._dtype, (stop - start, width), start * row_bytes).read()
                 if not np.isfinite(to_float32(rows)).all():
                     raise CacheError(f"{path} holds NaN or infinite values.")
                 halves.append(rows.astype(BF16))

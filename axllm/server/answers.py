@@ -11,6 +11,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -201,12 +202,8 @@ class Answer(Response):
             await whole(scope, receive, send)
 
     async def _send_chunks(self, send: Send, outcome: Outcome) -> None:
-        headers = [
-            (b"content-type", self._writer.media_type.encode()),
-            (b"cache-control", b"no-cache"),
-            (b"x-accel-buffering", b"no"),
-        ]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        headers = {"content-type": self._writer.media_type, "cache-control": "no-cache", "x-accel-buffering": "no"}
+        await send({"type": "http.response.start", "status": 200, "headers": Headers(headers).raw})
         await self._write(send, self._writer.start())
         keeping_alive = asyncio.create_task(self._keep_alive(send))
         try:

@@ -56,7 +56,10 @@ class Body(BaseModel):
         for name, refusal in cls.refusals().items():
             if name in fields and fields.pop(name) not in refusal.neutral:
                 raise unsupported(name, f"'{name}' is not supported. {refusal.advice}")
-        cls._refuse_misspellings(fields)
+        by_stem = {_stem(name): name for name in cls.field_names()}
+        for name in fields:  # such as `maxTokens` and `max_token`, which are meant for us
+            if (meant := by_stem.get(_stem(name))) and meant not in fields:
+                raise unsupported(meant, f"There is no field {name!r:.40}. Did you mean '{meant}'?")
         try:
             return cls.model_validate(fields | {"given": fields})
         except ValidationError as error:
@@ -85,19 +88,6 @@ class Body(BaseModel):
     @classmethod
     def field_names(cls) -> set[str]:
         return {name for names in cls._synonyms() for name in names} - {"given"}
-
-    @classmethod
-    def _refuse_misspellings(cls, fields: Json) -> None:
-        """Fields such as `maxTokens` and `max_token` are meant for us."""
-        for name in fields:
-            meant = cls._names_by_stem().get(_stem(name))
-            if meant and meant not in fields:
-                raise unsupported(meant, f"There is no field {name!r:.40}. Did you mean '{meant}'?")
-
-    @classmethod
-    @cache
-    def _names_by_stem(cls) -> dict[str, str]:
-        return {_stem(name): name for name in cls.field_names()}
 
 
 def _stem(name: str) -> str:
@@ -260,11 +250,6 @@ class ReplyBody(Body):
     @abstractmethod
     def chat(self) -> list[Any] | RawPrompt:
         """The messages, as the library takes them."""
-
-    @property
-    def truncates(self) -> bool:
-        """Whether the protocol's own way to shorten a prompt is on."""
-        return False
 
     def options(self) -> Json:
         """What the body asks for, as the library's options."""

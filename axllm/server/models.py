@@ -211,9 +211,11 @@ class Models:
             try:
                 await self._load(model)
             except Exception as error:  # it is not remembered, so the next request tries again
-                failure = _not_loaded(model.served, error) if isinstance(error, AxllmError) else error
+                if isinstance(error, AxllmError):
+                    log.error("%s could not be loaded: %s", model.served.name, error)
+                    error = ApiError(500, f"The model could not be loaded. {error}", "model_load_failed")
                 for request in self._waiting(model):
-                    request.admitted.set_exception(failure)
+                    request.admitted.set_exception(error)
             self._admit()
 
     async def _load(self, model: Loadable[Any]) -> None:
@@ -257,8 +259,3 @@ class Models:
         """Also a load's `progress`, since between two files is the only safe place to give it up."""
         if self._stopping:
             raise shutting_down()
-
-
-def _not_loaded(served: Served, error: AxllmError) -> ApiError:
-    log.error("%s could not be loaded: %s", served.name, error)
-    return ApiError(500, f"The model could not be loaded. {error}", "model_load_failed")

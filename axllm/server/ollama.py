@@ -36,10 +36,6 @@ class _OllamaBody(ReplyBody):
     keep_alive: Any = None  # seconds, or a duration such as "5m"
     truncate: bool | None = None
 
-    @property
-    def truncates(self) -> bool:
-        return bool(self.truncate)
-
     def options(self) -> Json:
         return ({} if self.truncate is None else {"trim": self.truncate}) | super().options()
 
@@ -119,26 +115,22 @@ class OllamaWriter(Writer):
         self._model, self._chat = model, chat
         self._calls = 0
         # Clients parse every line as JSON, so neither a comment nor a blank line will do.
-        self.keep_alive = _line(self._part(Chunk(0)))
+        self.keep_alive = _line(self.part(Chunk(0)))
 
     def whole(self, reply: Reply) -> Json:
-        return self._part(reply) | _ending(reply)
-
-    def nothing(self, reason: str) -> Json:
-        """The answer to a request that only loads or unloads a model."""
-        return self._part(Chunk(0)) | {"done": True, "done_reason": reason}
+        return self.part(reply) | _ending(reply)
 
     def chunk(self, chunk: Chunk) -> list[bytes]:
         has_news = chunk.text or chunk.reasoning or chunk.tool_calls or chunk.logprobs
-        return [_line(self._part(chunk))] if has_news else []
+        return [_line(self.part(chunk))] if has_news else []
 
     def end(self, reply: Reply) -> list[bytes]:
-        return [_line(self._part(Chunk(0)) | _ending(reply))]
+        return [_line(self.part(Chunk(0)) | _ending(reply))]
 
     def error(self, error: ApiError) -> list[bytes]:
         return [_line({"error": error.message})]
 
-    def _part(self, part: Chunk | Reply) -> Json:
+    def part(self, part: Chunk | Reply) -> Json:
         answer: Json = {"model": self._model, "created_at": timestamp(time.time()), "done": False}
         if part.logprobs:
             answer["logprobs"] = list(map(logprob_json, part.logprobs))
@@ -176,37 +168,26 @@ async def _reply(request: Request, is_chat: bool) -> Response:
     body = await service_of(request).read(request, ChatBody if is_chat else GenerateBody)
     if not any(map(body.given.get, ("messages", "prompt", "images"))):
         name, reason = await _load_or_unload(request, body)
-        return json_response(OllamaWriter(name, is_chat).nothing(reason))
+        return json_response(OllamaWriter(name, is_chat).part(Chunk(0)) | {"done": True, "done_reason": reason})
     return await service_of(request).answer(request, body, partial(OllamaWriter, chat=is_chat))
 
 
-async def embed(request: Request) -> Response:
-    return json_response(await _embed(request, await service_of(request).read(request, EmbedBody)))
-
-
-async def old_embeddings(request: Request) -> Response:
+async def embed(request: Request, is_old_route: bool) -> Response:
     body = await service_of(request).read(request, EmbedBody)
-    if len(body.texts) > 1:
-        raise ApiError(400, "This route's answer holds one vector. Send several texts to /api/embed.", param="input")
-    vectors = (await _embed(request, body))["embeddings"]
-    return json_response({"embedding": vectors[0] if vectors else []})
-
-
-async def _embed(request: Request, body: EmbedBody) -> Json:
     body.dimensions = body.dimensions or None  # 0 is all of them
+    if is_old_route and len(body.texts) > 1:
+        raise ApiError(400, "This route's answer holds one vector. Send several texts to /api/embed.", param="input")
     if not body.texts:
         name, _ = await _load_or_unload(request, body)
-        return {"model": name, "embeddings": []}
+        return json_response({"embedding": []} if is_old_route else {"model": name, "embeddings": []})
     began = time.perf_counter()
     done = await service_of(request).embed(request, body, body.texts)
     seconds = time.perf_counter() - began
-    return {
-        "model": done.model,
-        "embeddings": done.vectors.tolist(),
-        "total_duration": nanoseconds(seconds),
-        "load_duration": nanoseconds(seconds - done.seconds),
-        "prompt_eval_count": done.prompt_tokens,
-    }
+    if is_old_route:
+        return json_response({"embedding": done.vectors[0].tolist()})
+    answer = {"model": done.model, "embeddings": done.vectors.tolist(), "prompt_eval_count": done.prompt_tokens}
+    times = {"total_duration": nanoseconds(seconds), "load_duration": nanoseconds(seconds - done.seconds)}
+    return json_response(answer | times)
 
 
 async def _load_or_unload(request: Request, body: _OllamaBody | EmbedBody) -> tuple[str, str]:
@@ -233,13 +214,13 @@ async def tags(request: Request) -> Response:
 
 async def ps(request: Request) -> Response:
     never = timestamp(time.time() + _A_CENTURY)  # no timer unloads a model
-
-    def entry(served: Served) -> Json:
+    loaded = [served for served in service_of(request).models.served if served.loaded]
+    entries = []
+    for served in loaded:
         memory = served.device_memory
         sizes = {"size": memory or served.size, "size_vram": memory, "context_length": served.max_context}
-        return _entry(served, served.name) | sizes | {"expires_at": never}
-
-    return json_response({"models": [entry(x) for x in service_of(request).models.served if x.loaded]})
+        entries.append(_entry(served, served.name) | sizes | {"expires_at": never})
+    return json_response({"models": entries})
 
 
 async def show(request: Request) -> Response:
@@ -306,8 +287,8 @@ def _capabilities(served: Served) -> list[str]:
 ROUTES = [
     Route("/api/chat", partial(_reply, is_chat=True), methods=["POST"]),
     Route("/api/generate", partial(_reply, is_chat=False), methods=["POST"]),
-    Route("/api/embed", embed, methods=["POST"]),
-    Route("/api/embeddings", old_embeddings, methods=["POST"]),
+    Route("/api/embed", partial(embed, is_old_route=False), methods=["POST"]),
+    Route("/api/embeddings", partial(embed, is_old_route=True), methods=["POST"]),
     Route("/api/tags", tags),
     Route("/api/ps", ps),
     Route("/api/show", show, methods=["POST"]),

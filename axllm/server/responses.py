@@ -51,10 +51,6 @@ class ResponsesBody(ReplyBody):
     def chat(self) -> list[Json]:
         return read_input(self.input, self.instructions)
 
-    @property
-    def truncates(self) -> bool:
-        return self.truncation == "auto"
-
     def options(self) -> Json:
         options = super().options()
         if self.truncation:

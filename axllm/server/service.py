@@ -82,7 +82,8 @@ class Service:
             waited = perf_counter() - arrived
             messages = [] if isinstance(chat, RawPrompt) else self._parse_chat(engine, chat, body.given.get("system"))
             options = _limit_logprobs(engine.options(with_defaults(asked, self._defaults)), engine.layout.limit)
-            prepared = _prepare(engine, body, chat if isinstance(chat, RawPrompt) else messages, options)
+            truncates = asked.get("trim") is True and "trim" not in body.given
+            prepared = _prepare(engine, chat if isinstance(chat, RawPrompt) else messages, options, truncates)
             body.refuse_what_matters(engine, messages, prepared)
             return engine.submit(prepared, cancel=stopped, waited=waited)
 
@@ -186,13 +187,15 @@ def _has_pictures(message: Any) -> bool:
     return bool(message.get("images")) or any(isinstance(part, dict) and not part.get("text") for part in parts)
 
 
-def _prepare(engine: Engine, body: ReplyBody, prompt: list[Message] | RawPrompt, options: Options) -> Prepared:
+def _prepare(engine: Engine, prompt: list[Message] | RawPrompt, options: Options, truncates: bool) -> Prepared:
+    """A protocol's own way to truncate keeps whole a prompt that fits, where `trim` would leave room for the reply."""
+
     def prepare(options: Options) -> Prepared:
         if isinstance(prompt, RawPrompt):
             return engine.prepare_text(prompt.text, options)
         return engine.prepare_chat(prompt, options)
 
-    if body.truncates and "trim" not in body.given:  # a prompt that fits is kept whole; trim would leave room
+    if truncates:
         with suppress(ContextOverflowError):
             return prepare(replace(options, trim=False))
     return prepare(options)

@@ -53,7 +53,7 @@ def test_rm_deletes_no_weights(checkpoint, tmp_path, name):
     folder = shutil.copytree(checkpoint, tmp_path / "model")
     (folder / "half.safetensors").write_bytes((folder / "model.safetensors").read_bytes()[:100])
     before = set(folder.iterdir())
-    with pytest.raises(InputError, match=r"No cache|does not say that it is an axllm cache"):
+    with pytest.raises(InputError, match="No cache"):
         run("rm", name, "--cache-dir", folder)
     run("rm", "--all", "--cache-dir", folder)
     assert set(folder.iterdir()) == before
