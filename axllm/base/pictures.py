@@ -156,7 +156,11 @@ def open_picture(
     if isinstance(source, str | os.PathLike | bytes | bytearray | memoryview):
         with _naming(name):
             data, path = _read_source(source, allow_paths, folder)
-        return _from_file(data, repr(path) if path else name)
+        name = repr(path) if path else name
+        with _naming(name):
+            image = _open_file(data)
+        size = (image.height, image.width) if _is_sideways(image) else image.size
+        return Picture(hashlib.sha256(data).digest(), size, name, data)
     with _naming(name):
         pixels = _copy_array(source) if isinstance(source, np.ndarray) else _copy_image(source)
     height, width, _ = pixels.shape
@@ -171,14 +175,6 @@ def _naming(name: str) -> Iterator[None]:
         yield
     except InputError as error:
         raise InputError(f"Cannot use {name}. {error}") from error
-
-
-def _from_file(data: bytes, name: str) -> Picture:
-    with _naming(name):
-        image = _open_file(data)
-    width, height = image.size
-    size = (height, width) if _is_sideways(image) else (width, height)
-    return Picture(hashlib.sha256(data).digest(), size, name, data)
 
 
 def _copy_array(array: Array) -> Array:

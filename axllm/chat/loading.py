@@ -19,8 +19,9 @@ from axllm.model.description import Model
 from axllm.model.families import Family, find_family, tokenizer_advice
 from axllm.model.folder import is_tokenizer_folder
 from axllm.tokenizer.conversion import Converted
-from axllm.tokenizer.packing import Loaded, cached
+from axllm.tokenizer.packing import cached
 from axllm.tokenizer.tokenizer import Tokenizer
+from axllm.tokenizer.vocabulary import Vocabulary
 
 _TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<turn|>", "<|tool_response>", "<end_of_utterance>")
 
@@ -73,7 +74,7 @@ def _templates(folder: Path, config: Config) -> dict[str, str]:
     return {"default": config.need("chat_template", str)} if "chat_template" in config else {}
 
 
-def _from_file(path: Path, declared: str) -> Loaded:
+def _from_file(path: Path, declared: str) -> Converted:
     def convert() -> Converted:
         from axllm.tokenizer import conversion as tiktoken_file
         from axllm.tokenizer import vendor as vendor_tokenizer
@@ -86,7 +87,7 @@ def _from_file(path: Path, declared: str) -> Loaded:
     return cached([path], declared, convert)
 
 
-def _from_folder(folder: Path, family: Family | None, trust_remote_code: bool) -> Loaded:
+def _from_folder(folder: Path, family: Family | None, trust_remote_code: bool) -> Converted:
     def convert() -> Converted:
         from axllm.tokenizer import sentencepiece as sentencepiece_model
 
@@ -94,12 +95,12 @@ def _from_folder(folder: Path, family: Family | None, trust_remote_code: bool) -
         if pieces.is_file() and "auto_map" not in config:  # that key names the tokenizer's own code
             check_file(pieces)
             return sentencepiece_model.convert(pieces, config, Config.read(folder / "added_tokens.json"), family)
-        return Converted(_through_transformers(folder, family, trust_remote_code))
+        return Converted(Vocabulary(_through_transformers(folder, family, trust_remote_code)))
 
     if not is_tokenizer_folder(folder):
         raise ModelError(f"{folder} holds no tokenizer. {tokenizer_advice(family)}")
     if (path := folder / "tokenizer.json").is_file():
-        return cached([path], "", lambda: Converted(_from_json(path)))
+        return cached([path], "", lambda: Converted(Vocabulary(_from_json(path))))
     files = sorted(x for x in folder.iterdir() if x.suffix in (".json", ".txt", ".model", ".py") and x.is_file())
     return cached(files, family.name if family else "", convert)
 

@@ -22,8 +22,7 @@ from axllm.device.contract import check_build, model_headers
 from axllm.device.encoder import read_encoder_header
 from axllm.device.layout import Layout, OutputHead
 from axllm.device.memory import MIB
-from axllm.model.axmodel import Header, Tensor
-from axllm.model.builds import check_axmodel
+from axllm.model.axmodel import Header, Tensor, read_axmodel
 from axllm.model.description import Model
 from axllm.model.embeddings import open_embeddings
 from axllm.model.encoder_files import VisionFiles
@@ -103,7 +102,7 @@ def inspect_model(name: str, settings: Settings) -> dict[str, Any]:
 
 
 def _one_file(path: Path) -> dict[str, Any]:
-    header = check_axmodel(path)
+    header = read_axmodel(path)
     facts: dict[str, Any] = {"file": str(path), "size_mib": _mib(path.stat().st_size)}
     if header is None:
         return facts | {"tensors": "unknown: the file is encrypted or not an .axmodel"}

@@ -24,7 +24,8 @@ from axllm.runtime.logits import SoftCap
 from axllm.runtime.runner import Runner
 from axllm.runtime.slot import Segment
 from axllm.sim.families import open_layer, open_network
-from axllm.sim.network import Head, Network
+from axllm.sim.network import Network
+from axllm.sim.sessions import PostSession
 
 
 @dataclass
@@ -160,7 +161,7 @@ def first_divergence(engine: Engine, checkpoint: Model) -> tuple[str | None, flo
             feed["per_layer_input"] = per_layer[index][None]
         scores[f"layer {index}"], x = _score_layer(runner, network, index, feed, found), found
     if layout.head is OutputHead.LOGITS and np.isfinite(to_float32(x)).all():
-        logits = to_float32(Head(network)(x[-1:])[0, : runner.vocab])
+        logits = to_float32(PostSession(network)(x[-1:])[0, : runner.vocab])
         if limit := checkpoint.host_steps.soft_cap:
             logits = SoftCap(limit).apply(logits)
         scores["the post model"] = similarity(logits, runner.logits())

@@ -18,8 +18,7 @@ from axllm.device.contract import complete_types
 from axllm.device.drivers.base import Buffer, Device, Program, aligned
 from axllm.device.drivers.library import CallList, RunError
 from axllm.device.stack import ENCODER
-from axllm.model.axmodel import Header, Tensor, Tensors
-from axllm.model.builds import check_axmodel
+from axllm.model.axmodel import Header, Tensor, Tensors, read_axmodel
 from axllm.model.description import Model
 
 Spent = Callable[[int, float, float], None]  # records a call: its rows, its start and its end
@@ -63,7 +62,7 @@ class Encoder(ABC):
         tensors = self._declared_tensors() or self._load_once()
         _check_tensors(tensors, self._hidden, self._model.name)
         if (vision := self._model.vision) and vision.size and vision.size_is_required:
-            _check_size(tensors.inputs[0], *vision.size, vision.temporal_patch_size)
+            _check_size(tensors.inputs[0], *vision.size)
         return tensors
 
     def run(self, pixels: Array) -> list[Array]:
@@ -202,7 +201,7 @@ def _read(device: Device, buffer: Buffer, tensor: Tensor) -> Array:
 
 def read_encoder_header(path: Path, chip: str | None) -> Header | None:
     """Refuses a file that a driver should not see. None if only a driver can read it."""
-    header = check_axmodel(path)
+    header = read_axmodel(path)
     if header and chip and header.chip not in (None, chip):
         raise ModelError(f"The image encoder {path} is compiled for an {header.chip}, but this machine runs {chip}.")
     return header
@@ -221,8 +220,8 @@ def _check_tensors(tensors: Tensors, hidden: int, model: str) -> None:
             )
 
 
-def _check_size(pixels: Tensor, width: int, height: int, frames: int) -> None:
-    area = math.prod(pixels.shape) // (3 * frames)
+def _check_size(pixels: Tensor, width: int, height: int) -> None:
+    area = math.prod(pixels.shape) // (2 * 3)  # two frames of RGB
     if area != width * height:
         raise InputError(
             f"--image-size {width}x{height} does not fit this image encoder, which takes {area} pixels. "

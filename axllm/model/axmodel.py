@@ -5,6 +5,7 @@ import math
 import mmap
 import re
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -14,18 +15,11 @@ import numpy as np
 
 from axllm.base.errors import ModelError
 from axllm.base.tensors import BF16
+from axllm.model.builds import check_file
 
 _VARINT, _LENGTH_DELIMITED = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}  # bytes, by wire type
 _MOST_FIELDS = 1 << 16  # so that a damaged file cannot keep us busy
-
-
-class DecodeError(ValueError):
-    """The bytes are not a valid message."""
-
-
-class TruncatedError(DecodeError):
-    """A field goes on past the end of the data."""
 
 
 class Message:
@@ -44,7 +38,7 @@ class Message:
             tag, position = self._varint(position)
             number, wire_type = tag >> 3, tag & 7
             if number == 0:
-                raise DecodeError("a field has no number")
+                raise ValueError("a field has no number")
             if wire_type == _VARINT:
                 value, position = self._varint(position)
                 yield number, value
@@ -56,8 +50,8 @@ class Message:
                 start, position = position, self._within(position + _FIXED_SIZES[wire_type])
                 yield number, Message(self._data, start, position)
             else:
-                raise DecodeError("a field has an unknown encoding")
-        raise DecodeError("it has too many fields")
+                raise ValueError("a field has an unknown encoding")
+        raise ValueError("it has too many fields")
 
     def children(self, number: int) -> list["Message"]:
         return [value for found, value in self.fields() if found == number and isinstance(value, Message)]
@@ -74,7 +68,7 @@ class Message:
 
     def read(self, limit: int) -> bytes:
         if self._end - self._start > limit:
-            raise DecodeError("a field is far too long")
+            raise ValueError("a field is far too long")
         return self._data[self._start : self._end]
 
     def _varint(self, position: int) -> tuple[int, int]:
@@ -87,14 +81,12 @@ class Message:
             value |= (byte & 0x7F) << shift
             if byte < 0x80:
                 return value, position
-        raise DecodeError("a number is too long")
+        raise ValueError("a number is too long")
 
     def _within(self, position: int) -> int:
-        if position <= self._end:
-            return position
-        if self._start == 0:  # the outermost message, which ends where the data ends
-            raise TruncatedError("it ends in the middle of a field")
-        raise DecodeError("a field is longer than the message that holds it")
+        if position > self._end:
+            raise ValueError("it ends in the middle of a field")
+        return position
 
 
 @lru_cache(maxsize=1024)  # a load asks thousands of times for the same few names
@@ -177,24 +169,18 @@ class Header:
 
 def read_axmodel(path: Path) -> Header | None:
     """None if the file is not plain ONNX, as an encrypted one is not. Only a driver can read such a file."""
-    try:
-        with open(path, "rb") as file:
-            if not _ONNX_START.match(file.read(3)):
-                return None
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                size = len(data)
+    check_file(path)
+    with open(path, "rb") as file:
+        if not _ONNX_START.match(file.read(3)):
+            return None
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            try:
                 return _header(Message(data))
-    except OSError as error:
-        raise ModelError(f"Cannot read {path}: {error.strerror}. Download or copy it again.") from error
-    except TruncatedError as error:
-        raise ModelError(f"{path} is truncated at {size} bytes. Download or copy it again.") from error
-    except DecodeError as error:
-        raise ModelError(f"{path} is damaged: {error}. Download or copy it again.") from error
+            except ValueError as error:
+                raise ModelError(f"{path} is truncated or damaged: {error}. Download or copy it again.") from error
 
 
 def _header(model: Message) -> Header:
-    if not model.children(_MODEL_GRAPH):
-        raise TruncatedError("it has no graph")
     signature = _signature(model.child(_MODEL_GRAPH))
     version = re.search(rb"Pulsar2 Version: +([\w.+-]{1,40})", model.child(_MODEL_DOC_STRING).read(_LONGEST_TEXT))
     chip, npu_cores = _target(model)
@@ -203,14 +189,12 @@ def _header(model: Message) -> Header:
 
 def _target(model: Message) -> tuple[str | None, int | None]:
     """The chip and the number of NPU cores. Their format is not published, so a surprise only makes them unknown."""
-    try:
+    with suppress(ValueError):
         for entry in model.children(_MODEL_METADATA)[:16]:
             if entry.child(_ENTRY_KEY).read(_LONGEST_TEXT) == b"extra_data":
                 extra = Message(base64.b64decode(entry.child(_ENTRY_VALUE).read(_LONGEST_TEXT), validate=True))
                 mode = extra.child(_EXTRA_BUILD_INFO).integer(_BUILD_NPU_MODE)
                 return _CHIPS.get(extra.integer(_EXTRA_HARDWARE_TYPE)), mode + 1 if mode < 3 else None
-    except ValueError:
-        pass
     return None, None
 
 
@@ -223,28 +207,25 @@ def _signature(graph: Message) -> Signature:
             continue
         tensor = _tensor(value.read(_LONGEST_TENSOR))
         if tensor.name in sides[number]:
-            raise DecodeError(f"two tensors are named '{tensor.name}'")
+            raise ValueError(f"two tensors are named '{tensor.name}'")
         sides[number][tensor.name] = tensor
         if len(inputs) + len(outputs) > _MOST_TENSORS:
-            raise DecodeError("it has too many tensors")
+            raise ValueError("it has too many tensors")
     if not inputs or not outputs:
-        raise DecodeError("its graph lacks inputs or outputs")
+        raise ValueError("its graph lacks inputs or outputs")
     return _split_into_groups(inputs, outputs)
 
 
 @lru_cache(maxsize=1024)  # the layers of a model describe their tensors with the same bytes
 def _tensor(value_info: bytes) -> Tensor:
     message = Message(value_info)
-    try:
-        name = message.child(_VALUE_NAME).read(_LONGEST_TENSOR).decode()
-        tensor_type = message.child(_VALUE_TYPE).child(_TYPE_TENSOR)
-    except (TruncatedError, UnicodeDecodeError) as error:
-        raise DecodeError("a tensor's description is garbled") from error
+    name = message.child(_VALUE_NAME).read(_LONGEST_TENSOR).decode()
+    tensor_type = message.child(_VALUE_TYPE).child(_TYPE_TENSOR)
     if not name or not name.isprintable():
-        raise DecodeError("a tensor has no proper name")
+        raise ValueError("a tensor has no proper name")
     shape = tuple(dim.integer(_DIM_VALUE) for dim in tensor_type.child(_TENSOR_SHAPE).children(_SHAPE_DIM))
     if not all(size < 1 << 31 for size in shape):
-        raise DecodeError(f"'{name}' has an impossible shape")
+        raise ValueError(f"'{name}' has an impossible shape")
     return Tensor(name, shape, _DTYPES.get(tensor_type.integer(_TENSOR_ELEMENT_TYPE)))
 
 
@@ -267,9 +248,5 @@ def _split_into_groups(inputs: dict[str, Tensor], outputs: dict[str, Tensor]) ->
 
 def _first_group(names: Collection[str]) -> list[str]:
     """The names that are not another name with a number appended."""
-    first = []
-    for name in names:
-        stem, _, number = name.rpartition("_")
-        if not (number.isdigit() and stem in names):
-            first.append(name)
-    return first
+    stems = {name: _without_group(name) for name in names}
+    return [name for name, stem in stems.items() if stem == name or stem not in names]

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePath, PurePosixPath
 
 from axllm.base.errors import ModelError
-from axllm.model.axmodel import Header, read_axmodel
 
 _LAYER = re.compile(r"(?P<prefix>.+?)(?P<chunk>_p\d+)?_l(?P<index>\d+)(?P<tail>(_together)?\.axmodel)")
 _CHIPS = {"ax650": "ax650|ax8850|axcl", "ax630c": r"ax630|ax620|-20e\b", "ax637": "ax637"}
@@ -156,19 +155,11 @@ def refuse_file(path: Path) -> None:
 
 def check_file(path: Path) -> None:
     try:
-        size = path.stat().st_size
         with open(path, "rb") as file:
-            if file.read(40).startswith(b"version https://git-lfs"):
-                raise ModelError(
-                    f"{path} is a Git LFS pointer, not the file itself. Run 'git lfs pull' there, or use 'axllm pull'."
-                )
-            if size == 0:
-                raise ModelError(f"{path} is truncated at {size} bytes. Download or copy it again.")
+            start = file.read(40)
     except OSError as error:
         raise ModelError(f"Cannot read {path}: {error.strerror}. Download or copy it again.") from error
-
-
-def check_axmodel(path: Path) -> Header | None:
-    """Also refuses a file that is cut short or garbled. Returns its header, unless only a driver can read it."""
-    check_file(path)
-    return read_axmodel(path)
+    if start.startswith(b"version https://git-lfs"):
+        raise ModelError(f"{path} is a Git LFS pointer, not the file. Run 'git lfs pull' there, or use 'axllm pull'.")
+    if not start:
+        raise ModelError(f"{path} is truncated at 0 bytes. Download or copy it again.")

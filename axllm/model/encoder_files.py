@@ -128,8 +128,6 @@ class VisionFiles:
     problem: str | None = None  # why pictures cannot be read
     size: tuple[int, int] | None = None  # width and height; the encoder's own tensors overrule it
     size_is_required: bool = False  # the user gave it, so an encoder of another size is refused
-    merge_size: int = 2
-    temporal_patch_size: int = 2
     tokens_per_second: float | None = None
 
 
@@ -196,19 +194,10 @@ def _declared_encoder(vendor: Config) -> Path | None:
 def _with_settings(vision: VisionFiles, vendor: Config) -> VisionFiles:
     try:
         sources = [source for config in (vendor, vision.config) for source in _settings_in(config)]
-
-        def size(key: str) -> int | None:
-            return next((source.size(key) for source in sources if key in source), None)
-
-        width, height = size("width"), size("height")
-        rate = next((x.get("tokens_per_second", float) for x in sources if "tokens_per_second" in x), None)
-        return replace(
-            vision,
-            size=(width, height) if width and height else None,
-            merge_size=size("spatial_merge_size") or 2,
-            temporal_patch_size=size("temporal_patch_size") or 2,
-            tokens_per_second=rate if rate and rate > 0 else None,
-        )
+        width, height = (next((x.size(key) for x in sources if key in x), None) for key in ("width", "height"))
+        rate = next((x.need("tokens_per_second", float) for x in sources if "tokens_per_second" in x), 0)
+        size = (width, height) if width and height else None
+        return replace(vision, size=size, tokens_per_second=rate if rate > 0 else None)
     except ModelError as error:
         return replace(vision, problem=f"The vision settings cannot be used: {error}")
 

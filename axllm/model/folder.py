@@ -10,10 +10,9 @@ from typing import Any
 from axllm.base.errors import ModelError
 from axllm.base.files import read_json
 from axllm.model import config as configs
-from axllm.model.axmodel import Header
+from axllm.model.axmodel import Header, read_axmodel
 from axllm.model.builds import (
     Build,
-    check_axmodel,
     check_file,
     chip_family,
     choose_build,
@@ -29,6 +28,7 @@ from axllm.model.config import Config, host_steps, layer_kinds
 from axllm.model.description import Model
 from axllm.model.encoder_files import build_vision, checkpoint_vision
 from axllm.model.families import Family, find_family, tokenizer_advice
+from axllm.model.store import visible
 
 _MARKERS = ("tokenizer.json", "vocab.json", "tokenizer.model")
 _CONTENT = (*_MARKERS, "merges.txt", "tokenizer_config.json", "chat_template.jinja")
@@ -188,7 +188,7 @@ def _describe_build(files: BuildFiles, name: str, tokenizer: Path | None, chip: 
     check_file(embeddings)
     embeds = is_embedding_build(name, vendor, config)
     layers, post = files.layers(_layers_in_config(text_config, embeddings)), files.post(required=not embeds)
-    headers = {path: header for path in (*layers, post) if path and (header := check_axmodel(path))}
+    headers = {path: header for path in (*layers, post) if path and (header := read_axmodel(path))}
     if chip:
         _check_chip(headers.get(layers[0]), files.places, chip)
 
@@ -292,12 +292,13 @@ def _find_tokenizer(places: list[Path], vendor: Config, chip: str | None, family
     if named := _named_in_config(vendor):
         if named.is_dir() or (family and family.text_file_verified):
             return named
-        folders = [path for path in _contents(named.parent) if is_tokenizer_folder(path)]
+        folders = [path for path in visible(named.parent) if is_tokenizer_folder(path)]
         return folders[0] if len(folders) == 1 else named
     for folder in places:
-        contents = _contents(folder)
+        contents = visible(folder)
         found = [path for path in contents if is_tokenizer_folder(path)]
-        found = found or [path for path in contents if _looks_like_vocabulary(path)]
+        named_so = [path for path in contents if "tokenizer" in path.name or path.suffix == ".tiktoken"]
+        found = found or list(filter(_is_vocabulary_file, named_so))
         if found:
             return _choose(found, chip)
     raise ModelError(f"No tokenizer was found in {places[-1]}. {tokenizer_advice(family)}")
@@ -306,14 +307,6 @@ def _find_tokenizer(places: list[Path], vendor: Config, chip: str | None, family
 def _named_in_config(vendor: Config) -> Path | None:
     paths = (vendor.file(key) for key in ("url_tokenizer_model", "filename_tokenizer_model"))
     return next((path for path in paths if path and (is_tokenizer_folder(path) or _is_vocabulary_file(path))), None)
-
-
-def _contents(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
-
-
-def _looks_like_vocabulary(path: Path) -> bool:
-    return _is_vocabulary_file(path) and ("tokenizer" in path.name or path.suffix == ".tiktoken")
 
 
 def _is_vocabulary_file(path: Path) -> bool:

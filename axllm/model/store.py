@@ -66,22 +66,18 @@ def hub_cache_dir(repo: str) -> Path:
 
 def files_under(folder: Path) -> list[Path]:
     """Every file and symbolic link at any depth. Links are not followed."""
-    files = []
-    for parent, folders, names in os.walk(folder):
-        links = [name for name in folders if os.path.islink(Path(parent, name))]
-        files += [Path(parent, name) for name in names + links]
-    return files
+    return [path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir()]
 
 
 def stored_models() -> list[StoredModel]:
     """The models in the models folders, those downloaded from other directories, and those in the hub's cache."""
-    folders = [path for parent in models_dirs() for path in _visible(parent) if os.path.isdir(path)]
+    folders = [path for parent in models_dirs() for path in visible(parent) if os.path.isdir(path)]
     folders += [path for path in _remembered() if _origin(path)]
     distinct: dict[str, Path] = {}
     for folder in sorted(folders, key=os.path.islink):  # real folders first, so that links to them are skipped
         distinct.setdefault(os.path.realpath(folder), folder)
     models = [StoredModel(folder, _origin(folder)) for folder in distinct.values()]
-    for cached in _visible(_hub_cache()):
+    for cached in visible(_hub_cache()):
         repo = cached.name.removeprefix("models--").replace("--", "/")
         if cached.name.startswith("models--") and (snapshot := _snapshot(repo)):
             model = StoredModel(snapshot, repo, in_hub_cache=True)
@@ -144,7 +140,7 @@ def _note_for(folder: Path) -> Path:
 
 
 def _remembered() -> list[Path]:
-    paths = (Path(os.fsdecode(_read(note))) for note in _visible(_notes_dir()))
+    paths = (Path(os.fsdecode(_read(note))) for note in visible(_notes_dir()))
     return sorted(path for path in paths if path.is_absolute())
 
 
@@ -184,7 +180,7 @@ def _read(path: Path) -> bytes:
         return b""
 
 
-def _visible(folder: Path) -> list[Path]:
+def visible(folder: Path) -> list[Path]:
     try:
         return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
     except OSError:

@@ -151,8 +151,8 @@ class _QwenTower(Tower):
         config = self.config
         self.hidden, self.heads = config.size("hidden_size"), config.size("num_heads")
         self.depth, self.intermediate = config.size("depth"), config.size("intermediate_size")
-        self.patch, self.merge = config.size("patch_size", self.default_patch), self.files.merge_size
-        self.frames, self.output_width = self.files.temporal_patch_size, config.size("out_hidden_size")
+        self.patch, self.merge = config.size("patch_size", self.default_patch), config.size("spatial_merge_size", 2)
+        self.frames, self.output_width = config.size("temporal_patch_size", 2), config.size("out_hidden_size")
         self.block_width = self.hidden * self.merge**2
         self.deepstack_layers = sorted(config.items("deepstack_visual_indexes", int))
         if self.hidden % (4 * self.heads):

@@ -118,11 +118,6 @@ def gelu(x: Array) -> Array:
 
 def attend_all(queries: Array, keys: Array, values: Array) -> Array:
     """Every row attends to every row. From (rows, heads, size) each, to (rows, heads * size)."""
-    rows, heads, size = queries.shape
-    y = np.empty(queries.shape, np.float32)
-    for head in range(heads):  # one at a time, so that the scores stay small
-        scores = (queries[:, head] * size**-0.5) @ keys[:, head].T
-        scores -= scores.max(axis=1, keepdims=True)
-        np.exp(scores, out=scores)
-        y[:, head] = scores @ values[:, head] / scores.sum(axis=1, keepdims=True)
-    return y.reshape(rows, -1)
+    rows, _, size = queries.shape
+    keys, values = keys.reshape(rows, -1), values.reshape(rows, -1)
+    return attend(queries * size**-0.5, (keys[:0], values[:0]), (keys, values), np.zeros((1, rows), np.float32))

@@ -257,26 +257,3 @@ class Layer:
         size = turns.shape[2]  # a partial RoPE leaves the rest of each head alone
         turned = self.network.kernels.rotate(heads[:, :, :size], turns)
         return turned if size == heads.shape[2] else np.concatenate((turned, heads[:, :, size:]), axis=2)
-
-
-class FinalNorm:
-    def __init__(self, network: Network) -> None:
-        self.network = network
-        self._weights = network.norm("model.norm", network.shape.hidden)
-
-    def __call__(self, x: Array) -> Array:
-        return self.network.kernels.rms_norm(to_float32(x), self._weights, self.network.shape.eps)
-
-
-class Head:
-    """The final norm and the logits."""
-
-    def __init__(self, network: Network) -> None:
-        self.network = network
-        self._norm = FinalNorm(network)
-        tied = network.model.config.value("tie_word_embeddings", "lm_head.weight" not in network.tensors)
-        weights = network.read(EMBEDDINGS if tied else "lm_head.weight", (network.vocab, network.shape.hidden))
-        self._matrix = network.kernels.matrix(weights)
-
-    def __call__(self, x: Array) -> Array:
-        return self._matrix(self._norm(x)).astype(BF16)

@@ -28,11 +28,6 @@ class Qwen35Architecture(Architecture):
 
         self.mrope_axes = interleaved_axes(config, self.rotary_size // 2, [11, 11, 10])
 
-    def lora_inputs(self, rank: int) -> dict[str, tuple[int, int]]:
-        if rank:
-            raise ModelError("The simulator cannot give Qwen3.5 an adapter. Merge it into the checkpoint.")
-        return {}
-
 
 class DeltaLayer:
     """A layer whose past is two states: its convolution's last inputs, and a matrix per head from keys to values."""

@@ -10,7 +10,8 @@ from axllm.base.errors import ModelError
 from axllm.base.tensors import BF16, Array, to_float32
 from axllm.device.layout import HIDE, LAYER_OUTPUTS
 from axllm.model.axmodel import Signature, Tensor, Tensors
-from axllm.sim.network import FinalNorm, Head, Layer, Network
+from axllm.model.checkpoint import EMBEDDINGS
+from axllm.sim.network import Layer, Network
 from axllm.sim.qwen35 import DeltaLayer
 
 GroupTable = Sequence[tuple[int, int]]  # (rows, history), in the file's order
@@ -33,10 +34,6 @@ def layer_signature(
         sizes = zip(LAYER_OUTPUTS, (width, width, hidden), strict=True)
         signature.append(Tensors(inputs, [Tensor(name, (1, rows, size), BF16) for name, size in sizes]))
     return signature
-
-
-def post_signature(hidden: int, width: int, output: str = "output") -> Signature:
-    return [Tensors([Tensor("input", (1, 1, hidden), BF16)], [Tensor(output, (1, 1, width), BF16)])]
 
 
 class Session(ABC):
@@ -204,12 +201,19 @@ class RecurrentSession(Session):
 class PostSession(Session):
     """The post model. An embedding model's is the final norm alone: such checkpoints lack an output head."""
 
-    def __init__(self, step: Head | FinalNorm) -> None:
-        self._step, hidden = step, step.network.shape.hidden
-        if isinstance(step, Head):
-            self.signature = post_signature(hidden, step.network.vocab)
-        else:
-            self.signature = post_signature(hidden, hidden, "output_norm")
+    def __init__(self, network: Network, embeds: bool = False) -> None:
+        hidden, self._network = network.shape.hidden, network
+        self._norm, self._head = network.norm("model.norm", hidden), None
+        if not embeds:
+            tied = network.model.config.value("tie_word_embeddings", "lm_head.weight" not in network.tensors)
+            weights = network.read(EMBEDDINGS if tied else "lm_head.weight", (network.vocab, hidden))
+            self._head = network.kernels.matrix(weights)
+        name, width = ("output_norm", hidden) if embeds else ("output", network.vocab)
+        self.signature = [Tensors([Tensor("input", (1, 1, hidden), BF16)], [Tensor(name, (1, 1, width), BF16)])]
+
+    def __call__(self, x: Array) -> Array:
+        x = self._network.kernels.rms_norm(to_float32(x), self._norm, self._network.shape.eps)
+        return (self._head(x) if self._head else x).astype(BF16)
 
     def _compute(self, feed: dict[str, Array]) -> list[Array]:
-        return [self._step(feed["input"][0]).astype(BF16)[None]]
+        return [self(feed["input"][0])[None]]

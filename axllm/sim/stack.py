@@ -2,7 +2,7 @@
 
 import os
 import re
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import numpy as np
 
@@ -12,11 +12,10 @@ from axllm.device.host_stack import HostStack
 from axllm.device.stack import Call
 from axllm.model.adapters import Adapter
 from axllm.model.axmodel import read_axmodel
-from axllm.model.builds import find_builds
+from axllm.model.builds import find_builds, list_files
 from axllm.model.description import Model, Progress
 from axllm.sim.encoders import SimulatedEncoder
 from axllm.sim.families import open_layer, open_network
-from axllm.sim.network import FinalNorm, Head
 from axllm.sim.sessions import GroupTable, PostSession
 
 _LONGEST_CONTEXT = 1 << 15  # four times the longest real build
@@ -61,8 +60,7 @@ def _file_table(layer: int, path: Path) -> GroupTable | None:
 def _layer_files(place: Path) -> list[Path]:
     if not place.is_dir():
         return [place]
-    found = [*place.glob("*.axmodel"), *place.glob("*/*.axmodel")]
-    builds = find_builds(PurePosixPath(path.relative_to(place)) for path in found)
+    builds = find_builds(list_files(place, depth=1))
     if len(builds) != 1:
         raise InputError(f"{place} holds {len(builds)} builds. Give --groups one build's folder, or one layer's file.")
     return [place / file for _, file in sorted(builds[0].layers.items())]
@@ -81,7 +79,7 @@ class SimStack(HostStack):
         self.chunk_cost = network.kernels.CHUNK_COST
         self._width = sum(map(sum, network.shape.projections.values()))
         # First, so that the head's large temporaries do not add to the peak.
-        post = PostSession(FinalNorm(network) if model.embeds else Head(network))
+        post = PostSession(network, model.embeds)
         self._layers = []
         for index, table in enumerate(tables):
             progress(index + 1, len(model.windows) + 1)

@@ -3,15 +3,16 @@
 import base64
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from axllm.base.errors import ModelError
 from axllm.model.families import ByteLevel, Family, SentencePiece, tokenizer_advice
 from axllm.tokenizer.tokenizer import BYTE_CHARS, REPLY_TAGS
+from axllm.tokenizer.vocabulary import Vocabulary
 
 Merge = tuple[str, str]
 
@@ -19,12 +20,11 @@ _TO_BYTE_CHARS = dict(enumerate(BYTE_CHARS))
 _VISIBLE = (*REPLY_TAGS, "<tool_response>", "</tool_response>")
 
 
-@dataclass
-class Converted:
-    """A tokenizer, and what else its files tell."""
+class Converted(NamedTuple):
+    """A vocabulary, and what else its files tell."""
 
-    tokenizer: Tokenizer
-    stop_ids: list[int] = field(default_factory=list)
+    vocabulary: Vocabulary
+    stop_ids: Sequence[int] = ()
     bos_token: str = ""
     family: str = ""  # its name, if the conversion had to find it out
 
@@ -126,4 +126,4 @@ def convert(path: Path, data: bytes, family: Family | None) -> Converted:
         tokenizer = bpe_tokenizer(tokens, recover_merges(tokens))
     apply_rules(tokenizer, family.rules)
     add_control_tokens(tokenizer, family.tiktoken_added)
-    return Converted(tokenizer)
+    return Converted(Vocabulary(tokenizer))

@@ -6,7 +6,8 @@ import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any
+from zipfile import ZipFile, ZipInfo
 
 import numpy as np
 import tokenizers
@@ -19,38 +20,30 @@ from axllm.tokenizer.conversion import Converted
 from axllm.tokenizer.tokenizer import BYTE_CHARS
 from axllm.tokenizer.vocabulary import PackedVocabulary, Tables, Traits, Vocabulary, pair_of
 
-_FORMAT = 3  # change this when the result of a conversion or of packing changes
-_CHECKSUM_BYTES = 8
+_FORMAT = 4  # change this when the result of a conversion or of packing changes
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 _UNUSUAL_OPTIONS = ("dropout", "continuing_subword_prefix", "end_of_word_suffix")
 _SAMPLE = " The ferry's 1,234 seats:\n\n\tif (x != y) {  return;  }  Größe, नमस्ते, 渡轮九点出发。𠮷 👩‍🚀 aaaaaaa "
-_ALIGNMENT = 8
 
 log = logging.getLogger(__name__)
 
 
-class Loaded(NamedTuple):
-    """A vocabulary, and the other fields of `Converted`."""
-
-    vocabulary: Vocabulary
-    stop_ids: list[int]
-    bos_token: str
-    family: str
-
-
-def cached(files: Sequence[Path], family: str, convert: Callable[[], Converted]) -> Loaded:
+def cached(files: Sequence[Path], family: str, convert: Callable[[], Converted]) -> Converted:
     """Calls `convert` only if no earlier call had files of the same content, and the same family."""
     name = _name(files, family)
     path = user_cache_dir() / "tokenizers" / f"{name}.packed"
-    if loaded := _read(path):
-        return loaded
+    with suppress(Exception):  # it is missing, or damaged: zipfile checks each part, and raises errors of many types
+        return read(path)
     converted = convert()
-    loaded = Loaded(Vocabulary(converted.tokenizer), converted.stop_ids, converted.bos_token, converted.family)
-    del converted  # so that packing frees the library's tables
-    if _name(files, family) == name:  # else a file was replaced meanwhile
-        loaded = _pack_and_write(path, loaded)
+    try:
+        if _name(files, family) == name:  # else a file was replaced meanwhile
+            with atomic_write(path, private=True) as file:  # first: packing only pays if it can be kept
+                converted = converted._replace(vocabulary=pack(converted.vocabulary))
+                write(file, converted)
+    except OSError as error:
+        log.warning("The tokenizer cannot be kept in %s, so every start is slower: %s.", path.parent, error.strerror)
     return_free_memory()  # parsing a tokenizer frees over 100 MiB in small pieces
-    return loaded
+    return converted
 
 
 def _name(files: Sequence[Path], family: str) -> str:
@@ -61,26 +54,26 @@ def _name(files: Sequence[Path], family: str) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps([_FORMAT, tokenizers.__version__, family, digests]).encode())
 
 
-def _read(path: Path) -> Loaded | None:
-    """None if the file is missing or damaged."""
-    with suppress(OSError):
-        data = path.read_bytes()
-        if xxhash.xxh3_64_digest(memoryview(data)[:-_CHECKSUM_BYTES]) == data[-_CHECKSUM_BYTES:]:
-            facts = data[data.rindex(b"\n", 0, -_CHECKSUM_BYTES) : -_CHECKSUM_BYTES]
-            return Loaded(from_bytes(data), *json.loads(facts))
-    return None
+def write(file: IO[bytes], converted: Converted) -> None:
+    """An uncompressed zip of the library's JSON, each table, and the other facts."""
+    vocabulary, *facts = converted
+    tables, traits = {}, None
+    if isinstance(vocabulary, PackedVocabulary):
+        tables, traits = vocabulary.tables._asdict(), vocabulary.traits
+    parts = {name: table.tobytes() for name, table in tables.items()}
+    parts["inner"] = converted.vocabulary.inner.to_str().encode()
+    parts["facts"] = json.dumps([facts, traits, {name: table.dtype.str for name, table in tables.items()}]).encode()
+    with ZipFile(file, "w") as archive:
+        for name, part in parts.items():
+            archive.writestr(ZipInfo(name), part)
 
 
-def _pack_and_write(path: Path, loaded: Loaded) -> Loaded:
-    """The file holds the vocabulary, a line of JSON with the other fields, and a checksum."""
-    try:
-        with atomic_write(path, private=True) as file:  # first: packing is not worth its time if it cannot be kept
-            loaded = loaded._replace(vocabulary=pack(loaded.vocabulary))
-            body = to_bytes(loaded.vocabulary) + b"\n" + json.dumps(loaded[1:]).encode()
-            file.write(body + xxhash.xxh3_64_digest(body))
-    except OSError as error:
-        log.warning("The tokenizer cannot be kept in %s, so every start is slower: %s.", path.parent, error.strerror)
-    return loaded
+def read(file: Path | IO[bytes]) -> Converted:
+    with ZipFile(file) as archive:
+        facts, traits, dtypes = json.loads(archive.read("facts"))
+        inner = tokenizers.Tokenizer.from_buffer(archive.read("inner"))
+        tables = [np.frombuffer(archive.read(name), dtype) for name, dtype in dtypes.items()]
+    return Converted(PackedVocabulary(inner, Tables(*tables), Traits(*traits)) if traits else Vocabulary(inner), *facts)
 
 
 def pack(whole: Vocabulary) -> Vocabulary:
@@ -154,28 +147,3 @@ def _special_ends(whole: Vocabulary) -> tuple[list[int], list[int]]:
     encoding = whole.inner.encode(_SAMPLE, add_special_tokens=True)
     of_text = [at for at, word in enumerate(encoding.word_ids) if word is not None] or [0]
     return encoding.ids[: of_text[0]], encoding.ids[of_text[-1] + 1 :]
-
-
-def to_bytes(vocabulary: Vocabulary) -> bytes:
-    """A line of JSON that describes the parts, and then the parts: the library's JSON and the tables."""
-    parts, traits = [np.frombuffer(vocabulary.inner.to_str().encode(), np.uint8)], None
-    if isinstance(vocabulary, PackedVocabulary):
-        parts, traits = [*parts, *vocabulary.tables], vocabulary.traits
-    contents = json.dumps([traits, [(part.dtype.str, len(part)) for part in parts]]).encode() + b"\n"
-    return b"".join(x.ljust(_aligned(len(x))) for x in (contents, *(part.tobytes() for part in parts)))
-
-
-def from_bytes(data: bytes) -> Vocabulary:
-    """The tables stay in `data`."""
-    end = data.index(b"\n") + 1
-    traits, shapes = json.loads(data[:end])
-    parts = []
-    for dtype, count in shapes:
-        parts.append(np.frombuffer(data, dtype, count, _aligned(end)))
-        end = _aligned(end) + parts[-1].nbytes
-    inner = tokenizers.Tokenizer.from_buffer(parts[0].tobytes())
-    return PackedVocabulary(inner, Tables(*parts[1:]), Traits(*traits)) if traits else Vocabulary(inner)
-
-
-def _aligned(size: int) -> int:
-    return size + -size % _ALIGNMENT

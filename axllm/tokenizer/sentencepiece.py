@@ -11,15 +11,9 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_to
 from axllm.model.axmodel import Message
 from axllm.model.config import Config
 from axllm.model.families import Family, SentencePiece, recognise_family
-from axllm.tokenizer.conversion import (
-    Converted,
-    Merge,
-    add_control_tokens,
-    apply_rules,
-    bpe_tokenizer,
-    reading,
-    start_texts_with,
-)
+from axllm.tokenizer import conversion
+from axllm.tokenizer.conversion import Converted, Merge, apply_rules
+from axllm.tokenizer.vocabulary import Vocabulary
 
 # Field numbers in sentencepiece_model.proto.
 _PIECES, _TRAINER, _NORMALIZER = 1, 2, 3
@@ -50,7 +44,7 @@ class Piece:
 
 def convert(path: Path, config: Config, added_tokens: Config, family: Family | None) -> Converted:
     """`config` and `added_tokens` are the tokenizer_config.json and added_tokens.json beside it, if any."""
-    with reading(path, family):
+    with conversion.reading(path, family):
         model = Message(path.read_bytes())
         parts = [(number, part) for number, part in model.fields(_MOST_PIECES) if isinstance(part, Message)]
         pieces = [_piece(part) for number, part in parts if number == _PIECES]
@@ -67,15 +61,16 @@ def convert(path: Path, config: Config, added_tokens: Config, family: Family | N
         bos_id, eos_id = trainer.get(_BOS_ID, 1), trainer.get(_EOS_ID, 2)  # -1, for none, reads as a huge number
         bos_token = pieces[bos_id].text if bos_id < len(pieces) else ""
         if bos_token and config.value("add_bos_token", True):
-            start_texts_with(tokenizer, [bos_token])
-        return Converted(tokenizer, [eos_id] if eos_id < len(pieces) else [], bos_token, family.name if family else "")
+            conversion.start_texts_with(tokenizer, [bos_token])
+        stop_ids = [eos_id] if eos_id < len(pieces) else []
+        return Converted(Vocabulary(tokenizer), stop_ids, bos_token, family.name if family else "")
 
 
 def from_pieces(pieces: list[Piece], rules: SentencePiece, family: Family | None, model_type: int = _BPE) -> Tokenizer:
     texts = [piece.text for piece in pieces]
     unknown = [piece.type for piece in pieces].index(PieceType.UNKNOWN)
     if model_type == _BPE:
-        tokenizer = bpe_tokenizer(texts, _merges(pieces), texts[unknown])
+        tokenizer = conversion.bpe_tokenizer(texts, _merges(pieces), texts[unknown])
     elif model_type == _UNIGRAM:
         tokenizer = Tokenizer(models.Unigram([(x.text, x.score) for x in pieces], unknown, byte_fallback=True))
     else:
@@ -84,7 +79,7 @@ def from_pieces(pieces: list[Piece], rules: SentencePiece, family: Family | None
 
     named = {*family.control_tokens, *family.stop_tokens} if family else set()
     controls = [x.text for x in pieces if x.type in (PieceType.UNKNOWN, PieceType.CONTROL) or x.text in named]
-    add_control_tokens(tokenizer, controls)
+    conversion.add_control_tokens(tokenizer, controls)
     whole = [x.text for x in pieces if x.type == PieceType.USER_DEFINED and x.text not in named]
     # A normalised token matches runs of spaces, but would itself be given the space that goes in front of a text.
     tokenizer.add_tokens([AddedToken(text, normalized=not rules.adds_space, special=False) for text in whole])

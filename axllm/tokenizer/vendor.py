@@ -19,6 +19,7 @@ from axllm.model.families import Family, SentencePiece, find_family, recognise_f
 from axllm.tokenizer import conversion
 from axllm.tokenizer.conversion import Converted, Merge, apply_rules
 from axllm.tokenizer.sentencepiece import Piece, PieceType, from_pieces
+from axllm.tokenizer.vocabulary import Vocabulary
 
 _SCORED_PIECES, _RANKED_BYTES, _WITH_MERGES = "0", "1", "3"  # the kinds
 
@@ -45,7 +46,7 @@ def convert(path: Path, data: bytes, declared: str) -> Converted:
         if family.bos_token and not prefix:
             prefix = [family.bos_token]
         conversion.start_texts_with(tokenizer, prefix)
-        return Converted(tokenizer, file.stop_ids, "".join(prefix), family.name)
+        return Converted(Vocabulary(tokenizer), file.stop_ids, "".join(prefix), family.name)
 
 
 def _lines(data: bytes) -> list[str]:

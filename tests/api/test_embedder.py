@@ -14,7 +14,7 @@ from safetensors.numpy import load_file
 from axllm import LLM, AxllmError, ContextOverflowError, DeviceError, Embedder, InputError, ModelError
 from axllm.runtime.costs import Costs
 from axllm.scheduler.scoring import Pooling
-from axllm.sim.network import FinalNorm
+from axllm.sim.sessions import PostSession
 from tests.support import ROOT, axllm, fake_axengine, runs_on, tiny
 from tests.support.embedding_models import END, INSTRUCTION, TEXTS, embedding_build, write_embedding_checkpoint
 from tests.support.emulator import MASK_FAULTS
@@ -278,7 +278,7 @@ def test_inspect_and_doctor_take_a_build_without_a_post_model(drivers, published
 
 
 def test_a_post_model_that_is_more_than_a_norm_is_refused(published, monkeypatch):
-    norm = FinalNorm.__call__
-    monkeypatch.setattr(FinalNorm, "__call__", lambda self, row: norm(self, row)[:, ::-1])
+    norm = PostSession.__call__
+    monkeypatch.setattr(PostSession, "__call__", lambda self, row: norm(self, row)[:, ::-1])
     with pytest.raises(ModelError, match="does not compute an RMS norm"):
         Embedder(published)

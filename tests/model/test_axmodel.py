@@ -145,7 +145,7 @@ def test_damaged_headers_give_a_clear_error_or_the_table_that_onnx_reads(read):
         try:
             header = read(data)
         except ModelError as error:
-            assert "x.axmodel is truncated" in str(error) or "x.axmodel is damaged" in str(error)
+            assert "x.axmodel is truncated" in str(error)
             assert str(error).isprintable()
             refused += 1
             continue

@@ -131,10 +131,9 @@ def test_qwen3_5_may_be_declared_as_qwen3_vl(publish):
 
 def test_the_vendors_settings(publish):
     config = {"vlm_type": 1, "vision_width": 448, "vision_height": 308, "vision_patch_size": 14}
-    config |= {"vision_spatial_merge_size": 4, "vision_temporal_patch_size": 1}
     config |= {"vision_fps": 3, "vision_tokens_per_second": 2}
     vision = vision_of(publish("m", "qwen2_5_vl", ["x_vision.axmodel"], config))
-    assert (vision.size, vision.merge_size, vision.temporal_patch_size) == ((448, 308), 4, 1)
+    assert vision.size == (448, 308)
     assert vision.tokens_per_second == 2
 
 
@@ -180,7 +179,7 @@ def test_a_text_model_has_none(checkpoint, compiled, publish):
         ({"vlm_type": 2, "filename_image_encoder_axmodel": "gone.axmodel"}, "gone.axmodel is missing"),
         ({"vlm_type": 2, "filename_image_encoder_axmodel": 7}, "holds no image encoder"),
         ({"vlm_type": 2, "vision_width": "wide"}, "must be of type int"),
-        ({"vlm_type": 2, "vision_spatial_merge_size": 0}, "cannot be 0"),
+        ({"vlm_type": 2, "vision_width": 0}, "cannot be 0"),
         ({"vlm_type": [], "filename_image_encoder_axmodel": "gone.axmodel"}, "is missing"),
     ],
 )

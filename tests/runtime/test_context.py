@@ -5,10 +5,12 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from axllm import ContextOverflowError, DeviceError, InputError
+from axllm.base.tensors import BF16
 from axllm.device.contract import read_layout
+from axllm.model.axmodel import Tensor, Tensors
 from axllm.model.config import LayerKind
 from axllm.runtime.costs import Costs
-from axllm.sim.sessions import layer_signature, post_signature
+from axllm.sim.sessions import layer_signature
 from axllm.sim.stack import group_table
 from tests.support import assert_close, tiny, user
 from tests.support.emulator.models import compile_model, take_calls
@@ -67,7 +69,8 @@ def test_a_turn_on_a_cached_system_prompt_takes_one_pass(backend):
 
 
 def costs_for(groups, chunk_seconds):
-    layout = read_layout([layer_signature(group_table(groups), 8, 8, {})], post_signature(8, 8), [LayerKind()], None)
+    post = [Tensors([Tensor("input", (1, 1, 8), BF16)], [Tensor("output", (1, 1, 8), BF16)])]
+    layout = read_layout([layer_signature(group_table(groups), 8, 8, {})], post, [LayerKind()], None)
     costs = Costs(layout)
     for shape in layout.shapes():
         costs.record(shape, chunk_seconds if shape.rows > 1 else 1)

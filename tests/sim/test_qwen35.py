@@ -11,7 +11,7 @@ from axllm.device.drivers import open_devices
 from axllm.device.drivers.library import CallList
 from axllm.model.folder import describe
 from axllm.sim.families import open_layer, open_network
-from axllm.sim.network import Head
+from axllm.sim.sessions import PostSession
 from tests.support import assert_matches, tiny
 from tests.support.emulator.models import SMALL, compile_model
 from tests.support.emulator.tables import BF16
@@ -161,7 +161,7 @@ def test_attention_follows_three_different_rows_of_positions(network, reference)
             feed = {"mask": np.ones((1, 16), BF16)}
         x = session.run(None, zeros_for(session, 1) | feed | {"input": x}, shape_group=1)[2]
     for length, recorded in reference["qwen3_5"]["image"].items():
-        logits = Head(network)(x[0, int(length) - 1][None])[0, : tiny.TOKENS].astype(np.float32)
+        logits = PostSession(network)(x[0, int(length) - 1][None])[0, : tiny.TOKENS].astype(np.float32)
         assert_matches(logits, recorded, TOLERANCE)
 
 

@@ -1,5 +1,6 @@
 """The packed vocabulary and its file. The `tokenizers` library, with the whole vocabulary, is the reference."""
 
+import io
 import json
 import random
 
@@ -17,7 +18,9 @@ from tests.support.vocabularies import CONTROLS, TELLING, small_tokenizer
 
 
 def packed(whole):
-    return packing.from_bytes(packing.to_bytes(packing.pack(Vocabulary(whole))))
+    file = io.BytesIO()
+    packing.write(file, Converted(packing.pack(Vocabulary(whole))))
+    return packing.read(file).vocabulary
 
 
 def with_options(whole, **options):
@@ -113,7 +116,7 @@ class Source:
 
     def parse(self):
         self.parsed += 1
-        return Converted(tokenizers.Tokenizer.from_file(str(self.path)), [3], "<s>\n", "Qwen3")
+        return Converted(Vocabulary(tokenizers.Tokenizer.from_file(str(self.path))), [3], "<s>\n", "Qwen3")
 
 
 @pytest.fixture

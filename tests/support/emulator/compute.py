@@ -15,7 +15,6 @@ import numpy as np
 from axllm.model.folder import describe
 from axllm.sim.encoders import open_sim_encoder
 from axllm.sim.families import open_layer, open_network
-from axllm.sim.network import Head
 from axllm.sim.sessions import PostSession
 
 # This file also runs where the tests cannot be imported.
@@ -113,7 +112,7 @@ def norm_program(recipe):
 def post_program(recipe):
     if recipe.get("norm_output"):
         return norm_program(recipe)
-    session = PostSession(Head(network(recipe["checkpoint"])))
+    session = PostSession(network(recipe["checkpoint"]))
 
     def run(feed, group):
         (logits,) = session.run(None, feed, shape_group=group)
