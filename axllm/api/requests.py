@@ -29,7 +29,7 @@ from axllm.runtime.slot import Prompt, common_prefix
 from axllm.scheduler.task import Request
 from axllm.tokenizer.tokenizer import Tokenizer
 from axllm.vision.families import Tile
-from axllm.vision.reader import PictureReader, open_reader
+from axllm.vision.reader import PictureReader, why_no_pictures
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +68,7 @@ class RequestBuilder:
         self._model, self._tokenizer, self._template, self._stop_ids = model, tokenizer, template, stop_ids
         self._runner, self._layout, self.limit = runner, runner.layout, runner.layout.limit
         self._adapters, self._spelling, self._format = adapters, spelling, template.output.reply_format
-        self._reader = open_reader(model, tokenizer, runner.stack)  # or why the model takes no pictures
+        self._reader = why_no_pictures(model, runner.stack.layout) or PictureReader(model, tokenizer, runner.stack)
         self._warned_of_prefill_limit = False
 
     def chat(self, messages: list[Message], options: Options) -> Request:

@@ -65,6 +65,12 @@ class Tower(ABC):
         return lambda pixels: (pixels / np.float32(255) - mean) / std
 
 
+def _through(steps: list[Step], x: Array) -> Array:
+    for step in steps:
+        x = step(x)
+    return x
+
+
 def _residual_block(norm1: Step, attention: Step, norm2: Step, mlp: Step) -> Step:
     def block(x: Array) -> Array:
         x = x + attention(norm1(x))
@@ -106,9 +112,7 @@ class SmolVlmTower(Tower):
 
         def encode(pixels: Array) -> list[Array]:
             x = _squares(normalise(pixels[0]), self.patch) @ kernel + offsets
-            for block in blocks:
-                x = block(x)
-            shuffled = _squares(norm(x).reshape(grid, grid, hidden), self.shuffle)
+            shuffled = _squares(_through([*blocks, norm], x).reshape(grid, grid, hidden), self.shuffle)
             return [(shuffled @ connector.T)[None]]
 
         return encode
@@ -280,13 +284,7 @@ class Qwen25Tower(_QwenTower):
         ]
         norm, merge = self._norm("visual.merger.ln_q"), self._merger("visual.merger.mlp.0", "visual.merger.mlp.2")
 
-        def encode(pixels: Array) -> list[Array]:
-            x = embed(pixels)
-            for block in blocks:
-                x = block(x)
-            return [merge(norm(x))]
-
-        return encode
+        return lambda pixels: [_through([embed, *blocks, norm, merge], pixels)]
 
     def _block(self, name: str, turns: Array, windows: Array) -> Step:
         gate = self._linear(f"{name}.mlp.gate_proj", self.intermediate, self.hidden)

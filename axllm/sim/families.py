@@ -14,7 +14,7 @@ from axllm.sim.sessions import GroupTable, LayerSession, RecurrentSession, Sessi
 class Family(NamedTuple):
     architecture: type[Architecture] = Architecture
     defaults: Mapping[str, float] = {}  # those of transformers, where they are not a Llama's
-    attention: Callable[[Network, int, GroupTable, bool, bool], Session] = LayerSession  # called as `open_layer` is
+    attention: Callable[[Network, int, GroupTable, bool], Session] = LayerSession  # called as `open_layer` is
 
 
 _GEMMA = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256}
@@ -40,10 +40,8 @@ def open_network(model: Model, weights: str = "f32") -> Network:
     return Network(model, family.architecture(model.config.with_defaults(family.defaults)), weights)
 
 
-def open_layer(
-    network: Network, index: int, groups: GroupTable, mrope: bool = False, thorough: bool = False
-) -> Session:
+def open_layer(network: Network, index: int, groups: GroupTable, mrope: bool = False) -> Session:
     """One layer as a compiled file. With `mrope`, its prefill groups take three rows of positions."""
     if network.model.layer_kinds[index].recurrent and isinstance(network.shape, Qwen35Architecture):
         return RecurrentSession(DeltaLayer(network, index), groups)
-    return FAMILIES[network.model.config.need("model_type", str)].attention(network, index, groups, mrope, thorough)
+    return FAMILIES[network.model.config.need("model_type", str)].attention(network, index, groups, mrope)

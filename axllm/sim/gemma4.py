@@ -138,9 +138,9 @@ class Gemma4Layer:
 class Gemma4Session(AttentionSession):
     """A shared layer's caches hold the current rows too, straight after the group's history."""
 
-    def __init__(self, network: Network, index: int, groups: GroupTable, mrope: bool, thorough: bool) -> None:
+    def __init__(self, network: Network, index: int, groups: GroupTable, mrope: bool) -> None:
         self._layer = layer = Gemma4Layer(network, index)
-        super().__init__(network, groups, layer.kv_width, thorough)
+        super().__init__(network, groups, layer.kv_width)
         self.signature = layer_signature(groups, network.shape.hidden, layer.kv_width, {}, mrope)
         for (rows, history), (inputs, _) in zip(groups, self.signature, strict=True):
             if layer.shared:

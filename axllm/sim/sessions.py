@@ -77,8 +77,10 @@ class AttentionSession(Session):
     looks only when `thorough` is set; prefill always does.
     """
 
-    def __init__(self, network: Network, groups: GroupTable, kv_width: int, thorough: bool) -> None:
-        self._network, self._kv_width, self._thorough = network, kv_width, thorough
+    thorough = False
+
+    def __init__(self, network: Network, groups: GroupTable, kv_width: int) -> None:
+        self._network, self._kv_width = network, kv_width
         self._limit = max(history for rows, history in groups if rows == 1)
 
     @abstractmethod
@@ -103,7 +105,7 @@ class AttentionSession(Session):
         positions = indices[0, :real] if is_text else indices[:, :real]
         results = self._run_layer(feed, x[:real], positions, (keys, values), used)
         fed = (x, feed["K_cache"], feed["V_cache"]) if history else (x,)
-        if (rows > 1 or self._thorough) and any(map(_not_finite, fed)):
+        if (rows > 1 or self.thorough) and any(map(_not_finite, fed)):
             results[2][:] = np.nan
         if real == rows:
             return [result[None] for result in results]
@@ -114,8 +116,8 @@ class AttentionSession(Session):
 
 
 class LayerSession(AttentionSession):
-    def __init__(self, network: Network, index: int, groups: GroupTable, mrope: bool, thorough: bool) -> None:
-        super().__init__(network, groups, network.shape.kv_width, thorough)
+    def __init__(self, network: Network, index: int, groups: GroupTable, mrope: bool) -> None:
+        super().__init__(network, groups, network.shape.kv_width)
         self._layer, self._groups, self._mrope = Layer(network, index), groups, mrope
         self.set_rank(0)
 
@@ -164,21 +166,12 @@ class RecurrentSession(Session):
         self.signature = [self._tensors(rows) for rows, _ in groups]
 
     def _tensors(self, rows: int) -> Tensors:
-        conv_state, memory = ((1, *shape) for shape in self._layer.state_shapes)
-        hidden, float32 = (1, rows, self._layer.network.shape.hidden), np.dtype(np.float32)
-        inputs = [
-            Tensor("K_cache", conv_state, float32),
-            Tensor("V_cache", memory, float32),
-            Tensor("indices", (1, rows), np.dtype(np.uint32)),
-            Tensor("input", hidden, BF16),
-            Tensor("mask", (1, rows), BF16),
-        ]
-        outputs = [
-            Tensor("K_cache_out", conv_state, float32),
-            Tensor("V_cache_out", memory, float32),
-            Tensor("output", hidden, BF16),
-        ]
-        return Tensors(inputs, outputs)
+        states = zip(("K_cache", "V_cache"), self._layer.state_shapes, strict=True)
+        caches = [Tensor(name, (1, *shape), np.dtype(np.float32)) for name, shape in states]
+        x = Tensor("input", (1, rows, self._layer.network.shape.hidden), BF16)
+        inputs = [*caches, Tensor("indices", (1, rows), np.dtype(np.uint32)), x, Tensor("mask", (1, rows), BF16)]
+        # Each output has the shape of the input that it follows from.
+        return Tensors(inputs, [old._replace(name=name) for name, old in zip(LAYER_OUTPUTS, (*caches, x), strict=True)])
 
     def run(self, output_names: None, input_feed: dict[str, Array], *, shape_group: int = 0) -> list[Array]:
         if shape_group in self._stateless_groups:

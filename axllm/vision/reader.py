@@ -231,8 +231,3 @@ def why_no_pictures(model: Model, layout: Layout | None) -> str | None:
 
 def input_modalities(model: Model, layout: Layout | None) -> list[str]:
     return ["text"] if why_no_pictures(model, layout) else ["text", "image", "video"]
-
-
-def open_reader(model: Model, tokenizer: Tokenizer, stack: Stack) -> PictureReader | str:
-    """The model's reader, or why it takes no pictures."""
-    return why_no_pictures(model, stack.layout) or PictureReader(model, tokenizer, stack)

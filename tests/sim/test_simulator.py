@@ -15,7 +15,9 @@ from axllm.sim.families import open_layer, open_network
 @pytest.fixture
 def session(checkpoint):
     network = open_network(describe(checkpoint, "", None, None, lambda: None))
-    return open_layer(network, 0, [(1, 31), (4, 8)], thorough=True)
+    session = open_layer(network, 0, [(1, 31), (4, 8)])
+    session.thorough = True
+    return session
 
 
 def mask_for(group, held, new):

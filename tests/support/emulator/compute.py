@@ -41,7 +41,8 @@ def network(checkpoint):
 
 def layer_program(recipe):
     source = network(recipe["checkpoint"])
-    session = open_layer(source, recipe["layer"], recipe["groups"], recipe["mrope"], thorough=True)
+    session = open_layer(source, recipe["layer"], recipe["groups"], recipe["mrope"])
+    session.thorough = True
     session.set_rank(recipe["rank"])
 
     def run(feed, group):
