@@ -64,7 +64,7 @@ def rm(flags: Flags) -> None:
 
 def list_caches(flags: Flags) -> None:
     store = Store(cache_directory(flags.cache_dir))
-    entries = list_entries(store)
+    entries = [_facts(store.directory / name, found) for name, found in sorted(store.scan().items())]
     if flags.json:
         terminal.print_json(entries)
     elif not entries:
@@ -94,24 +94,14 @@ def _table_row(entry: dict[str, Any], entries: list[dict[str, Any]]) -> tuple[ob
     )
 
 
-def list_entries(store: Store) -> list[dict[str, Any]]:
-    entries = []
-    for name, found in sorted(store.scan().items()):
-        facts: dict[str, Any] = {"id": Path(name).stem, "path": str(store.directory / name)}
-        if isinstance(found, CacheError):
-            facts["problem"] = str(found)
-        else:
-            facts |= {key: found.fields[key] for key in ("model", "created", "text")}
-            facts |= {"tokens": len(found.tokens), "bytes": found.path.stat().st_size, "pinned": found.pinned}
-            facts |= {
-                "version": int(found.fields["version"]),
-                "snapshots": list(found.states),
-                "system": found.system,
-                "identity": found.identity,
-                "metadata": found.metadata,
-            }
-        entries.append(facts)
-    return entries
+def _facts(path: Path, found: Entry | CacheError) -> dict[str, Any]:
+    facts: dict[str, Any] = {"id": path.stem, "path": str(path)}
+    if isinstance(found, CacheError):
+        return facts | {"problem": str(found)}
+    facts |= {key: found.fields[key] for key in ("model", "created", "text")}
+    facts |= {key: getattr(found, key) for key in ("pinned", "system", "identity", "metadata")}
+    facts |= {"version": int(found.fields["version"]), "bytes": path.stat().st_size}
+    return facts | {"tokens": len(found.tokens), "snapshots": list(found.states)}
 
 
 def _excerpt(entry: dict[str, Any], entries: list[dict[str, Any]]) -> str:

@@ -5,7 +5,6 @@ The work is done by a function that takes the parsed `Flags`. Its module is impo
 
 from functools import cached_property
 from importlib import import_module
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -29,13 +28,22 @@ class _ModelName(click.types.StringParamType):
         return [CompletionItem(name) for name in matches] or [CompletionItem(incomplete, type="dir")]
 
 
-_FILE = click.Path(path_type=Path)
+class _File(click.Path):
+    def coerce_path_result(self, value: Any) -> Any:
+        from pathlib import Path
+
+        return Path(value)
+
+
+_FILE = _File()
 _COUNT = click.IntRange(1)
 _MODEL_NAME = _ModelName()
 
 
 def _library_flags(wanted: str) -> list[Option]:
     """Flags for a set of the library's settings and options, or for one. Unset, they leave the library's default."""
+    from pathlib import Path
+
     from axllm.api.settings import EMBEDDER_SETTINGS, SETTINGS
     from axllm.base.options import OPTIONS
 

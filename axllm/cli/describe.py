@@ -29,8 +29,18 @@ from axllm.model.encoder_files import VisionFiles
 
 
 def inspect(flags: Flags) -> None:
-    with terminal.progress_bar("Loading") as progress:
-        facts = inspect_model(flags.model, replace(Settings(**flags.settings()), skip_check=True, progress=progress))
+    """If the model's name is one .axmodel, describe that file too, even if it belongs to no model."""
+    path = Path(os.path.expanduser(flags.model))
+    facts = _one_file(path) if path.suffix == ".axmodel" and os.path.isfile(path) else {}
+    try:
+        with terminal.progress_bar("Loading") as progress:
+            facts |= _whole_model(
+                flags.model, replace(Settings(**flags.settings()), skip_check=True, progress=progress)
+            )
+    except ModelError as error:
+        if not facts:
+            raise
+        facts["not_loaded"] = str(error)
     if flags.json:
         terminal.print_json(facts)
     else:
@@ -87,18 +97,6 @@ def group_tables(layout: Layout) -> list[dict[str, Any]]:
         }
         for number, layer_type in enumerate(layout.layer_types)
     ]
-
-
-def inspect_model(name: str, settings: Settings) -> dict[str, Any]:
-    """Describe a model. If `name` is one .axmodel, describe that file too, even if it belongs to no model."""
-    path = Path(os.path.expanduser(name))
-    if path.suffix != ".axmodel" or not os.path.isfile(path):
-        return _whole_model(name, settings)
-    facts = _one_file(path)
-    try:
-        return facts | _whole_model(name, settings)
-    except ModelError as error:
-        return facts | {"not_loaded": str(error)}
 
 
 def _one_file(path: Path) -> dict[str, Any]:
@@ -195,23 +193,7 @@ def _from_layout(model: Model, layout: Layout) -> dict[str, Any]:
         "greedy_only": layout.head is OutputHead.BEST_TOKEN,
         "lora_inputs": bool(layout.lora),
         "groups": group_tables(layout),
-    } | _special_layers(layout)
-
-
-def _special_layers(layout: Layout) -> dict[str, Any]:
-    """What only some families have."""
-    widths = sorted({layout.specs[layer].kv_width for layer in layout.kv_layers})
-    readers: dict[str, list[int]] = {}
-    for layer, spec in enumerate(layout.specs):
-        if spec.kv_source is not None:
-            readers.setdefault(f"layer {spec.kv_source} is read by", []).append(layer)
-    facts = {
-        "kv_widths": widths if len(widths) > 1 else None,
-        "recurrent_layers": layout.recurrent_layers,
-        "shared_kv": readers,
-        "per_layer_input": layout.per_layer_width,
     }
-    return {key: value for key, value in facts.items() if value}
 
 
 def _context_memory(layout: Layout) -> dict[str, float]:

@@ -16,7 +16,7 @@ from axllm.api.settings import Settings
 from axllm.base.errors import InputError
 from axllm.cli import terminal
 from axllm.cli.describe import versions
-from axllm.cli.doctor_checks import Finding, agreement, check_drivers, first_divergence, guarded, judged
+from axllm.cli.doctor_checks import Finding, agreement, check_drivers, check_reference, guarded, judged
 from axllm.cli.flags import Flags
 from axllm.device.layout import Layout, OutputHead, PassShape
 from axllm.device.stack import Shortcut
@@ -88,7 +88,7 @@ def _model(name: str, settings: Settings, reference: str | None) -> Iterator[Fin
             yield Finding("soft cap", "ok", f"the {cap.applied_by} caps the logits at {cap.limit:g}")
         yield from _times(runner)
         if reference:
-            yield from guarded("reference", lambda: _reference(engine, reference))
+            yield from guarded("reference", lambda: check_reference(engine, Settings().locate(reference)))
         if stack.needs_check and runner.layout.head is OutputHead.LOGITS:
             runner.fill(runner.new_slot(), ids)
             logits = runner.logits(padded=True)
@@ -173,11 +173,6 @@ def _times(runner: Runner) -> Iterator[Finding]:
             what = _group_name(shape) if shape else "post model, once a token"
             per_layer = f", {1000 * seconds / runner.layout.layers:.2f} ms a layer" if shape else ""
             yield Finding("call time", "note", f"{what}: {1000 * seconds:.1f} ms{per_layer}")
-
-
-def _reference(engine: Engine, checkpoint: str) -> Iterator[Finding]:
-    problem, worst = first_divergence(engine, Settings().locate(checkpoint))
-    yield judged("reference", not problem, problem or f"every layer matches the checkpoint (at least {worst:.4f})")
 
 
 def _against_axengine(name: str, settings: Settings, ids: list[int], logits: np.ndarray | None) -> Finding:

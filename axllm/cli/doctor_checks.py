@@ -133,8 +133,8 @@ _OUTLIER = 10  # times the other layers' usual error
 _CHUNK = 1  # the reference layers' prefill group
 
 
-def first_divergence(engine: Engine, checkpoint: Model) -> tuple[str | None, float]:
-    """What diverges first, if anything, and the lowest correlation.
+def check_reference(engine: Engine, checkpoint: Model) -> Iterator[Finding]:
+    """Names what diverges first from the checkpoint, if anything.
 
     Each reference layer gets the device's own input, so errors do not add up from layer to layer.
     Only one is in memory at a time.
@@ -145,7 +145,7 @@ def first_divergence(engine: Engine, checkpoint: Model) -> tuple[str | None, flo
     network = open_network(checkpoint)
     sizes = (network.shape.hidden, network.vocab)
     if sizes != (layout.hidden, len(runner.embeddings)) or not _same_kinds(checkpoint, layout):
-        return f"{checkpoint.name} has other sizes than the compiled model.", 0.0
+        raise ModelError(f"{checkpoint.name} has other sizes than the compiled model.")
     ids = engine.sample_ids(min(12, layout.limit))
     outputs = layer_outputs(runner.stack, lambda: runner.fill(runner.new_slot(), ids))
 
@@ -169,11 +169,11 @@ def first_divergence(engine: Engine, checkpoint: Model) -> tuple[str | None, flo
     usual = float(np.median([1 - score for score in scores.values()]))
     for name, score in scores.items():
         if score < _MATCHES or 1 - score > max(_OUTLIER * usual, 0.005):
-            return (
+            raise ModelError(
                 f"The first to diverge from the checkpoint is {name} (correlation {score:.3f}). "
                 "If the other checks pass, its conversion is at fault, not the runtime."
-            ), score
-    return None, min(scores.values())
+            )
+    yield Finding("reference", "ok", f"every layer matches the checkpoint (at least {min(scores.values()):.4f})")
 
 
 def _same_kinds(checkpoint: Model, layout: Layout) -> bool:

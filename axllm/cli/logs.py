@@ -11,7 +11,6 @@ import select
 import sys
 import time
 import traceback
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -120,35 +119,19 @@ class _Stderr:
     close = flush
 
 
-class _Allowance:
-    """A token bucket of lines."""
-
-    def __init__(self) -> None:
-        self._lines, self._last_time = float(BURST), time.monotonic()
-
-    def take(self) -> bool:
-        now = time.monotonic()
-        self._lines = min(BURST, self._lines + now - self._last_time)
-        self._last_time = now
-        if self._lines < 1:
-            return False
-        self._lines -= 1
-        return True
-
-
 class _Handler(logging.Handler):
     """Turns a record into one line, and leaves lines out while they come too fast."""
 
     def __init__(self, write: Callable[[str], bool], as_json: bool, error_text: bool) -> None:
         super().__init__()
         self._write, self._as_json, self._error_text = write, as_json, error_text
-        # One for each level, so that a flood of refusals cannot hide a failure.
-        self._allowances: defaultdict[int, _Allowance] = defaultdict(_Allowance)
+        # Each level has a token bucket, as (lines, time), so that a flood of refusals cannot hide a failure.
+        self._buckets: dict[int, tuple[float, float]] = {}
         self._left_out = 0
 
     def emit(self, record: logging.LogRecord) -> None:
         fields = getattr(record, "fields", {})
-        if "prompt_tokens" not in fields and not self._allowances[record.levelno].take():
+        if "prompt_tokens" not in fields and not self._take_token(record.levelno):
             self._left_out += 1
             return
         self.report_left_out()
@@ -157,6 +140,13 @@ class _Handler(logging.Handler):
             message = message.partition("\n")[0]  # asyncio goes on to print objects, which can hold a prompt
         if not self._put(record.levelname, message, fields | self._error_fields(record)):
             self._left_out += 1
+
+    def _take_token(self, level: int) -> bool:
+        now = time.monotonic()
+        lines, then = self._buckets.get(level, (BURST, now))
+        lines = min(BURST, lines + now - then)
+        self._buckets[level] = (lines - 1 if lines >= 1 else lines, now)
+        return lines >= 1
 
     def _error_fields(self, record: logging.LogRecord) -> dict[str, Any]:
         error = record.exc_info[1] if record.exc_info else None

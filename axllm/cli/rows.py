@@ -306,11 +306,7 @@ class RowFile:
         if is_table and not is_json:
             names = " or ".join(f"'{name}'" for name in columns.main)
             raise InputError(f"{self.name} needs a header line with a column named {names}.")
-        return _json_lines(file)
-
-
-def _json_lines(file: IO[str]) -> Iterator[Row]:
-    return (row if row.problem else _parse(row.line, row.fields["text"]) for row in _lines(file))
+        return (row if row.problem else _parse(row.line, row.fields["text"]) for row in _lines(file))
 
 
 def _lines(file: IO[str]) -> Iterator[Row]:

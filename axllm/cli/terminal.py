@@ -81,7 +81,7 @@ def hide_warnings() -> None:
 @contextmanager
 def progress_bar(label: str, note_every: int = 0) -> Iterator[Callable[[int, int], None] | None]:
     """Gives a function of (done, total). Without a terminal it writes a line for each `note_every`, or is None."""
-    noted = 0
+    noted, is_drawn = 0, False
 
     def write_line(done: int, total: int) -> None:
         nonlocal noted
@@ -90,8 +90,10 @@ def progress_bar(label: str, note_every: int = 0) -> Iterator[Callable[[int, int
             note(f"{done}/{total} {label.lower()}")
 
     def draw(done: int, total: int) -> None:
+        nonlocal is_drawn
+        is_drawn = done < total
         filled = 24 * done // max(total, 1)
-        bar = f"\x1b[2m{label} {'━' * filled}{'·' * (24 - filled)} {done}/{total}\x1b[0m" if done < total else ""
+        bar = f"\x1b[2m{label} {'━' * filled}{'·' * (24 - filled)} {done}/{total}\x1b[0m" if is_drawn else ""
         # The cursor stays at the line's start, so that a warning overwrites the bar.
         print(f"\r\x1b[K{bar}", end="\r", file=sys.stderr, flush=True)
 
@@ -101,4 +103,5 @@ def progress_bar(label: str, note_every: int = 0) -> Iterator[Callable[[int, int
     try:
         yield draw
     finally:
-        draw(1, 1)
+        if is_drawn:
+            draw(1, 1)
