@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 
 from typing_extensions import Unpack
 
-from axllm.api.engine import Engine, take_callbacks
+from axllm.api.engine import Engine, split_callbacks
 from axllm.api.stream import Stream
 from axllm.base.errors import ContextOverflowError, InputError
 from axllm.base.messages import Message, ToolCall, parse_messages, with_system
-from axllm.base.options import ChatOptions, Options, read_switch, with_defaults
+from axllm.base.options import ChatOptions, Options, Parameter, read_switch, with_defaults
 from axllm.base.pictures import Picture
 from axllm.base.results import Choice, Chunk, Reply
 from axllm.base.stats import Usage, stats_of_rounds
@@ -42,8 +42,7 @@ class Conversation:
     """Made by `LLM.conversation`. `messages` is the whole history, and may be edited between turns."""
 
     def __init__(self, engine: Engine, system: str | None, options: TurnOptions) -> None:
-        _, _, shared = _split_options(options)
-        take_callbacks(shared)
+        shared, _, _ = split_callbacks(_split_options(options)[2])
         engine.options(shared)  # a bad one raises now, and not in every turn
         self.messages = [message.as_dict() for message in with_system([], system)]
         self._engine, self._options = engine, options
@@ -75,7 +74,7 @@ class Conversation:
         """
         stream = read_switch("stream", stream)
         said, max_rounds, given = self._read_turn(turn, images, options)
-        progress, cancel = take_callbacks(given)
+        given, progress, cancel = split_callbacks(given)
         parsed, toolbox = self._engine.options(given), None
         if functions := [tool for tool in given.get("tools") or () if callable(tool)]:
             from axllm.api.toolbox import Toolbox  # it imports pydantic, which is slow
@@ -96,7 +95,7 @@ class Conversation:
     def prefill(self, turn: Said, *, images: Images = None, **options: Unpack[TurnOptions]) -> int:
         """`LLM.prefill` for a turn that is still growing. The history does not change."""
         said, _, given = self._read_turn(turn, images, options)
-        progress, cancel = take_callbacks(given)
+        given, progress, cancel = split_callbacks(given)
         messages = parse_messages([*self.messages, *said])
         return self._engine.prefill(messages, self._engine.options(given), progress, cancel)
 
@@ -285,9 +284,7 @@ def _split_options(given: Mapping[str, Any]) -> tuple[Any, int, dict[str, Any]]:
     facts, rounds = others.pop("facts", None), others.pop("max_tool_rounds", None)
     if not callable(facts):
         _facts_as_text(facts)
-    if rounds is not None and (type(rounds) is not int or rounds < 0):
-        raise InputError(f"max_tool_rounds must be a whole number of 0 or more, not {rounds!r:.40}.")
-    return facts, _MAX_TOOL_ROUNDS if rounds is None else rounds, others
+    return facts, Parameter(int, None).check("max_tool_rounds", _MAX_TOOL_ROUNDS if rounds is None else rounds), others
 
 
 def _facts_as_text(facts: object) -> str:

@@ -150,10 +150,9 @@ class Engine:
     @contextmanager
     def tracing(self) -> Iterator[list[tuple[int, int, float, float]]]:
         """Record each call of a model as (layer, rows, start, end). Use it while no other request runs."""
-        calls: list[tuple[int, int, float, float]] = []
-        self.runner.stack.trace = calls
+        self.runner.stack.trace = []
         try:
-            yield calls
+            yield self.runner.stack.trace
         finally:
             self.runner.stack.trace = None
 
@@ -367,11 +366,12 @@ def check_callbacks(progress: Any, cancel: Any) -> None:
         raise InputError("progress must be a function of (done, total), and cancel a threading.Event.")
 
 
-def take_callbacks(options: dict[str, Any]) -> tuple[Progress | None, threading.Event | None]:
-    """Remove `progress` and `cancel` from a call's keywords, which leaves the options."""
+def split_callbacks(keywords: Mapping[str, Any]) -> tuple[dict[str, Any], Progress | None, threading.Event | None]:
+    """A call's options, its `progress` and its `cancel`."""
+    options = dict(keywords)
     progress, cancel = options.pop("progress", None), options.pop("cancel", None)
     check_callbacks(progress, cancel)
-    return progress, cancel
+    return options, progress, cancel
 
 
 class LoadedModel:

@@ -7,7 +7,7 @@ from typing import Any, Literal, overload
 from typing_extensions import Unpack
 
 from axllm.api.conversation import Conversation, TurnOptions
-from axllm.api.engine import Engine, LoadedModel, check_callbacks, check_text, take_callbacks
+from axllm.api.engine import Engine, LoadedModel, check_callbacks, check_text, split_callbacks
 from axllm.api.precompute import store_opening
 from axllm.api.settings import SETTINGS, LLMSettings, PathLike, read_settings
 from axllm.api.stream import Stream
@@ -43,8 +43,8 @@ class LLM(LoadedModel):
     def chat(self, messages: Messages, *, stream: bool, **options: Unpack[ChatOptions]) -> Reply | Stream: ...
     def chat(self, messages: Messages, *, stream: bool = False, **options: Unpack[ChatOptions]) -> Reply | Stream:
         """Answer a conversation. Bad input raises here, before any work, also with `stream`."""
-        stream, given = read_switch("stream", stream), dict(options)
-        progress, cancel = take_callbacks(given)
+        stream = read_switch("stream", stream)
+        given, progress, cancel = split_callbacks(options)
         request = self.engine.prepare_chat(parse_messages(messages), self.engine.options(given))
         answer = self.engine.submit(request, progress, cancel)
         return answer if stream else answer.result()
@@ -53,8 +53,8 @@ class LLM(LoadedModel):
         """Answer several conversations in shared passes. The replies come in order, and `progress` counts them."""
         if not is_list(chats) or not all(map(is_list, chats)):
             raise InputError("chat_many takes a list of conversations, each a list of messages.")
-        engine, given = self.engine, dict(options)
-        progress, cancel = take_callbacks(given)
+        engine = self.engine
+        given, progress, cancel = split_callbacks(options)
         parsed = engine.options(given)
         streams = [engine.submit(engine.prepare_chat(parse_messages(chat), parsed), cancel=cancel) for chat in chats]
         replies = []
@@ -77,8 +77,8 @@ class LLM(LoadedModel):
     def generate(self, prompt: Prompt, *, stream: bool, **options: Unpack[ChatOptions]) -> Reply | Stream: ...
     def generate(self, prompt: Prompt, *, stream: bool = False, **options: Unpack[ChatOptions]) -> Reply | Stream:
         """Continue text, token ids or embedding rows, without the chat template."""
-        stream, given = read_switch("stream", stream), dict(options)
-        progress, cancel = take_callbacks(given)
+        stream = read_switch("stream", stream)
+        given, progress, cancel = split_callbacks(options)
         answer = self.engine.submit(self.engine.prepare_text(prompt, self.engine.options(given)), progress, cancel)
         return answer if stream else answer.result()
 
@@ -87,8 +87,7 @@ class LLM(LoadedModel):
 
         It waits while other requests run. Returns how many tokens are ready, or 0 if it was cancelled.
         """
-        given = dict(options)
-        progress, cancel = take_callbacks(given)
+        given, progress, cancel = split_callbacks(options)
         return self.engine.prefill(parse_messages(messages), self.engine.options(given), progress, cancel)
 
     def classify(
@@ -115,9 +114,8 @@ class LLM(LoadedModel):
     def tokenize(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         """The token ids of a text. `add_special_tokens` adds what `generate` does, such as a BOS token."""
         check_text(text)
-        return self.engine.tokenizer.encode(
-            text, add_special_tokens=read_switch("add_special_tokens", add_special_tokens)
-        )
+        framed = read_switch("add_special_tokens", add_special_tokens)
+        return self.engine.tokenizer.encode(text, add_special_tokens=framed)
 
     def render(self, messages: Messages, **options: Unpack[ReplyOptions]) -> list[int]:
         """The token ids of the prompt that `chat` would run with these options."""

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from numbers import Integral
+from os.path import commonprefix
 from pathlib import Path
 from typing import Any, TypeGuard
 
@@ -221,17 +222,14 @@ class RequestBuilder:
         if len(messages) > self.limit and not any_length:  # each takes a token, and some templates take quadratic time
             raise ContextOverflowError(len(messages), self.limit, exact=False)
         parts = [part for message in messages for part in message.media]
-        marks = self._pictures().marks if parts else {}
-        text = self._text(messages, options, marks)
-        tiles: list[Tile] = []
-        if parts:
-            text, tiles = self._pictures().expand(text, parts)
+        reader = self._pictures() if parts else None
+        text = self._text(messages, options, reader.marks if reader else {})
+        text, tiles = reader.expand(text, parts) if reader else (text, [])
         if not any_length:
             self._refuse_oversized(text)
         ids = self._known(self._tokenizer.encode(text))
-        if not parts:
+        if not reader:
             return Rendered(text, ids)
-        reader = self._pictures()
         ids, placed = reader.place(ids, tiles)
         reader.check_fits(len(ids), placed, sum(len(message.pictures) for message in messages))
         return Rendered(text, ids, placed)
@@ -259,8 +257,7 @@ class RequestBuilder:
         ids = one.ids[: common_prefix(one.ids, other.ids)]
         if len(ids) > self.limit:
             raise ContextOverflowError(len(ids), self.limit)
-        differences = (at for at, (a, b) in enumerate(zip(one.text, other.text, strict=False)) if a != b)
-        text = self._tokenizer.unescape(one.text[: next(differences, len(one.text))])
+        text = self._tokenizer.unescape(commonprefix([one.text, other.text]))  # noqa: RUF071
         return Rendered(text, ids, {start: tile for start, tile in one.tiles.items() if start < len(ids)})
 
     def _with_checkpoints(self, chat: Rendered, options: Options) -> Prompt:

@@ -101,7 +101,6 @@ class Stream(Iterator[Chunk]):
                 while self._chunks:
                     yield self._chunks.popleft()
         except Exception:
-            self.cancel()
             self._ended = True
             raise
         finally:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
 from numbers import Real
 from pathlib import Path
-from typing import Any, Literal, TypeGuard
+from typing import Any, Literal, TypeGuard, cast
 
 import numpy as np
 
@@ -167,13 +167,7 @@ def plain_json(value: Any, what: str) -> Any:
         raise InputError(f"{what} must be JSON: {error}.") from error
 
 
-_ROLES: dict[str, Role] = {
-    "system": "system",
-    "developer": "system",
-    "user": "user",
-    "assistant": "assistant",
-    "tool": "tool",
-}
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # as DeepSeek, vLLM and Ollama name it
 _ARGUMENTS_KEYS = ("arguments", "parameters", "args", "input")  # as OpenAI, Llama, LangChain and Anthropic name them
 _IMAGE_TYPES = ("image", "image_url", "input_image")
@@ -212,7 +206,7 @@ class _MessageParser:
         if not is_list(calls):
             raise InputError(f"{where}.tool_calls must be a list.")
         return Message(
-            _ROLES[role],
+            cast(Role, "system" if role == "developer" else role),
             content,
             reasoning=_text_under(message, *_REASONING_KEYS),
             name=_text_under(message, "tool_name", "name"),  # Ollama's and OpenAI's
@@ -321,8 +315,7 @@ def _text_under(message: Mapping[str, Any], *keys: str) -> str:
 
 
 def _tool_call(call: Any, where: str) -> ToolCall:
-    if isinstance(call, ToolCall):
-        call = {"id": call.id, "name": call.name, "arguments": call.arguments}
+    call = vars(call) if isinstance(call, ToolCall) else call
     function = call.get("function", call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise InputError(f"Each of {where} needs a function with a name.")

@@ -49,7 +49,7 @@ class Parameter:
             return value
         if self.kind is bool:
             if not isinstance(value, bool):
-                raise _not_a_switch(name, value)
+                raise InputError(f"{name} must be true or false, not {value!r:.40}.")
             return value
         whole = self.kind is int
         if whole and isinstance(value, float) and value.is_integer():  # as data frames write a column with gaps
@@ -67,12 +67,8 @@ class Parameter:
 def read_switch(name: str, value: Any) -> bool:
     """For a Python argument, where None, 0 and 1 will do. A string such as "false" would count as true."""
     if getattr(value, "ndim", 0) or value not in (None, False, True):
-        raise _not_a_switch(name, value)
+        raise InputError(f"{name} must be true or false, not {value!r:.40}.")
     return bool(value)
-
-
-def _not_a_switch(name: str, value: Any) -> InputError:
-    return InputError(f"{name} must be true or false, not {value!r:.40}.")
 
 
 def declare(default: Any, kind: type, help: str | None, *limits: float, **flag: Any) -> Any:
@@ -263,9 +259,8 @@ def _number(options: Mapping[str, Any], name: str, otherwise: float | None) -> A
 def check_options(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Options:
     """Raises for an unknown option, a bad value, or options that contradict each other."""
     if unknown := [name for name in given if name not in OPTION_NAMES]:
-        name = unknown[0]
-        close = difflib.get_close_matches(str(name), OPTION_NAMES, 1)
-        raise InputError(f"Unknown option {name!r:.60}." + (f" Did you mean '{close[0]}'?" if close else ""))
+        close = difflib.get_close_matches(str(unknown[0]), OPTION_NAMES, 1)
+        raise InputError(f"Unknown option {unknown[0]!r:.60}." + (f" Did you mean '{close[0]}'?" if close else ""))
     values = with_defaults(given, defaults)
     options = Options(**{name: _check(name, value) for name, value in values.items() if value is not None})
     if options.constrained and given.get("enable_thinking") is None:

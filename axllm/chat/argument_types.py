@@ -11,7 +11,6 @@ from axllm.grammar.limits import MALFORMED
 from axllm.grammar.schema import Merger, Schema, has_type, normalised, single_types, within_bounds
 
 _BLANKS = " \t\r\n"  # as in JSON
-_PYTHON_WORDS = {"True": True, "False": False, "None": None}
 _ANY_VALUE = list(single_types({}))
 
 
@@ -127,11 +126,9 @@ def other_reading(text: str) -> Any:
 
 def _literal(text: str) -> Any:
     """JSON, or Python's spelling, which is how templates print a value that they do not pass to `tojson`."""
-    if text in _PYTHON_WORDS:
-        return _PYTHON_WORDS[text]
     try:
         return parse_json(text)
     except ValueError:
-        if not text.startswith(("[", "{")):
+        if text not in ("True", "False", "None") and not text.startswith(("[", "{")):
             raise
     return ast.literal_eval(text)

@@ -158,9 +158,7 @@ def minicpm5(
 def _minicpm_answer(turn: Turn, is_current: bool) -> str:
     reasoning, answer = split_reasoning(turn)
     calls = "\n".join(_minicpm_call(**call["function"]) for call in turn.get("tool_calls", ()))
-    content = answer
-    if reasoning and is_current:
-        content = _think_block(reasoning.strip("\n")) + answer.lstrip("\n")
+    content = _think_block(reasoning.strip("\n")) + answer.lstrip("\n") if reasoning and is_current else answer
     return content + (f"\n{calls}" if answer and calls else calls)
 
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, ClassVar
 
 import jinja2.ext
@@ -30,6 +31,7 @@ def _raise_exception(message: str) -> None:
     raise InputError(f"The model's chat template refuses these messages: {message}")
 
 
+@lru_cache(maxsize=16)
 def compile_template(source: str) -> Callable[..., str]:
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols]

@@ -76,12 +76,11 @@ def _templates(folder: Path, config: Config) -> dict[str, str]:
 
 def _from_file(path: Path, declared: str) -> Converted:
     def convert() -> Converted:
-        from axllm.tokenizer import conversion as tiktoken_file
-        from axllm.tokenizer import vendor as vendor_tokenizer
+        from axllm.tokenizer import conversion, vendor
 
         if path.suffix == ".tiktoken":
-            return tiktoken_file.convert(path, path.read_bytes(), find_family(declared))
-        return vendor_tokenizer.convert(path, path.read_bytes(), declared)
+            return conversion.convert(path, path.read_bytes(), find_family(declared))
+        return vendor.convert(path, path.read_bytes(), declared)
 
     check_file(path)
     return cached([path], declared, convert)
@@ -89,12 +88,12 @@ def _from_file(path: Path, declared: str) -> Converted:
 
 def _from_folder(folder: Path, family: Family | None, trust_remote_code: bool) -> Converted:
     def convert() -> Converted:
-        from axllm.tokenizer import sentencepiece as sentencepiece_model
+        from axllm.tokenizer import sentencepiece
 
         pieces, config = folder / "tokenizer.model", Config.read(folder / "tokenizer_config.json")
         if pieces.is_file() and "auto_map" not in config:  # that key names the tokenizer's own code
             check_file(pieces)
-            return sentencepiece_model.convert(pieces, config, Config.read(folder / "added_tokens.json"), family)
+            return sentencepiece.convert(pieces, config, Config.read(folder / "added_tokens.json"), family)
         return Converted(Vocabulary(_through_transformers(folder, family, trust_remote_code)))
 
     if not is_tokenizer_folder(folder):

@@ -4,8 +4,8 @@ Its source would not tell: Phi-4-mini's template mentions `tools`, but only as a
 """
 
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from os.path import commonprefix
 from typing import TYPE_CHECKING
 
 from axllm.base.errors import AxllmError
@@ -127,7 +127,7 @@ def probe_output(template: "ChatTemplate", tokenizer: Tokenizer) -> OutputFacts:
 
     def tokens_added(prompt: str, without: str) -> int:
         ids = tokenizer.encode(prompt)
-        return len(ids) - _shared(ids, tokenizer.encode(without))
+        return len(ids) - len(commonprefix([ids, tokenizer.encode(without)]))  # noqa: RUF071
 
     before_first, _, rest = answered.partition(_QUESTION.text)
     before_second = rest.partition(_QUESTION.text)[0]
@@ -140,14 +140,9 @@ def probe_output(template: "ChatTemplate", tokenizer: Tokenizer) -> OutputFacts:
         },
         can_think=prompts[True] != prompts[False] or prompts[True].rstrip().endswith(reply_format.think),
         thinks_by_default=prompts[None] == prompts[True] or prompts[None] != prompts[False],
-        question_opening=before_first[len(before_first) - _shared(before_first[::-1], before_second[::-1]) :],
+        question_opening=commonprefix([before_first[::-1], before_second[::-1]])[::-1],  # noqa: RUF071
         reply_opening_tokens={x: tokens_added(prompt, write(_QUESTION, thinking=x)) for x, prompt in prompts.items()},
     )
-
-
-def _shared(one: Sequence[object], other: Sequence[object]) -> int:
-    """The length of their common beginning."""
-    return next((at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
 
 
 def _reads_call(candidate: ReplyFormat, prompt: str, chat: str) -> bool:

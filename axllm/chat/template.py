@@ -22,12 +22,11 @@ class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, source: Source, names: dict[str, str], today: date | None) -> None:
         """`names` are the special tokens, such as bos_token. `today` pins the date that a template prints."""
         self._tokenizer, self._source, self._names, self._today = tokenizer, source, names, today
-        self._compiled: dict[str, Callable[..., str]] = {}
         self._rewrites: dict[Hashable, list[Rewrite]] = {}  # by the outline of a chat
         jinja = "" if callable(source) else "".join(source.values())
         self.is_built_in = callable(source)
         self.follows_clock = "strftime_now" in jinja and not today
-        self._variables = set(inspect.signature(source).parameters if callable(source) else re.findall(r"\w+", jinja))
+        self.variables = set(inspect.signature(source).parameters if callable(source) else re.findall(r"\w+", jinja))
 
     @cached_property
     def input(self) -> InputFacts:
@@ -36,9 +35,6 @@ class ChatTemplate:
     @cached_property
     def output(self) -> OutputFacts:
         return probe_output(self, self._tokenizer)
-
-    def mentions(self, variable: str) -> bool:
-        return variable in self._variables
 
     def render(
         self,
@@ -129,11 +125,9 @@ class ChatTemplate:
                 "This model has no chat template. Use generate() or --raw, "
                 "or point --tokenizer at a folder that has one."
             )
-        if name not in self._compiled:
-            from axllm.chat.jinja import compile_template
+        from axllm.chat.jinja import compile_template
 
-            self._compiled[name] = compile_template(self._source[name])
-        return self._compiled[name]
+        return compile_template(self._source[name])
 
     def _turn(self, message: Message, marks: Mapping[str, str]) -> Turn:
         turn = message.as_dict()

@@ -302,7 +302,7 @@ def _why(name: str, value: Any, engine: Engine, messages: Sequence[Message], req
             return "the model's tokenizer has tokens to add. A chat's template adds them, and token ids get none"
     outer, _, variable = name.partition(".")
     is_variable = is_chat and outer == "chat_template_kwargs" and variable and name not in _TEMPLATE_SWITCHES
-    return "the model's template reads it" if is_variable and engine.template.mentions(variable) else None
+    return "the model's template reads it" if is_variable and variable in engine.template.variables else None
 
 
 def _is_below(value: Any, limit: int) -> bool:
