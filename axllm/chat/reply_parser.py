@@ -315,8 +315,8 @@ class ReplyStream:
     def _until_thought_tag(self) -> tuple[str, str]:
         """As `_until`, but white space is not held back, since no call can follow it."""
         text = self._pending
-        undecided = len(text) if self._last else _undecided(text, self._thought_tags)
-        end, tag = min(((text.index(tag), tag) for tag in self._thought_tags if tag in text), default=(undecided, ""))
+        found = [(text.index(tag), tag) for tag in self._thought_tags if tag in text]
+        end, tag = min(found) if found else (len(text) if self._last else _undecided(text, self._thought_tags), "")
         self._pending = text[end:]
         return text[:end], tag
 

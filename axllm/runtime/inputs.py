@@ -32,7 +32,7 @@ class DecodeMask:
         self._first_rows: int | None = 0  # how many it shows, if they are the cache's first
 
     def show(self, slot: Slot) -> None:
-        length = len(slot)
+        length = slot.length
         outside_window = max(0, length + 1 - self._window) if self._window else 0
         first_rows = None if outside_window or slot.has_gaps else length
         if first_rows and self._first_rows == first_rows - 1:

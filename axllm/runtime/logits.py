@@ -78,6 +78,7 @@ def _vote_by_halves(stack: Stack, row: Array, token: int, limit: float) -> str |
 
 _INFINITY, _MINUS_INFINITY = 0x7F80, 0xFF80  # in bf16. The bits just above each are NaNs.
 _DEPTH = 32  # rows that the logits are folded into
+_BLOCK = 4096
 _REFERENCE_STEP = 32  # in units of the temperature; the best weight is then within e^16 of 1
 
 
@@ -99,7 +100,7 @@ class Logits:
                 self._folded = _Folded(bits)
                 highest = self._folded.highest
             else:
-                self.best = int(bits.argmax())
+                self.best = _first_highest(bits)
                 highest = bits.item(self.best)
             if 0 < highest < _INFINITY and int(np.maximum.reduce(bits.view(np.uint16))) <= _MINUS_INFINITY:
                 self._bits, self.is_finite = bits, True
@@ -111,7 +112,7 @@ class Logits:
     @cached_property
     def best(self) -> int:
         """The first id with the highest logit."""
-        return int(self._real.view(np.int16).argmax())
+        return _first_highest(self._real.view(np.int16))
 
     def __len__(self) -> int:
         return len(self._real)
@@ -150,6 +151,17 @@ class Logits:
         reference = round(best / step) * step
         table = _weight_table(reference, temperature, self._soft_cap)
         return table.take(self._real.view(np.uint16), mode="wrap"), reference  # that mode checks no bounds
+
+
+def _first_highest(bits: Array) -> int:
+    """By blocks, since argmax first copies an array that is read-only, as a driver's is."""
+    start = _BLOCK * int(np.maximum.reduceat(bits, _block_starts(len(bits))).argmax())
+    return start + int(bits[start : start + _BLOCK].argmax())
+
+
+@lru_cache(maxsize=4)
+def _block_starts(length: int) -> Array:
+    return np.arange(0, length, _BLOCK)
 
 
 class _Folded:

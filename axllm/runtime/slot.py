@@ -119,56 +119,56 @@ class Slot:
 
     def __init__(self, capacity: int, adapter: Adapter | None = None) -> None:
         self.adapter = adapter
+        self.length = 0
         self.history = 0  # the cache rows that a group must have to see all of this slot's
         self.prompt_logits: PromptLogits | None = None
         self._keys = np.empty(capacity, np.int64)
         self._rows = np.empty(capacity, np.intp)
-        self._length = 0
 
     def __len__(self) -> int:
-        return self._length
+        return self.length
 
     @property
     def keys(self) -> Array:
-        return self._keys[: self._length]
+        return self._keys[: self.length]
 
     @property
     def rows(self) -> Array:
-        return self._rows[: self._length]
+        return self._rows[: self.length]
 
     @property
     def has_gaps(self) -> bool:
         """Whether a mask must hide other rows among this slot's."""
-        return self.history > self._length
+        return self.history > self.length
 
     @property
     def row_index(self) -> Array | slice:
         """Selects its rows, in any order. A slice is much quicker than an array."""
-        return self.rows if self.has_gaps else slice(self._length)
+        return self.rows if self.has_gaps else slice(self.length)
 
     def append(self, keys: Sequence[int] | Array, first_row: int) -> None:
-        start, count = self._length, len(keys)
+        start, count = self.length, len(keys)
         if count == 1:  # several times quicker
             self._keys[start], self._rows[start] = keys[0], first_row
         else:
             self._keys[start : start + count] = keys
             self._rows[start : start + count] = np.arange(first_row, first_row + count)
-        self._length += count
+        self.length += count
         self.history = max(self.history, first_row + count)
 
     def truncate(self, length: int) -> int:
         """Keep at most `length` tokens. Returns how many are left."""
-        if length < self._length:
-            self._length = length
+        if length < self.length:
+            self.length = length
             self._measure_history()
             if self.prompt_logits and self.prompt_logits.length > length:
                 self.prompt_logits = None
-        return self._length
+        return self.length
 
     def fork(self) -> "Slot":
         """Another slot with the same rows. Nothing is copied on the device."""
         twin = Slot(len(self._keys), self.adapter)
-        twin._length, twin.history, twin.prompt_logits = self._length, self.history, self.prompt_logits
+        twin.length, twin.history, twin.prompt_logits = self.length, self.history, self.prompt_logits
         twin.keys[:] = self.keys
         twin.rows[:] = self.rows
         return twin
@@ -193,7 +193,7 @@ class Segment:
     start: int = field(init=False)  # the place of the first new token in its sequence
 
     def __post_init__(self) -> None:
-        self.start = len(self.slot)
+        self.start = self.slot.length
 
     @property
     def stop(self) -> int:

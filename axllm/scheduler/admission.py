@@ -1,6 +1,7 @@
 """Which sequences run now, and where their rows lie in the cache. The oldest always may run, so none starves."""
 
 from collections.abc import Iterable
+from functools import cached_property
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -20,62 +21,67 @@ _SHORT = 64  # tokens, prompt and reply together, of a request that does not wai
 class Admitted:
     """The running sequences. Their rows and their pending tokens fit in the cache together."""
 
-    def __init__(self, limit: int, last_prefill_start: int, shares_rows: bool) -> None:
+    def __init__(self, runner: Runner) -> None:
         self.sequences: list[Sequence] = []
         self.newcomers: list[Sequence] = []  # those of them that have only just got a slot
         self.rows = 0  # held and pending
         self.fills_prefill_groups = False  # the rows of one more would lie past what any prefill group sees
-        self.shares_rows = shares_rows
-        self._held = np.zeros(limit, bool)
-        self._last_prefill_start = last_prefill_start
+        self._runner = runner
+        self._marked = 0  # how many of the sequences have their rows in `_held`
 
-    def rows_with(self, sequence: Sequence, slot: Slot) -> int:
-        """What `rows` would be with this sequence too. Rows that it shares are counted already."""
-        may_share = self.sequences and self.shares_rows
-        shared = int(np.count_nonzero(self._held[self._kept_rows(sequence, slot)])) if may_share else 0
-        return self.rows + len(sequence) - shared
-
-    def add(self, sequence: Sequence, slot: Slot) -> None:
-        self.rows = self.rows_with(sequence, slot)
-        self._held[self._kept_rows(sequence, slot)] = True
+    def add(self, sequence: Sequence, slot: Slot, rows: int) -> None:
+        """`rows` is how many it needs beyond the others'."""
+        self.rows += rows
         self.sequences.append(sequence)
         if sequence.slot is None:
             sequence.slot = slot
             self.newcomers.append(sequence)
 
+    def shared_rows(self, sequence: Sequence, slot: Slot) -> int:
+        """How many of the slot's rows are counted already."""
+        if self._runner.states.in_use:  # going back to a snapshot means computing shared rows again
+            return 0
+        for other in self.sequences[self._marked :]:
+            self._held[self._kept_rows(other, other.live_slot)] = True
+        self._marked = len(self.sequences)
+        return int(np.count_nonzero(self._held[self._kept_rows(sequence, slot)]))
+
+    @cached_property
+    def _held(self) -> Array:
+        return np.zeros(self._runner.layout.limit, bool)
+
     def _kept_rows(self, sequence: Sequence, slot: Slot) -> Array | slice:
         """With a picture still to read, a slot is about to be rewound to where a prefill pass can begin."""
-        return slot.rows[: self._last_prefill_start] if len(slot) < sequence.prompt.prefill_until else slot.row_index
+        is_rewound = slot.length < sequence.prompt.prefill_until
+        return slot.rows[: self._runner.costs.last_prefill_start] if is_rewound else slot.row_index
 
 
 class Admission:
     def __init__(self, runner: Runner, cache: KVCache, masks: MaskSupport, parallel: int) -> None:
         self._costs, self._limit = runner.costs, runner.layout.limit
-        self._cache, self._masks, self._parallel = cache, masks, parallel
-        self._recurrent, self._new_slot = runner.states.in_use, runner.new_slot
+        self._runner, self._cache, self._masks, self._parallel = runner, cache, masks, parallel
+        self._recurrent = runner.states.in_use
         # For a sequence that waits: by the other task's number and its own length
         self._common_prompts: WeakKeyDictionary[Sequence, dict[tuple[int, int], int]] = WeakKeyDictionary()
         self._widest_chunk = max(self._costs.chunks(0), key=lambda shape: shape.history, default=None)
         if self._recurrent:  # each that waits for its turn takes a snapshot, and half are left for checkpoints
             self._parallel = min(parallel, 1 + runner.states.capacity // 2)
 
-    def choose(self, tasks: Iterable[AnyTask], live: list[Slot]) -> Admitted:
-        shares_rows = not self._recurrent  # going back to a snapshot means computing shared rows again
-        admitted = Admitted(self._limit, self._costs.last_prefill_start, shares_rows)
+    def choose(self, tasks: Iterable[AnyTask]) -> Admitted:
+        admitted = Admitted(self._runner)
         in_progress = refused = 0
         for task in tasks:
-            if task.paused:
-                continue
-            outcomes = [self._admit(sequence, admitted, live) for sequence in task.sequences if sequence.wants_pass]
-            if any(outcomes):
-                in_progress += 1
-            else:
-                refused += 1
+            runs = False
+            for sequence in task.sequences:
+                if sequence.wants_pass:
+                    runs |= self._admit(sequence, admitted)
+            in_progress += runs
+            refused += not runs
             if self._parallel in (in_progress, refused):  # the second bounds the work on a long queue
                 break
         return admitted
 
-    def _admit(self, sequence: Sequence, admitted: Admitted, live: list[Slot]) -> bool:
+    def _admit(self, sequence: Sequence, admitted: Admitted) -> bool:
         """Returns whether the sequence runs now, or will as soon as another has computed its prefix."""
         if admitted.sequences and not self._masks.gaps:
             return False
@@ -87,19 +93,23 @@ class Admission:
         if slot is None:
             if self._surely_lacks_room(sequence, admitted):
                 return False
-            slot = self._match(sequence, live)
+            slot = self._match(sequence)
             if self._follows_another(sequence, slot, admitted):
                 return True
-        if admitted.sequences and not self._has_room(sequence, admitted.rows_with(sequence, slot), admitted):
-            return False
-        admitted.add(sequence, slot)
+        rows = len(sequence)
+        if admitted.sequences:
+            rows -= admitted.shared_rows(sequence, slot)
+            if not self._has_room(sequence, admitted.rows + rows, admitted):
+                return False
+        admitted.add(sequence, slot, rows)
         return True
 
     def _admit_text(self, sequence: Sequence, admitted: Admitted) -> bool:
         """A text that is read once shares no rows and does not grow, so it only has to fit."""
         fits = admitted.rows + len(sequence) <= self._limit
         if fits:
-            admitted.add(sequence, self._new_slot(sequence.task.adapter) if sequence.slot is None else sequence.slot)
+            slot = self._runner.new_slot(sequence.task.adapter) if sequence.slot is None else sequence.slot
+            admitted.add(sequence, slot, len(sequence))
         return fits
 
     def _surely_lacks_room(self, sequence: Sequence, admitted: Admitted) -> bool:
@@ -110,7 +120,7 @@ class Admission:
             if common > len(other.live_slot):
                 return False  # the other has yet to compute their common prefix, so this one may wait for it
             shared = max(shared, common if common < len(other.prompt) else len(other))
-        least_rows = admitted.rows + len(sequence) - (shared if admitted.shares_rows else 0)
+        least_rows = admitted.rows + len(sequence) - (0 if self._recurrent else shared)
         return bool(admitted.sequences) and not self._has_room(sequence, least_rows, admitted)
 
     def _common_prompt(self, sequence: Sequence, other: Sequence) -> int:
@@ -122,9 +132,9 @@ class Admission:
             known[key] = common_prefix(other.prompt.keys, sequence.keys[:-1]) if can_share else 0
         return known[key]
 
-    def _match(self, sequence: Sequence, live: list[Slot]) -> Slot:
+    def _match(self, sequence: Sequence) -> Slot:
         """What the device already holds of a sequence. Its last token is run again, for the logits."""
-        slot = self._cache.match(sequence.keys, sequence.task.adapter, live)
+        slot = self._cache.match(sequence.keys, sequence.task.adapter, self._runner.states.live_slots())
         knows_logits = slot.prompt_logits is not None and slot.prompt_logits.length == len(sequence)
         wants_logits = sequence.task.keeps_prompt_logits and not sequence.task.meter.tokens  # not a reply that resumes
         if not (sequence.task.works_ahead or (knows_logits and wants_logits)):

@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Iterator
 from itertools import takewhile
-from typing import NamedTuple
 
 import numpy as np
 
@@ -17,22 +16,18 @@ from axllm.scheduler.task import Request
 _LONGEST = 512  # tokens in one round of a loop
 _ROUNDS = 3
 _SPAN = 128  # tokens; rules, tables and refrains repeat on purpose, but rarely exactly and for this long
-_PERIODS = np.arange(1, _LONGEST + 1)
-_NEEDED = np.maximum(_SPAN, _ROUNDS * _PERIODS) - _PERIODS  # a loop's first round repeats nothing
 
 
-class Repeats(NamedTuple):
-    """Never changed in place, so beams can share one."""
-
-    recent: Array = np.full(_LONGEST, -1)  # newest first
-    runs: Array = np.zeros(_LONGEST, int)  # by period, how many last tokens equal the one a period before
-
-    def after(self, token: int) -> "Repeats":
-        return Repeats(np.concatenate(([token], self.recent[:-1])), (self.runs + 1) * (self.recent == token))
-
-    @property
-    def stuck(self) -> bool:
-        return bool((self.runs >= _NEEDED).any())
+def is_runaway(reply: str) -> bool:
+    """Whether a reply ends in a loop. Its tokens are given as characters, so that str.rfind does the searching."""
+    tail = reply[-_SPAN // 2 :]  # in a loop, it also stands one period earlier
+    at = tail_start = len(reply) - len(tail)
+    while (at := reply.rfind(tail, max(0, tail_start - _LONGEST), at + len(tail) - 1)) >= 0:
+        period = tail_start - at
+        span = max(_SPAN, _ROUNDS * period)
+        if span <= len(reply) and reply.endswith(reply[-span:-period]):
+            return True
+    return False
 
 
 class ChoiceWriter:
@@ -47,7 +42,7 @@ class ChoiceWriter:
         scored = (token for token in request.prompt.ids if 0 <= token < size)  # padding ids and rows have no logit
         self._sampler = Sampler(options, scored, request.stop_ids, index)
         self._stream = self._new_stream()
-        self._repeats = Repeats() if options.runaway_guard else None
+        self._characters = ""  # one for each token, if there is a runaway guard
         self.may_be_forced = self.constraint is not None or options.thinking_budget is not None
         self._thought_left = options.thinking_budget  # tokens; None is any number
         self._thought_ending: tuple[int, ...] | None = None  # the rest of the closing tag, once the budget is spent
@@ -150,9 +145,9 @@ class ChoiceWriter:
         if options.stop and len(self.tokens) >= options.min_tokens:  # special tokens add no text to match
             ends = ends or request.tokenizer.silent_name(token) in options.stop
         reason = "stop" if ends else "length" if len(self.tokens) >= request.max_tokens else None
-        if self._repeats and not reason:
-            self._repeats = self._repeats.after(token)
-            reason = "runaway" if self._repeats.stuck and len(self.tokens) >= options.min_tokens else None
+        if options.runaway_guard and not reason:
+            self._characters += chr(token)
+            reason = "runaway" if len(self.tokens) >= options.min_tokens and is_runaway(self._characters) else None
         chunk = self._emit(self._bytes(token), reason)
         if logprobs is not None:
             self._scores.append(float(logprobs[token]))

@@ -55,15 +55,27 @@ def draw(scores: Array, options: Options, uniform: float) -> int:
     if not 0 < options.top_k < len(scores):
         weights = weigh(scores, scores.item(_best_of(scores)), options.temperature)
         return _draw_by_weight(weights, 1.0, options, uniform)
-    if len(scores) > _FEW:
-        best, ids = scores.item(_best_of(scores)), np.sort(top(scores, options.top_k))
-        return int(ids[_draw_by_weight(weigh(scores[ids], best, options.temperature), 1.0, options, uniform)])
-    order = (-scores).argsort(kind="stable")  # for a shortlist, sorting it all is quickest
+    if len(scores) <= _FEW:
+        return _draw_by_rank(scores, options, uniform)
+    ids = np.sort(top(scores, options.top_k))
+    if not len(ids):
+        raise InputError(NO_TOKEN_LEFT)
+    return int(ids[_draw_by_rank(scores[ids], options, uniform)])
+
+
+def _draw_by_rank(scores: Array, options: Options, uniform: float) -> int:
+    """For a shortlist, sorting it all is quickest. One order then serves top-k and top-p."""
+    order = (-scores).argsort(kind="stable")
     if (best := scores.item(order.item(0))) == -np.inf:
         raise InputError(NO_TOKEN_LEFT)
-    weights = weigh(scores, best, options.temperature)
-    weights.put(order[options.top_k :], 0)
-    return _draw_by_weight(weights, 1.0, options, uniform)
+    weights, count = weigh(scores, best, options.temperature), options.top_k
+    if options.top_p < 1:
+        sums = _running_sum(weights[order[:count]])
+        count = int(sums.searchsorted(options.top_p * sums.item(-1))) + 1
+    weights.put(order[count:], 0)
+    if options.min_p:
+        weights[weights < options.min_p] = 0
+    return _pick(weights, uniform)
 
 
 def _draw_by_weight(weights: Array, largest: float, options: Options, uniform: float) -> int:
@@ -80,9 +92,6 @@ def _draw_by_weight(weights: Array, largest: float, options: Options, uniform: f
 def _nucleus(weights: Array, largest: float, top_p: float) -> Array:
     """The indices, ascending, of the fewest largest weights that hold `top_p` of the whole."""
     whole = float(weights.sum())
-    if len(weights) <= _FEW:
-        order = (-weights).argsort(kind="stable")
-        return np.sort(order[: _running_sum(weights[order]).searchsorted(top_p * whole) + 1])
     # Weights under the second floor cannot add up to the part that is left out, so none of them is needed.
     for floor in (1e-5 * largest, (1 - top_p) * whole / len(weights)):
         kept = (weights >= min(floor, largest)).nonzero()[0]

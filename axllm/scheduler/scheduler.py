@@ -156,11 +156,10 @@ class Scheduler:
 
     def _admit(self) -> Admitted:
         """Choose who runs, and give the newcomers as much of their prompts as is cached anywhere."""
-        tasks = self._retries.may_run(self._foremost())
-        self._involved = [task for task in tasks if not task.paused]  # zeroing the cache or checking masks may fail
+        self._involved = self._retries.may_run(self._foremost())  # zeroing the cache or checking masks may fail
         self._cache.repair()
         self._runner.states.trim()
-        admitted = self._admission.choose(tasks, slots_of(self._sequences()))
+        admitted = self._admission.choose(self._involved)
         for sequence in admitted.newcomers:
             self._involved = [sequence.task]
             if not sequence.task.reads_once:
@@ -172,11 +171,11 @@ class Scheduler:
 
     def _foremost(self) -> list[AnyTask]:
         """The tasks that may run. Work ahead gives up the device, and its rows, to any other."""
-        requests = [task for task in self._tasks if not task.works_ahead]
-        if len(requests) == len(self._tasks) or all(task.paused for task in requests):
-            return self._tasks
-        self._placement.release(sequence for sequence in self._sequences() if sequence.task.works_ahead)
-        return requests
+        tasks = [task for task in self._tasks if not task.paused]
+        requests = [task for task in tasks if not task.works_ahead]
+        if 0 < len(requests) < len(tasks):
+            self._placement.release(sequence for sequence in self._sequences() if sequence.task.works_ahead)
+        return requests or tasks
 
     def _settle(self, sequence: Sequence) -> None:
         """Rewind a sequence to where it can go on from."""
@@ -220,7 +219,7 @@ class Scheduler:
 
     def _run(self, plan: Plan, first_row: int) -> None:
         self._planner.note_turn(plan)
-        self._involved = _tasks_of([member.sequence for member in plan.members])
+        self._involved = list({member.sequence.task: None for member in plan.members})
         self._retries.note_pass(self._involved)
         segments = [member.sequence.segment(member.count, member.draft) for member in plan.members]
         self._runner.run(plan.shape, segments, first_row)
@@ -234,7 +233,7 @@ class Scheduler:
         for member in plan.members:
             sequence, last_row = member.sequence, first_row + member.count - 1
             sequence.task.report_progress(sequence)
-            if len(sequence.live_slot) in sequence.checkpoints:
+            if sequence.live_slot.length in sequence.checkpoints:
                 self._runner.states.keep(sequence.live_slot)
             if sequence.pending <= 0 and not sequence.task.error:  # a draft takes the slot past the sequence's end
                 self._advance(sequence, Output(self._runner, last_row))
@@ -325,7 +324,7 @@ class Scheduler:
 
     def _waiting(self, admitted: Admitted) -> list[Sequence]:
         running = set(admitted.sequences)
-        return [x for x in self._sequences() if x.slot is not None and x not in running]
+        return [x for task in self._tasks for x in task.sequences if x not in running and x.slot is not None]
 
 
 class Retries:
@@ -337,18 +336,18 @@ class Retries:
 
     def __init__(self) -> None:
         self._queue: list[AnyTask] = []
-        self._writers: set[int] = set()  # the numbers of the first two tasks to write rows since they were zeroed
+        self._writers: set[int] = set()  # the numbers of the first tasks to write rows since they were zeroed
 
     def may_run(self, tasks: list[AnyTask]) -> list[AnyTask]:
         """The one task that is being retried, or else all of these."""
         for task in self._queue:
-            if task in tasks and not task.paused:
+            if task in tasks:
                 return [task]
         return tasks
 
     def note_pass(self, tasks: list[AnyTask]) -> None:
         if len(self._writers) < 2:
-            self._writers.update(task.number for task in tasks[:2])
+            self._writers |= {tasks[0].number, tasks[-1].number}
 
     def note_failure(self, involved: list[AnyTask], in_corrupt_cache: list[AnyTask] | None) -> AnyTask | None:
         """Returns the task that caused it, if that is clear. A corrupt cache is about to be zeroed."""
@@ -367,7 +366,7 @@ class Retries:
 
 
 def _tasks_of(sequences: list[Sequence]) -> list[AnyTask]:
-    return list(dict.fromkeys(sequence.task for sequence in sequences))
+    return list({sequence.task: None for sequence in sequences})
 
 
 def _add_parting_point(sequence: Sequence, length: int) -> None:

@@ -82,20 +82,20 @@ class Sequence:
 
     @property
     def pending(self) -> int:
-        return len(self) - len(self.live_slot)
+        return len(self.prompt.ids) + len(self.tokens) - self.live_slot.length
 
     @property
     def next_piece(self) -> int:
         """The pending tokens up to the next checkpoint, where a pass must end."""
         if not self.checkpoints:
             return self.pending
-        held = len(self.live_slot)
+        held = self.live_slot.length
         return min([length for length in self.checkpoints if length > held], default=len(self)) - held
 
     @property
     def picture_tokens(self) -> int:
         """The pending tokens up to the end of the last picture that only prefill passes can read."""
-        return max(0, self.prompt.prefill_until - len(self.live_slot)) if self.prompt.spans else 0
+        return max(0, self.prompt.prefill_until - self.live_slot.length) if self.prompt.spans else 0
 
     @property
     def keys(self) -> Array:
@@ -109,7 +109,7 @@ class Sequence:
     def segment(self, count: int, draft: list[int]) -> Segment:
         """The next `count` pending tokens, and then the guesses."""
         slot, prompt = self.live_slot, self.prompt
-        start = len(slot)
+        start = slot.length
         in_reply = start - len(prompt.ids)
         if in_reply >= 0:
             ids = self.tokens[in_reply : in_reply + count]

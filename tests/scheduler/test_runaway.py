@@ -4,16 +4,13 @@ import random
 
 import pytest
 
-from axllm.scheduler.choice import Repeats
+from axllm.scheduler.choice import is_runaway
 from tests.support import recorded_tasks, tiny
 
 
 def cut_at(tokens):
-    repeats = Repeats()
-    for count, token in enumerate(tokens, 1):
-        if (repeats := repeats.after(token)).stuck:
-            return count
-    return None
+    reply = "".join(map(chr, tokens))
+    return next((count for count in range(1, len(reply) + 1) if is_runaway(reply[:count])), None)
 
 
 @pytest.mark.parametrize(("period", "span"), [(1, 128), (7, 128), (42, 128), (43, 129), (200, 600), (512, 1536)])
