@@ -82,20 +82,22 @@ class DecodeInputs:
         self._hidden = np.zeros((1, 1, layout.hidden), BF16)
         self._hidden_bytes = as_bytes(self._hidden).data
         self._positions = np.zeros((layout.position_rows[1], 1), np.uint32)
+        self._position_items = self._positions.reshape(-1).data
         self._shape: PassShape | None = None  # that the masks are for
         self._masks: list[Array] = []
         self._attention_masks: list[DecodeMask] = []
 
     def update(self, shape: PassShape, segment: Segment, first_row: int, depth: int | None) -> Call:
         """The call is valid until the next one."""
-        if shape != self._shape:
+        if shape is not self._shape:
             self._make_masks(shape)
         for mask in self._attention_masks:
             mask.show(segment.slot)
         hidden, positions = self._hidden, self._positions
         self._hidden_bytes[:] = self._embeddings.bf16_row(segment.ids[0])
         if segment.prompt is None:
-            positions.fill(segment.start)
+            for axis in range(len(positions)):
+                self._position_items[axis] = segment.start
         else:
             positions[:] = segment.positions[: len(positions)]
         per_layer = self._embeddings.per_layer(segment.ids, hidden[0]) if self._layout.per_layer_width else None

@@ -124,6 +124,7 @@ class Slot:
         self.prompt_logits: PromptLogits | None = None
         self._keys = np.empty(capacity, np.int64)
         self._rows = np.empty(capacity, np.intp)
+        self._key_items, self._row_items = self._keys.data, self._rows.data  # for setting one item quickly
 
     def __len__(self) -> int:
         return self.length
@@ -148,8 +149,8 @@ class Slot:
 
     def append(self, keys: Sequence[int] | Array, first_row: int) -> None:
         start, count = self.length, len(keys)
-        if count == 1:  # several times quicker
-            self._keys[start], self._rows[start] = keys[0], first_row
+        if count == 1:
+            self._key_items[start], self._row_items[start] = keys[0], first_row
         else:
             self._keys[start : start + count] = keys
             self._rows[start : start + count] = np.arange(first_row, first_row + count)

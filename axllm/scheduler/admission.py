@@ -24,6 +24,7 @@ class Admitted:
     def __init__(self, runner: Runner) -> None:
         self.sequences: list[Sequence] = []
         self.newcomers: list[Sequence] = []  # those of them that have only just got a slot
+        self.tasks: list[AnyTask] = []  # theirs
         self.rows = 0  # held and pending
         self.fills_prefill_groups = False  # the rows of one more would lie past what any prefill group sees
         self._runner = runner
@@ -33,6 +34,8 @@ class Admitted:
         """`rows` is how many it needs beyond the others'."""
         self.rows += rows
         self.sequences.append(sequence)
+        if sequence.task not in self.tasks:
+            self.tasks.append(sequence.task)
         if sequence.slot is None:
             sequence.slot = slot
             self.newcomers.append(sequence)
@@ -206,7 +209,7 @@ class Placement:
             if self._masks.gaps and count_rows(slots_of(running + waiting), self._limit) + count <= self._limit:
                 break
             self.release([sequence])
-        return self._cache.allocate(count, slots_of(running), slots_of(waiting))
+        return self._cache.allocate(count, slots_of(running), slots_of(waiting) if waiting else ())
 
     def release(self, sequences: Iterable[Sequence]) -> None:
         """Their rows stay in the cache while there is room, so they may find them again."""
@@ -225,10 +228,9 @@ class Placement:
     def lower_pictures(self, ready: list[Sequence], running: list[Sequence], waiting: list[Sequence]) -> None:
         """A picture that decode cannot read must have a prefill group that sees its sequence's rows."""
         for sequence in ready:
-            slot = sequence.live_slot
-            if not (sequence.picture_tokens and slot.has_gaps):
+            if not (sequence.picture_tokens and sequence.live_slot.has_gaps):
                 continue
-            if slot.history > self._costs.last_prefill_start or not self._masks.branches:
+            if sequence.live_slot.history > self._costs.last_prefill_start or not self._masks.branches:
                 self._compact([sequence], running + waiting)
 
     def _compact(self, low: list[Sequence], live: list[Sequence]) -> None:

@@ -39,7 +39,7 @@ class Generation(Task[None], ABC):
         self._wants_shortlist = request.options.is_random and request.options.top_k > 0
 
     def advance(self, sequence: Sequence, output: Output) -> None:
-        logits = output.logits(for_shortlist=self._wants_shortlist)
+        logits = output.logits(self._wants_shortlist)
         if self.keeps_prompt_logits and not self.meter.tokens:
             sequence.live_slot.prompt_logits = PromptLogits(len(sequence), logits.copy())
         self._extend(sequence, logits)
@@ -94,11 +94,12 @@ class Sampling(Generation):
             self._fork(opening)
 
     def _extend(self, sequence: Sequence, logits: Logits) -> None:
-        if sequence in self._writer_of:
-            self._sample(sequence, logits)
-        else:
-            for fork in self._fork(sequence):
-                self._sample(fork, logits)
+        for fork in [sequence] if sequence in self._writer_of else self._fork(sequence):
+            writer = self._writer_of[fork]
+            self._publish(fork, writer, writer.sample(logits))
+            if writer.may_be_forced:
+                for chunk in writer.accept_forced():
+                    self._publish(fork, writer, chunk)
 
     def _fork(self, opening: Sequence) -> list[Sequence]:
         self._writer_of = {opening.fork(writer.tokens): writer for writer in self._writers}
@@ -107,13 +108,6 @@ class Sampling(Generation):
             for token in opening.tokens:
                 self._publish(sequence, writer, writer.accept(token, None))
         return self.sequences
-
-    def _sample(self, sequence: Sequence, logits: Logits) -> None:
-        writer = self._writer_of[sequence]
-        self._publish(sequence, writer, writer.sample(logits))
-        if writer.may_be_forced:
-            for chunk in writer.accept_forced():
-                self._publish(sequence, writer, chunk)
 
     def _publish(self, sequence: Sequence, writer: ChoiceWriter, chunk: Chunk) -> None:
         self.meter.tokens += 1

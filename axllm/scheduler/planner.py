@@ -1,6 +1,6 @@
 """Plan the next pass: whose turn it is, who can join them, whether to add a draft, and in which shape."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from axllm.device.layout import PassShape
 from axllm.runtime.checks import MaskSupport
@@ -19,17 +19,14 @@ _SPARE_ROW_COST = 0.05  # a wrong guess in a shared pass costs only the gap that
 class Member:
     sequence: Sequence
     count: int  # of its pending tokens
-    draft: list[int] = field(default_factory=list)
+    draft: list[int]
 
 
 @dataclass(slots=True)
 class Plan:
     shape: PassShape
     members: list[Member]
-
-    @property
-    def rows(self) -> int:
-        return sum(member.count + len(member.draft) for member in self.members)
+    rows: int  # that they fill
 
 
 class Planner:
@@ -42,8 +39,10 @@ class Planner:
 
         `ready` is oldest first. `spare_rows` are cache rows that no pending token needs.
         """
-        lead = self._choose_lead(ready) if len(ready) > 1 else ready[0]
-        others = [x for x in ready if x is not lead and _may_join(x, lead)]
+        lead, *others = ready
+        if others:
+            lead = self._choose_lead(ready)
+            others = [x for x in ready if x is not lead and _may_join(x, lead)]
         if lead.task.reads_once:
             return self._whole_texts(lead, others) or self._alone(lead, ready, spare_rows)
         if others and not self._runner.states.in_use and (plan := self._shared(lead, others)):
@@ -116,9 +115,9 @@ class Planner:
     def _alone(self, lead: Sequence, ready: list[Sequence], spare_rows: int) -> Plan:
         if lead.pending == 1 and not lead.picture_tokens:
             decode = self._costs.decode(lead.live_slot.history)
-            return self._with_draft(lead, ready, spare_rows) or Plan(decode, [Member(lead, 1)])
+            return self._with_draft(lead, ready, spare_rows) or Plan(decode, [Member(lead, 1, [])], 1)
         shape, count = self._next_pass(lead)
-        return Plan(shape, [Member(lead, count)])
+        return Plan(shape, [Member(lead, count, [])], count)
 
     def _with_draft(self, lead: Sequence, ready: list[Sequence], spare_rows: int) -> Plan | None:
         """A pass for a sequence's one pending token and the guesses after it, if that beats a decode step."""
@@ -130,7 +129,9 @@ class Planner:
         # A recurrent state cannot go back to the first wrong guess, so the right ones are read a second time.
         passes = 2 if self._runner.states.in_use else 1
         draft = _draft(lead, ready, most, lambda rows: passes * self._costs.steps(chunk, rows, optional=True))
-        return Plan(chunk, [Member(lead, 1, draft)]) if draft and (not slot.has_gaps or self._masks.branches) else None
+        if not draft or (slot.has_gaps and not self._masks.branches):
+            return None
+        return Plan(chunk, [Member(lead, 1, draft)], 1 + len(draft))
 
     def _shared(self, lead: Sequence, others: list[Sequence]) -> Plan | None:
         """The pass that saves the most over running its members alone, if any does."""
@@ -174,14 +175,14 @@ class Planner:
             count = lead.pending
         else:
             count = min(lead.pending, max(shape.rows - len(decoding), shape.rows // 2))
-        members, free = [Member(lead, count)], shape.rows - count
+        members, free = [Member(lead, count, [])], shape.rows - count
         for sequence in decoding + prompts:
             # The rest of a split text would need a dearer group, one with history.
             least = sequence.pending if sequence.task.reads_once else 1
             if free >= least:
-                members.append(Member(sequence, min(sequence.pending, free)))
+                members.append(Member(sequence, min(sequence.pending, free), []))
                 free -= members[-1].count
-        return Plan(shape, members)
+        return Plan(shape, members, shape.rows - free)
 
     def _add_drafts(self, plan: Plan, ready: list[Sequence], spare_rows: int) -> None:
         """Share out the rows that the pass has left."""
@@ -190,6 +191,7 @@ class Planner:
         row_cost = self._costs.steps(plan.shape, 2) - self._costs.steps(plan.shape, 1) + _SPARE_ROW_COST
         for member in decoding:
             member.draft = _draft(member.sequence, ready, free // len(decoding), lambda rows: 1 + row_cost * (rows - 1))
+            plan.rows += len(member.draft)
 
 
 def _may_join(sequence: Sequence, lead: Sequence) -> bool:

@@ -126,7 +126,7 @@ class Sampler:
     """One sequence's penalties and random numbers."""
 
     def __init__(self, options: Options, prompt: Iterable[int], stop_ids: Collection[int], index: int) -> None:
-        self._options, self._stop_ids = options, list(stop_ids)
+        self._options, self._stop_ids = options, np.array(list(stop_ids), np.intp)
         self._random = None
         if options.is_random:
             self._random = np.random.default_rng(None if options.seed is None else [options.seed % 2**64, index])
@@ -198,4 +198,4 @@ class Sampler:
         holds_back_end = len(reply) < self._options.min_tokens
         if not (self._penalises or self._options.logit_bias or holds_back_end):
             return None
-        return np.concatenate((self._seen, self._bias[0], np.array(self._stop_ids, np.intp)))
+        return np.concatenate((self._seen, self._bias[0], self._stop_ids))

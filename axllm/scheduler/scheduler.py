@@ -165,8 +165,9 @@ class Scheduler:
             if not sequence.task.reads_once:
                 self._restore(sequence, admitted)
         for sequence in admitted.sequences:
-            self._settle(sequence)
-        self._involved = _tasks_of(admitted.sequences)
+            if self._runner.states.in_use or sequence.prompt.spans:
+                self._settle(sequence)
+        self._involved = admitted.tasks
         return admitted
 
     def _foremost(self) -> list[AnyTask]:
@@ -219,14 +220,17 @@ class Scheduler:
 
     def _run(self, plan: Plan, first_row: int) -> None:
         self._planner.note_turn(plan)
-        self._involved = list({member.sequence.task: None for member in plan.members})
+        self._involved, segments = [], []
+        for member in plan.members:
+            segments.append(member.sequence.segment(member.count, member.draft))
+            if member.sequence.task not in self._involved:
+                self._involved.append(member.sequence.task)
         self._retries.note_pass(self._involved)
-        segments = [member.sequence.segment(member.count, member.draft) for member in plan.members]
         self._runner.run(plan.shape, segments, first_row)
-        for member, segment in zip(plan.members, segments, strict=True):
-            member.sequence.task.meter.encoder_time += segment.encoder_time
         for task in self._involved:
             task.meter.count_pass(plan.shape.rows)
+        for place, member in enumerate(plan.members):
+            member.sequence.task.meter.encoder_time += segments[place].encoder_time
 
     def _hand_out(self, plan: Plan) -> None:
         first_row = 0
@@ -271,7 +275,7 @@ class Scheduler:
     def _recover(self, error: BaseException, involved: list[AnyTask]) -> None:
         """Fail the task that caused the error. If it is not clear which did, they run again one by one."""
         corrupt = isinstance(error, CorruptCacheError)
-        in_cache = _tasks_of([sequence for sequence in self._sequences() if sequence.slot is not None])
+        in_cache = [task for task in self._tasks if slots_of(task.sequences)]
         if cause := self._retries.note_failure(involved, in_cache if corrupt else None):
             cause.error = error
         for sequence in self._sequences():
@@ -288,7 +292,7 @@ class Scheduler:
         seconds, device_seconds = perf_counter() - began, self._runner.stack.device_time - device_began
         for task in self._tasks:
             if task in self._involved:
-                task.meter.work(began, seconds, device_seconds, shared_by=len(self._involved))
+                task.meter.work(began, seconds, device_seconds, len(self._involved))
             elif not task.paused:
                 task.meter.wait(seconds)
 
@@ -296,10 +300,11 @@ class Scheduler:
         """Let go of what has ended. Its rows stay in the cache for later prompts."""
         for task in self._tasks.copy():
             is_over = task.error is not None or task.cancelled
-            for sequence in [x for x in task.sequences if is_over or x.finished]:
-                task.sequences.remove(sequence)
-                if sequence.slot is not None and not task.reads_once:
-                    self._cache.retain(sequence.slot, len(sequence.prompt))
+            for sequence in task.sequences.copy():
+                if is_over or sequence.finished:
+                    task.sequences.remove(sequence)
+                    if sequence.slot is not None and not task.reads_once:
+                        self._cache.retain(sequence.slot, len(sequence.prompt))
             if not task.sequences:
                 self._tasks.remove(task)
                 self._involved = []
@@ -363,10 +368,6 @@ class Retries:
     def discard(self, task: AnyTask) -> None:
         if task in self._queue:
             self._queue.remove(task)
-
-
-def _tasks_of(sequences: list[Sequence]) -> list[AnyTask]:
-    return list({sequence.task: None for sequence in sequences})
 
 
 def _add_parting_point(sequence: Sequence, length: int) -> None:

@@ -125,7 +125,8 @@ class Sequence:
         return twin
 
 
-class Output(NamedTuple):
+@dataclass(slots=True)
+class Output:
     """One row of the last pass. The post model runs only if its logits are asked for."""
 
     runner: Runner
