@@ -17,7 +17,7 @@ from axllm import LLM
 from axllm.model.locate import locate
 from axllm.runtime.costs import Costs
 from tests.support import SMOL, tiny
-from tests.support.emulator import Driver
+from tests.support.emulator import Driver, compile_replay
 from tests.support.emulator.models import SMALL, compile_model, scripted_model
 
 # A shell's background job starts with Ctrl-C ignored, and its children would inherit that.
@@ -102,8 +102,27 @@ def drivers(tmp_path_factory):
     return Drivers()
 
 
+@pytest.fixture(scope="session")
+def replay_library(tmp_path_factory):
+    return compile_replay(tmp_path_factory.mktemp("replay"))
+
+
 @pytest.fixture
-def use_driver(drivers, monkeypatch, isolated):
+def c_loop(replay_library, monkeypatch):
+    """Passes run in C, whether or not this install has compiled it."""
+    monkeypatch.setattr("axllm.device.drivers.library.REPLAY", replay_library)
+
+
+@pytest.fixture(params=["C", "Python"])
+def loop(request, c_loop, tmp_path, monkeypatch):
+    """Each way to run a pass's calls in turn."""
+    if request.param == "Python":
+        monkeypatch.setattr("axllm.device.drivers.library.REPLAY", tmp_path / "not compiled")
+    return request.param
+
+
+@pytest.fixture
+def use_driver(drivers, monkeypatch, isolated, c_loop):
     """Every test on a driver also checks that it broke no rule and released everything."""
     used = set()
 

@@ -4,28 +4,37 @@ python -m tools.bench_busy_thread
 """
 
 import os
-import sys
 import tempfile
 import threading
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
+from statistics import median
+
+import numpy as np
 
 from axllm import LLM
-from tests.support.emulator import Driver
+from axllm.device.drivers import library
+from tests.support.emulator import Driver, compile_replay
 from tests.support.emulator.models import hollow_model
 from tools.bench_host import qwen_sized_tokenizer
 from tools.modelled import GROUPS
 
+SAMPLERS = {
+    "greedy": {},
+    "top-k": {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.1},  # Qwen2.5's own defaults
+    "top-p": {"top_p": 0.9},
+}
+ROUNDS, TOKENS = 3, 12
+
 
 @contextmanager
-def busy_thread(switch_interval):
-    before, done = sys.getswitchinterval(), threading.Event()
+def busy_thread():
+    done = threading.Event()
 
     def compute():
         while not done.is_set():
             pass
 
-    sys.setswitchinterval(switch_interval)
     thread = threading.Thread(target=compute)
     thread.start()
     try:
@@ -33,23 +42,37 @@ def busy_thread(switch_interval):
     finally:
         done.set()
         thread.join()
-        sys.setswitchinterval(before)
+
+
+def token_ms(llm, options):
+    return 1e3 * llm.generate([5, 6, 7], max_tokens=TOKENS, ignore_eos=True, **options).stats.time_per_output_token
+
+
+def compare(llm, name, options, rounds):
+    pairs = []
+    for _ in range(rounds):
+        alone = token_ms(llm, options)
+        with busy_thread():
+            pairs.append((alone, token_ms(llm, options)))
+    alone, beside = map(median, zip(*pairs, strict=True))
+    print(f"{name:28}{alone:4.0f} ms a token alone,{beside:4.0f} beside a busy thread: {beside / alone:.2f}x")
 
 
 def main():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         model = hollow_model(folder / "model", qwen_sized_tokenizer(folder / "words"), groups=GROUPS, times="newer")
+        loops = {"C": compile_replay(folder), "Python": folder / "not compiled"}
         for kind in ("chip", "card"):
             driver = Driver(kind, folder / kind)
+            driver.script(np.random.RandomState(0).randint(300, 150_000, 100))  # nothing repeats, so nothing is drafted
             os.environ["AXLLM_DRIVER_DIR"] = str(driver.folder)
-            with LLM(model, cache_dir=folder / "empty") as llm:
-                driver["paced"] = 1
-                for interval in (None, 0.005, 0.0002):
-                    with busy_thread(interval) if interval else nullcontext():
-                        stats = llm.generate([5, 6, 7], max_tokens=30, ignore_eos=True, speculate=False).stats
-                    beside = f"a busy thread, switching every {1e3 * interval:g} ms" if interval else "no other thread"
-                    print(f"{kind}: {beside:42}{1e3 * stats.time_per_output_token:5.0f} ms a token")
+            for loop, library.REPLAY in loops.items():
+                driver["paced"] = 0
+                with LLM(model, cache_dir=folder / "empty") as llm:
+                    driver["paced"] = 1
+                    for sampler in SAMPLERS if loop == "C" else ["greedy"]:
+                        compare(llm, f"{kind}, {loop} loop, {sampler}", SAMPLERS[sampler], ROUNDS if loop == "C" else 1)
 
 
 if __name__ == "__main__":

@@ -18,8 +18,6 @@ def main() -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, _terminate)
-    # After each layer the scheduler needs the GIL back, and by default a busy thread keeps it for 5 ms.
-    sys.setswitchinterval(0.0002)
     sys.exit(run(sys.argv[1:]))
 
 

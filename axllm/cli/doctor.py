@@ -18,6 +18,7 @@ from axllm.cli import terminal
 from axllm.cli.describe import versions
 from axllm.cli.doctor_checks import Finding, agreement, check_drivers, check_reference, guarded, judged
 from axllm.cli.flags import Flags
+from axllm.device.drivers.library import compiled_replay
 from axllm.device.layout import Layout, OutputHead, PassShape
 from axllm.device.stack import Shortcut
 from axllm.runtime import checks
@@ -62,11 +63,19 @@ def doctor(flags: Flags) -> int:
 
 def examine(name: str | None, settings: Settings, reference: str | None) -> Iterator[Finding]:
     yield Finding("versions", "note", ", ".join(f"{key} {value}" for key, value in versions().items()))
+    yield _pass_loop()
     drivers_start = yield from check_drivers()
     if name and not drivers_start:
         yield Finding("load", "skipped", "it needs a driver that starts")
     elif name:
         yield from guarded("load", lambda: _model(name, replace(settings, skip_check=True), reference))
+
+
+def _pass_loop() -> Finding:
+    if compiled_replay():
+        return Finding("pass loop", "note", "in C: a pass's driver calls are one call from Python")
+    cure = "Install a C compiler, and then axllm again with pip's --no-cache-dir."
+    return Finding("pass loop", "note", f"in Python, which is slower, above all beside a busy thread. {cure}")
 
 
 def _model(name: str, settings: Settings, reference: str | None) -> Iterator[Finding]:

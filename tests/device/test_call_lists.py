@@ -10,11 +10,9 @@ import pytest
 from axllm import DeviceError
 from axllm.device.drivers.library import CallList, Library, Varying
 
-WORDS = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_int64] * 5)
-
 
 @pytest.fixture
-def libc():
+def libc(loop):
     return Library(Path(ctypes.util.find_library("c")), {"memcmp": (ctypes.c_int32,)})
 
 
@@ -25,8 +23,8 @@ def test_arguments_and_structs_follow_the_pass(libc):
     for start, real in [(0, 1), (1, 1), (9, 4), (2, 1)]:
         expected[:] = 7, 100 + 8 * start, 5 + 3 * real
         calls.run(start, real)
-        ((function, can_fail, *arguments),) = calls.table.tolist()
-        assert (can_fail, WORDS(function)(*arguments)) == (1, 0)
+        with pytest.raises(DeviceError):
+            calls.run(start + 1, real)
 
 
 def test_the_first_call_that_fails_names_its_place(libc):

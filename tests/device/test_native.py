@@ -76,7 +76,7 @@ def test_a_load_that_fails_or_is_interrupted_at_any_call_leaves_nothing(driver, 
             assert not driver.live(), call
 
 
-def test_errors_name_the_layer(driver, load, compiled, cold):
+def test_errors_name_the_layer(driver, loop, load, compiled, cold):
     driver.fail("AX_ENGINE_CreateHandleV2" if driver.kind == "chip" else "axclrtEngineLoadFromFile", 3)
     with pytest.raises(DeviceError, match="layer 2"):
         load(compiled)

@@ -75,7 +75,7 @@ def test_a_pass_is_one_list_that_is_recorded_once(driver, load, tmp_path, monkey
 
 
 @pytest.mark.parametrize("family", ["qwen2", "gemma3_text"])
-def test_replayed_steps_change_no_byte(driver, load, tmp_path, family):
+def test_replayed_steps_change_no_byte(driver, loop, load, tmp_path, family):
     """The reply outgrows the sliding window, and then the first decode group."""
     folder = compile_model(tiny.write_checkpoint(tmp_path / "source", family), tmp_path / "model", "16:19,63:0")
     llm = load(folder)
@@ -90,7 +90,7 @@ def test_replayed_steps_change_no_byte(driver, load, tmp_path, family):
 
 
 @pytest.mark.parametrize("call", ["axclrtMemcpy", "axclrtEngineSetOutputBufferByIndex", "queued call"])
-def test_a_replayed_step_that_fails_spoils_nothing(card, load, compiled, cold, call):
+def test_a_replayed_step_that_fails_spoils_nothing(card, loop, load, compiled, cold, call):
     llm, options = load(compiled), {"max_tokens": 12, "ignore_eos": True, "speculate": False}
     ids = [IDS[0], *llm.generate(IDS[:1], **options).token_ids]
     llm.reset()
@@ -140,7 +140,7 @@ def test_a_driver_that_mishandles_streams_waits_for_each_layer(card, load, compi
         ("axclrtSynchronizeStream", 0, "layers 0 to 2 "),
     ],
 )
-def test_a_queued_step_that_fails_leaves_nothing_queued(card, load, compiled, cold, call, after, place):
+def test_a_queued_step_that_fails_leaves_nothing_queued(card, loop, load, compiled, cold, call, after, place):
     runner = load(compiled).engine.runner
     slot = runner.new_slot()
     runner.fill(slot, IDS[:-2])

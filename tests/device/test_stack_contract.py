@@ -43,7 +43,7 @@ def test_a_call_changes_only_its_real_rows(backend):
     assert changed_rows(llm, layout.chunks[0], 3) == [[START, START + 1, START + 2]] * layout.layers
 
 
-def test_a_failed_call_changes_no_other_rows(driver, load, compiled):
+def test_a_failed_call_changes_no_other_rows(driver, loop, load, compiled):
     llm = load(compiled)
     driver.fail(driver.execute, 1)  # the second layer fails
     first, *others = changed_rows(llm, llm.engine.layout.chunks[0], 3, DeviceError)

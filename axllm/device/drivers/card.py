@@ -307,7 +307,7 @@ class Card(Device):
     def _enter(self) -> None:
         if not self._context:
             raise DeviceError("The card is closed.")
-        self._rt.call("axclrtSetCurrentContext", self._context)
+        self._rt.call_briefly("axclrtSetCurrentContext", self._context)
 
     def _properties(self) -> Properties | None:
         properties = Properties()

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from ctypes import c_void_p
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ import numpy as np
 from axllm.base.errors import DeviceError
 from axllm.base.tensors import Array
 
+REPLAY = Path(__file__).with_name("libreplay.so")
 _WORD = 8  # bytes. Both drivers are for 64-bit systems, which pass integers and pointers alike.
 _MOST_ARGUMENTS = 5
 
@@ -52,29 +53,55 @@ class RunError(DeviceError):
         return cls(f"Running {place} failed: {error}")
 
 
-class CallList:
-    """Driver calls that are recorded once and replayed for every pass.
+class _Header(ctypes.Structure):
+    """replay.c's `struct call_list`."""
 
-    `table` has a row for each call: the function's address, whether it can fail, and five arguments.
-    The structs that arguments point at follow it in the same array, so one addition updates all that vary.
+    _fields_ = tuple(
+        (name, ctypes.c_int64) for name in ("words", "calls", "varying", "varyings", "start", "real", "failed")
+    )
+
+
+def compiled_replay() -> Callable[..., int] | None:
+    """replay.c's function, if the install compiled it."""
+    return _load_replay(REPLAY)
+
+
+@cache
+def _load_replay(path: Path) -> Callable[..., int] | None:
+    try:
+        return ctypes.CDLL(str(path)).axllm_replay
+    except OSError:
+        return None
+
+
+class CallList:
+    """Driver calls that are recorded once and replayed for every pass: by replay.c, or else by a loop in Python.
+
+    A table has a row for each call: the function's address, whether it can fail, and five arguments.
+    The structs that arguments point at follow it in the same array of words.
     """
 
     def __init__(self, calls: Mapping[str, Sequence[DriverCall]]) -> None:
         """`calls` are by what an error should name, such as 'layer 3'."""
         self._calls = [(place, call) for place, of_place in calls.items() for call in of_place]
         rows = [_table_row(call) for _, call in self._calls]
-        self._words, self._per_start, self._per_real = _lay_out([word for row in rows for word in row])
-        self._start = self._real = 0
-        self.table = self._words[: sum(map(len, rows))].reshape(len(rows), -1)
-        self._ready = [_with_arguments(call, row) for (_, call), row in zip(self._calls, self.table, strict=True)]
+        self._words, self._varying = _lay_out([word for row in rows for word in row])
+        self._in_c: Callable[[], int] | None = None
+        if replay := compiled_replay():
+            self._header = _Header(self._words.ctypes.data, len(rows), self._varying.ctypes.data, len(self._varying))
+            self._in_c = partial(replay, ctypes.byref(self._header))
+        else:
+            table = self._words[: sum(map(len, rows))].reshape(len(rows), -1)
+            self._ready = [_with_arguments(call, row) for (_, call), row in zip(self._calls, table, strict=True)]
 
     def run(self, start: int = 0, real: int = 0) -> None:
         """Stops at the first call that fails."""
-        if distance := start - self._start:
-            self._words += self._per_start if distance == 1 else distance * self._per_start
-        if more := real - self._real:
-            self._words += more * self._per_real
-        self._start, self._real = start, real
+        if self._in_c:
+            self._header.start, self._header.real = start, real
+            if code := self._in_c():
+                raise self._failure(self._header.failed, code)
+            return
+        self._words[self._varying[:, 0]] = self._varying[:, 1:].dot((1, start, real))
         for call in self._ready:
             if code := call():
                 raise self._failure(self._ready.index(call), code)
@@ -91,25 +118,22 @@ def _table_row(call: DriverCall) -> list[Argument]:
     return [address, bool(call.function.failure), *call.arguments, *unused]
 
 
-def _lay_out(words: list[Argument]) -> Array:
-    """Three arrays: the words and then their structs; and what each gains per first row, and per real row."""
+def _lay_out(words: list[Argument]) -> tuple[Array, Array]:
+    """The words and then their structs; and for each word that varies, a row of its place and its three terms."""
     structs: dict[int, int] = {}  # where each begins, by the place of its pointer
-    varying: dict[int, Varying] = {}
+    varying = []
     for place, word in enumerate(words):  # this also visits the words that it appends
         if isinstance(word, int):
             continue
         words[place] = 0
         if isinstance(word, Varying):
-            varying[place] = word
+            varying.append((place, word.base, word.per_start, word.per_real))
         else:
             structs[place] = len(words)
             words += word
-    arrays = np.zeros((3, len(words)), np.int64)
-    arrays[0] = np.array(words, np.int64)
-    arrays[0, list(structs)] = arrays.ctypes.data + _WORD * np.array(list(structs.values()), np.int64)
-    for place, word in varying.items():
-        arrays[:, place] = word.base, word.per_start, word.per_real
-    return arrays
+    array = np.array(words, np.int64)
+    array[list(structs)] = array.ctypes.data + _WORD * np.array(list(structs.values()), np.int64)
+    return array, np.array(varying, np.int64).reshape(-1, 4)
 
 
 def _with_arguments(call: DriverCall, row: Array) -> Callable[[], int]:
@@ -134,6 +158,8 @@ class Library:
 
         `advice` follows the message of every call that fails.
         """
+        if ctypes.sizeof(c_void_p) != _WORD:
+            raise DeviceError("The native backend needs a 64-bit Python. Install one, or try --backend axengine.")
         self._path, self._prototypes, self._advice = path, prototypes, advice
         self._functions: dict[str, Function] = {}
         for pattern in siblings:
@@ -160,8 +186,13 @@ class Library:
         if code := getattr(self, name)(*arguments):
             raise self.failure(name, code)
 
+    def call_briefly(self, name: str, *arguments: Any) -> None:
+        """For a function that never waits. It keeps the GIL, which a busy thread would give back only after 5 ms."""
+        if code := getattr(self._dll_keeping_gil, name)(*arguments):
+            raise self.failure(name, code)
+
     def record(self, name: str, *arguments: Argument, waits: bool = True) -> DriverCall:
-        """A call for a `CallList`. Other threads run during it only if it `waits`."""
+        """A call for a `CallList`. In the Python loop, other threads run during it only if it `waits`."""
         if name not in self._functions:
             getattr(self, name)  # raises if the library lacks it
             pointer = (self._dll if waits else self._dll_keeping_gil)[name]

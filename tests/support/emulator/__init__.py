@@ -7,7 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
+from axllm.device.drivers import library
+
 HERE = Path(__file__).parent.absolute()
+REPLAY_SOURCE = library.REPLAY.with_name("replay.c")
 OWNED = ("buffers", "models", "handles", "started")  # what closing a device must release
 LIVE = (*OWNED, "runtime")  # and a process, before it ends
 TRAFFIC = ("to_device", "to_host", "copies", "synced", "requests", "waits")
@@ -104,6 +107,14 @@ class Driver:
             "LD_LIBRARY_PATH": str(self.folder),  # where axengine looks
             "AXEMU": ",".join(f"{name}={value}" for name, value in settings.items()),
         }
+
+
+def compile_replay(folder):
+    """What an install makes of replay.c. Set `library.REPLAY` to the result."""
+    path = Path(folder) / library.REPLAY.name
+    flags = ["-O2", "-shared", "-fPIC", "-Wall", "-Wextra", "-Werror"]
+    subprocess.run([os.environ.get("CC", "cc"), *flags, "-o", path, REPLAY_SOURCE], check=True)
+    return path
 
 
 def read_report(path):
