@@ -39,14 +39,18 @@ SAMPLERS = {
 ROUNDS = 7
 
 
-def qwen_sized_tokenizer(folder):
+def qwen_sized_vocabulary():
     letters = "abcdefghijklmnopqrstuvwxyz"
     words = ("".join(word) for length in (2, 3, 4) for word in product(letters, repeat=length))
     tokens = [*BYTE_CHARS, *islice(words, 151_643 - 256)]
     made = Tokenizer(models.BPE({x: n for n, x in enumerate(tokens)}, [(x[:-1], x[-1]) for x in tokens[256:]]))
     made.pre_tokenizer, made.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     made.add_special_tokens(tiny.SPECIAL)
-    return tiny.write_tokenizer(folder, made=made)
+    return made
+
+
+def qwen_sized_tokenizer(folder):
+    return tiny.write_tokenizer(folder, made=qwen_sized_vocabulary())
 
 
 class WholeCache:

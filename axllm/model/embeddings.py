@@ -70,7 +70,7 @@ class PerLayerInputs:
         if new:
             computed = self.compute(list(new), embeddings[list(new.values())])
             recent.update(zip(new, map(np.copy, computed), strict=True))
-        inputs = np.stack([recent[token] for token in ids])
+        inputs = recent[ids[0]][None] if len(ids) == 1 else np.stack([recent[token] for token in ids])
         for token in ids:
             recent.move_to_end(token)
         while len(recent) > self._capacity:

@@ -2,6 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
+
+import numpy as np
 
 from axllm.base.tensors import Array
 from axllm.device.stack import Stack
@@ -11,25 +14,28 @@ from axllm.runtime.slot import Slot, common_prefix, same_adapter
 State = list[Array]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(slots=True, eq=False)
 class _Prefix:
     """A state depends on nothing but the tokens that it has read, so they are its name."""
 
-    keys: Array
+    keys: bytes  # every decode step compares them, and bytes compare quicker than arrays
+    length: int
     adapter: Adapter | None
 
     @classmethod
     def of(cls, slot: Slot) -> "_Prefix":
-        return cls(slot.keys.copy(), slot.adapter)
+        return cls(slot.keys.tobytes(), slot.length, slot.adapter)
 
     def shared_with(self, keys: Array, adapter: Adapter | None) -> int:
-        return common_prefix(self.keys, keys) if same_adapter(self.adapter, adapter) else 0
+        return common_prefix(np.frombuffer(self.keys, np.int64), keys) if same_adapter(self.adapter, adapter) else 0
 
     def begins(self, keys: Array, adapter: Adapter | None) -> bool:
-        return len(self.keys) <= len(keys) and self.shared_with(keys, adapter) == len(self.keys)
+        return self.length <= len(keys) and self.shared_with(keys, adapter) == self.length
 
     def is_all_of(self, slot: Slot) -> bool:
-        return len(self.keys) == len(slot) and self.begins(slot.keys, slot.adapter)
+        if self.length != slot.length:
+            return False
+        return not self.length or (self.keys == slot.keys.tobytes() and same_adapter(self.adapter, slot.adapter))
 
 
 @dataclass(eq=False)
@@ -37,6 +43,9 @@ class _Snapshot:
     prefix: _Prefix
     state: State
     is_checkpoint: bool  # kept for later prompts; else only until its sequence has the device again
+
+
+_is_checkpoint = attrgetter("is_checkpoint")
 
 
 class RecurrentStates:
@@ -55,7 +64,7 @@ class RecurrentStates:
         """The longest prefix of `keys` that a sequence can go on from."""
         if not self.in_use:
             return len(keys)
-        return max((len(prefix.keys) for prefix in self._known() if prefix.begins(keys, adapter)), default=0)
+        return max((prefix.length for prefix in self._known() if prefix.begins(keys, adapter)), default=0)
 
     def parting_point(self, keys: Array, adapter: Adapter | None) -> int:
         """How far `keys` agree with any sequence seen lately. Where one prompt has parted, others will."""
@@ -63,7 +72,7 @@ class RecurrentStates:
 
     def settle(self, slot: Slot) -> int:
         """Rewind the slot to where its state is known. Returns its length."""
-        return slot.truncate(self.reachable(slot.keys, slot.adapter)) if self.in_use else len(slot)
+        return slot.length if self.is_loaded(slot) else slot.truncate(self.reachable(slot.keys, slot.adapter))
 
     def is_loaded(self, slot: Slot) -> bool:
         return not self.in_use or (self._on_device is not None and self._on_device.is_all_of(slot))
@@ -111,14 +120,14 @@ class RecurrentStates:
 
     def along(self, slot: Slot) -> dict[int, State]:
         """The known states within a slot, by length. Just after its pass, they include its end."""
-        states = {len(x.prefix.keys): x.state for x in self._snapshots if x.prefix.begins(slot.keys, slot.adapter)}
+        states = {x.prefix.length: x.state for x in self._snapshots if x.prefix.begins(slot.keys, slot.adapter)}
         if self.in_use and self.is_loaded(slot) and len(slot) not in states:
             states[len(slot)] = self._stack.read_state()
         return dict(sorted(states.items()))
 
     def trim(self, spare_live: bool = False) -> None:
         """Come back within the budget. A sequence that loses its snapshot is computed again from an earlier one."""
-        if not self._snapshots:
+        if not self._snapshots or (len(self._snapshots) <= self.capacity and all(map(_is_checkpoint, self._snapshots))):
             return
         live = self.live_slots()
         needed = [x for x in self._snapshots if any(map(x.prefix.is_all_of, live))]

@@ -38,6 +38,7 @@ DEFAULTS = {
     "cards": 2,
     "violations": 0,
     "copy_us": 100,  # what a small copy costs on the modelled clock; 1,000 has been reported too
+    "load_us": 0,  # how long loading a file sleeps
     "npu_mode": 0,  # 1 to 3: another program has split the NPU
     "reports_bf16": 0,  # 0: bf16 is type 0, as in the SDKs that boards ship with; 1: as in the newest
     "exact_usage": 0,  # 0: a model's memory figure counts its weights once per group

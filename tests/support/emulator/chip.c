@@ -91,6 +91,10 @@ API int AX_ENGINE_CreateHandleV2(Model **handle, const char *data, uint32_t size
     return 0;
 }
 
+API int AX_ENGINE_CreateHandle(Model **handle, const char *data, uint32_t size) {
+    return AX_ENGINE_CreateHandleV2(handle, data, size, "");
+}
+
 static void free_last_outputs(Model *model) {
     for (int g = 0; g < model->groups; g++) {
         for (int i = 0; i < model->outputs; i++) {

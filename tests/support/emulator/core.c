@@ -156,6 +156,7 @@ Model *model_new(const char *data, size_t size, int device) {
         return NULL;
     }
     model->device = device;
+    if (emu.load_us) usleep(emu.load_us);
     if (model->mode == HOLLOW_POST) model->logits = hollow_logits(model->group->tensors[1].size / 2);
     emu.models++, emu.loads++;
     return model;
@@ -254,6 +255,21 @@ static size_t offset_used(size_t offset) {
     return emu.ignore_offsets ? 0 : offset;
 }
 
+static int ascending(const void *one, const void *other) {
+    return (*(int64_t *)one > *(int64_t *)other) - (*(int64_t *)one < *(int64_t *)other);
+}
+
+/* Host time runs from one post call to the next, less the time inside calls. Keep the median of the last few. */
+static void time_token(int64_t start) {
+    enum { TOKENS = 21 };
+    static int64_t times[TOKENS], before;
+    int64_t outside = start - emu.run_ns, sorted[TOKENS];
+    times[emu.posts % TOKENS] = outside - before;
+    before = outside;
+    qsort(memcpy(sorted, times, sizeof times), TOKENS, sizeof *sorted, ascending);
+    emu.token_host_ns = sorted[TOKENS / 2];
+}
+
 int model_run(Model *model, uint32_t number, const Binding *bindings) {
     REQUIRE(number < (uint32_t)model->groups);
     int64_t start = now();
@@ -275,6 +291,7 @@ int model_run(Model *model, uint32_t number, const Binding *bindings) {
         else block->written_by_npu = 1;
     }
     count_call(model, group->tensors);
+    if (model->mode == HOLLOW_POST) time_token(start);
     int mask = input_named(model, "mask");
     uint16_t *causal = NULL;
     if (emu.causal_chunks && mask >= 0 && group->tensors[mask].rank == 3)
