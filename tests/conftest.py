@@ -17,7 +17,7 @@ from axllm import LLM
 from axllm.model.locate import locate
 from axllm.runtime.costs import Costs
 from tests.support import SMOL, tiny
-from tests.support.emulator import Driver, compile_replay
+from tests.support.emulator import Driver, compile_axllm
 from tests.support.emulator.models import SMALL, compile_model, scripted_model
 
 # A shell's background job starts with Ctrl-C ignored, and its children would inherit that.
@@ -103,21 +103,21 @@ def drivers(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def replay_library(tmp_path_factory):
-    return compile_replay(tmp_path_factory.mktemp("replay"))
+def compiled_c(tmp_path_factory):
+    return compile_axllm(tmp_path_factory.mktemp("replay"))
 
 
 @pytest.fixture
-def c_loop(replay_library, monkeypatch):
+def c_loop(compiled_c, monkeypatch):
     """Passes run in C, whether or not this install has compiled it."""
-    monkeypatch.setattr("axllm.device.drivers.library.REPLAY", replay_library)
+    monkeypatch.setattr("axllm.device.drivers.library.COMPILED", compiled_c)
 
 
 @pytest.fixture(params=["C", "Python"])
 def loop(request, c_loop, tmp_path, monkeypatch):
     """Each way to run a pass's calls in turn."""
     if request.param == "Python":
-        monkeypatch.setattr("axllm.device.drivers.library.REPLAY", tmp_path / "not compiled")
+        monkeypatch.setattr("axllm.device.drivers.library.COMPILED", tmp_path / "not compiled")
     return request.param
 
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from axllm import LLM
 from axllm.device.drivers import library
-from tests.support.emulator import Driver, compile_replay
+from tests.support.emulator import Driver, compile_axllm
 from tests.support.emulator.models import hollow_model
 from tools.bench_host import qwen_sized_tokenizer
 from tools.modelled import GROUPS
@@ -62,12 +62,12 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         model = hollow_model(folder / "model", qwen_sized_tokenizer(folder / "words"), groups=GROUPS, times="newer")
-        loops = {"C": compile_replay(folder), "Python": folder / "not compiled"}
+        loops = {"C": compile_axllm(folder), "Python": folder / "not compiled"}
         for kind in ("chip", "card"):
             driver = Driver(kind, folder / kind)
             driver.script(np.random.RandomState(0).randint(300, 150_000, 100))  # nothing repeats, so nothing is drafted
             os.environ["AXLLM_DRIVER_DIR"] = str(driver.folder)
-            for loop, library.REPLAY in loops.items():
+            for loop, library.COMPILED in loops.items():
                 driver["paced"] = 0
                 with LLM(model, cache_dir=folder / "empty") as llm:
                     driver["paced"] = 1

@@ -18,7 +18,7 @@ from axllm.cli import terminal
 from axllm.cli.describe import versions
 from axllm.cli.doctor_checks import Finding, agreement, check_drivers, check_reference, guarded, judged
 from axllm.cli.flags import Flags
-from axllm.device.drivers.library import compiled_replay
+from axllm.device.drivers.library import compiled
 from axllm.device.layout import Layout, OutputHead, PassShape
 from axllm.device.stack import Shortcut
 from axllm.runtime import checks
@@ -72,7 +72,7 @@ def examine(name: str | None, settings: Settings, reference: str | None) -> Iter
 
 
 def _pass_loop() -> Finding:
-    if compiled_replay():
+    if compiled("axllm_replay"):
         return Finding("pass loop", "note", "in C: a pass's driver calls are one call from Python")
     cure = "Install a C compiler, and then axllm again with pip's --no-cache-dir."
     return Finding("pass loop", "note", f"in Python, which is slower, above all beside a busy thread. {cure}")

@@ -1,5 +1,6 @@
 """What the layers get for a token. Of the tables, only the rows in use are read."""
 
+import ctypes
 import math
 import os
 import weakref
@@ -18,6 +19,11 @@ from axllm.model.checkpoint import EMBEDDINGS, embedding_tensors, read_tensors
 from axllm.model.config import NORM, PROJECTION, TABLE
 from axllm.model.description import Model
 
+# os.pread gives up the GIL, and a busy thread would then keep it for 5 ms, for every token.
+_LIBC = ctypes.PyDLL(None, use_errno=True)
+_pread = _LIBC["pread64" if hasattr(_LIBC, "pread64") else "pread"]
+_pread.argtypes = ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int64
+
 
 class Table:
     """Rows are read one by one. Mapped, each would cost a page fault and keep its neighbours in memory."""
@@ -25,6 +31,7 @@ class Table:
     def __init__(self, stored: StoredTensor) -> None:
         self.stored, self.shape = stored, stored.shape
         self._row_bytes = stored.shape[1] * stored.dtype.itemsize
+        self._buffer_type = ctypes.c_char * self._row_bytes
         self._offsets = range(stored.offset, stored.offset + stored.nbytes, self._row_bytes)
         self._columns = stored.map() if stored.order == "F" else None  # such a file has no rows to read
         self._file = os.open(stored.path, os.O_RDONLY)
@@ -41,10 +48,13 @@ class Table:
     def read(self, row: int) -> bytes:
         if self._columns is not None:
             return bytes(self._columns[row].tobytes())
-        data = os.pread(self._file, self._row_bytes, self._offsets[row])
-        if len(data) < self._row_bytes:
+        buffer = self._buffer_type()
+        size = _pread(self._file, buffer, self._row_bytes, self._offsets[row])
+        if size < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(self.stored.path))
+        if size < self._row_bytes:
             raise ModelError(f"{self.stored.path} has been cut short since it was opened. Download it again.")
-        return data
+        return buffer.raw
 
 
 _CACHE_BYTES = 16 << 20  # about 900 tokens of Gemma 4 E2B

@@ -3,6 +3,7 @@
 Positive bf16 numbers have the same order as their bits do, read as int16, and numpy scans integers very quickly.
 """
 
+import ctypes
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from axllm.base.errors import ModelError
 from axllm.base.tensors import BF16, Array, to_float32
+from axllm.device.drivers.library import compiled
 from axllm.device.layout import OutputHead
 from axllm.device.stack import Stack
 from axllm.model.description import Model
@@ -79,6 +81,7 @@ def _vote_by_halves(stack: Stack, row: Array, token: int, limit: float) -> str |
 _INFINITY, _MINUS_INFINITY = 0x7F80, 0xFF80  # in bf16. The bits just above each are NaNs.
 _DEPTH = 32  # rows that the logits are folded into
 _BLOCK = 4096
+_MOST_IN_C = 1 << 20  # tokens; logits.c keeps a row on its stack
 _REFERENCE_STEP = 32  # in units of the temperature; the best weight is then within e^16 of 1
 
 
@@ -93,8 +96,14 @@ class Logits:
         """
         self._output, self._real, self._soft_cap = output, output[:vocab], soft_cap
         self._bits: Array | None = None  # where their order finds the best
-        self._folded: _Folded | None = None
-        if output.dtype == BF16:
+        self._folded: _Folded | _FoldedInC | None = None
+        if output.dtype == BF16 and _DEPTH <= vocab <= _MOST_IN_C and compiled("axllm_fold"):
+            bits = np.ascontiguousarray(self._real).view(np.int16)
+            self._folded = _FoldedInC(bits)
+            if self._folded.best >= 0:
+                self._bits, self.best, self.is_finite = bits, self._folded.best, True
+                return
+        elif output.dtype == BF16:
             bits = self._real.view(np.int16)
             if for_shortlist and vocab >= _DEPTH:
                 self._folded = _Folded(bits)
@@ -131,16 +140,17 @@ class Logits:
         values = raw.astype(np.float32)
         return self._soft_cap.apply(values) if self._soft_cap else values
 
-    def shortlist(self, count: int, changed: Array | None) -> Array | None:
+    def shortlist(self, count: int, changed: Array | None, may_rise: bool = True) -> Array | None:
         """A few ids, ascending, among which the best `count` lie whatever becomes of the `changed` ones.
 
-        None if the bits cannot tell, as when too few logits are positive.
+        Those are all listed if they `may_rise`. None if the bits cannot tell, as when too few logits are positive.
         """
         if self._bits is None or len(self._bits) < count * _DEPTH:
             return None
         if changed is None and count == 1:
             return np.array([self.best])
-        return (self._folded or _Folded(self._bits)).shortlist(count, changed)
+        high = (self._folded or _Folded(self._bits)).shortlist(count, changed)
+        return _union(high, changed) if may_rise and high is not None and changed is not None else high
 
     def weights(self, best: float, temperature: float) -> tuple[Array, float]:
         """Every token's weight beside a reference score near `best`, and that reference. Only for bf16 logits.
@@ -188,8 +198,33 @@ class _Folded:
         places = (_row_starts(self._width) + (self._peaks >= floor).nonzero()[0]).ravel()
         if self._highest_left_over >= floor:
             places = np.concatenate((places, np.arange(self._end, len(self._bits))))
-        high = places[self._bits.take(places) >= floor]
-        return high if changed is None else _union(high, changed)
+        high: Array = places[self._bits.take(places) >= floor]
+        return high
+
+
+class _FoldedInC:
+    """The same by logits.c, which keeps the GIL. A busy thread would take that for 5 ms at each of numpy's scans."""
+
+    def __init__(self, bits: Array) -> None:
+        self._bits, self._peaks = bits, np.empty(len(bits) // _DEPTH, np.int16)
+        self._folded = _pointer(bits), len(bits), _pointer(self._peaks), len(self._peaks)
+        self.best = _call_c("axllm_fold", *self._folded)  # negative if the bits cannot tell
+
+    def shortlist(self, count: int, changed: Array | None) -> Array | None:
+        ids = np.empty(len(self._bits), np.intp)  # only the pages that are written take memory
+        lowered = b"" if changed is None else changed.astype(np.intp, copy=False).tobytes()
+        found = _call_c("axllm_shortlist", *self._folded, count, lowered, len(lowered) // ids.itemsize, _pointer(ids))
+        return ids[:found] if found else None
+
+
+def _pointer(array: Array) -> ctypes.c_void_p:
+    return ctypes.c_void_p(array.ctypes.data)
+
+
+def _call_c(name: str, *arguments: object) -> int:
+    function = compiled(name, keeps_gil=True)
+    assert function
+    return function(*arguments)
 
 
 @lru_cache(maxsize=4)

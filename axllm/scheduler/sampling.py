@@ -135,6 +135,8 @@ class Sampler:
             np.array(list(options.logit_bias.values()), np.float32),
         )
         self._penalises = options.repetition_penalty != 1 or options.frequency_penalty or options.presence_penalty
+        least_penalty = min(options.repetition_penalty - 1, options.frequency_penalty, options.presence_penalty)
+        self._may_raise = least_penalty < 0 or bool(options.logit_bias)
         # Each distinct token so far, with the number of times that the reply has it.
         seen = list(dict.fromkeys(prompt)) if options.repetition_penalty != 1 else []
         self._places = {token: place for place, token in enumerate(seen)}
@@ -176,12 +178,14 @@ class Sampler:
         if not self._random and changed is None:
             return logits.best
         has_top_k = bool(self._random) and 0 < options.top_k < len(logits)
-        ids = logits.shortlist(options.top_k if has_top_k else 1, changed)
+        weighs_all = bool(self._random) and not has_top_k
+        ids = logits.shortlist(options.top_k if has_top_k else 1, changed, self._may_raise or weighs_all)
         if ids is None:
             return None
         scores = logits.of(ids)
         if changed is not None:
-            by_id = np.empty(len(logits), np.float32)  # only the shortlist's places are ever touched
+            by_id = np.empty(len(logits), np.float32)  # only these places are ever touched
+            by_id[changed] = 0
             by_id[ids] = scores
             self.adjust(by_id, reply, may_hold_back_end=True)
             scores = by_id[ids]

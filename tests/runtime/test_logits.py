@@ -11,6 +11,8 @@ from axllm.runtime.logits import Logits, SoftCap
 from axllm.scheduler.sampling import Sampler
 from tests.support.distributions import plain_distribution
 
+pytestmark = pytest.mark.usefixtures("loop")  # the scans are in C too
+
 FILTERS = [
     {"temperature": 0},
     {},
@@ -41,9 +43,9 @@ def plain_scores(output, cap, options, prompt, reply, stop_id):
 
 
 @pytest.mark.parametrize("given", FILTERS, ids=str)
-def test_a_shortlist_draws_what_the_whole_vocabulary_would(given):
+def test_a_shortlist_draws_what_the_whole_vocabulary_would(given, loop):
     answered = 0
-    for seed in range(60):
+    for seed in range(loop == "C", 60, 2):
         choose, numbers = random.Random(seed), np.random.RandomState(seed)
         vocab, cap = choose.choice([30, 12_007, 18_001, 70_001]), choose.choice([None, None, 30.0])
         output = numbers.normal(choose.choice([-9, 0, 0, 40]), choose.choice([0.5, 3, 6]), vocab + 5).astype(BF16)
@@ -74,7 +76,7 @@ def test_a_shortlist_draws_what_the_whole_vocabulary_would(given):
                 below_and_with = np.cumsum([0, *plain_distribution(scores, options)])[token : token + 2]
                 assert below_and_with[0] < below_and_with[1], seed
                 assert below_and_with[0] - 1e-4 <= uniforms.random() <= below_and_with[1] + 1e-4, seed
-    assert answered > 100
+    assert answered > 40
 
 
 @pytest.mark.parametrize("level", [-20, 0, 20])

@@ -14,7 +14,7 @@ import numpy as np
 from axllm.base.errors import DeviceError
 from axllm.base.tensors import Array
 
-REPLAY = Path(__file__).with_name("libreplay.so")
+COMPILED = Path(__file__).parents[2] / "libaxllm.so"  # by hatch_build.py
 _WORD = 8  # bytes. Both drivers are for 64-bit systems, which pass integers and pointers alike.
 _MOST_ARGUMENTS = 5
 
@@ -61,16 +61,16 @@ class _Header(ctypes.Structure):
     )
 
 
-def compiled_replay() -> Callable[..., int] | None:
-    """replay.c's function, if the install compiled it."""
-    return _load_replay(REPLAY)
+def compiled(name: str, keeps_gil: bool = False) -> Callable[..., int] | None:
+    """A function from the package's C files, if the install compiled them."""
+    return _load_compiled(COMPILED, name, keeps_gil)
 
 
 @cache
-def _load_replay(path: Path) -> Callable[..., int] | None:
+def _load_compiled(path: Path, name: str, keeps_gil: bool) -> Callable[..., int] | None:
     try:
-        return ctypes.CDLL(str(path)).axllm_replay
-    except OSError:
+        return (ctypes.PyDLL if keeps_gil else ctypes.CDLL)(str(path))[name]
+    except (OSError, AttributeError):
         return None
 
 
@@ -87,7 +87,7 @@ class CallList:
         rows = [_table_row(call) for _, call in self._calls]
         self._words, self._varying = _lay_out([word for row in rows for word in row])
         self._in_c: Callable[[], int] | None = None
-        if replay := compiled_replay():
+        if replay := compiled("axllm_replay"):
             self._header = _Header(self._words.ctypes.data, len(rows), self._varying.ctypes.data, len(self._varying))
             self._in_c = partial(replay, ctypes.byref(self._header))
         else:

@@ -10,7 +10,7 @@ import numpy as np
 from axllm.device.drivers import library
 
 HERE = Path(__file__).parent.absolute()
-REPLAY_SOURCE = library.REPLAY.with_name("replay.c")
+C_FILES = sorted(library.COMPILED.parent.rglob("*.c"))
 OWNED = ("buffers", "models", "handles", "started")  # what closing a device must release
 LIVE = (*OWNED, "runtime")  # and a process, before it ends
 TRAFFIC = ("to_device", "to_host", "copies", "synced", "requests", "waits")
@@ -110,11 +110,11 @@ class Driver:
         }
 
 
-def compile_replay(folder):
-    """What an install makes of replay.c. Set `library.REPLAY` to the result."""
-    path = Path(folder) / library.REPLAY.name
-    flags = ["-O2", "-shared", "-fPIC", "-Wall", "-Wextra", "-Werror"]
-    subprocess.run([os.environ.get("CC", "cc"), *flags, "-o", path, REPLAY_SOURCE], check=True)
+def compile_axllm(folder):
+    """What an install makes of the package's C files. Set `library.COMPILED` to the result."""
+    path = Path(folder) / library.COMPILED.name
+    flags = ["-O3", "-shared", "-fPIC", "-Wall", "-Wextra", "-Werror"]
+    subprocess.run([os.environ.get("CC", "cc"), *flags, "-o", path, *C_FILES], check=True)
     return path
 
 
