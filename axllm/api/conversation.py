@@ -1,7 +1,10 @@
 """A chat that keeps its history, and runs the functions that the model calls."""
 
+import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import astuple, replace
 from itertools import takewhile
 from time import perf_counter
@@ -11,7 +14,8 @@ from typing_extensions import Unpack
 
 from axllm.api.engine import Engine, split_callbacks
 from axllm.api.stream import Stream
-from axllm.base.errors import ContextOverflowError, InputError
+from axllm.api.trimming import ANY_QUESTION
+from axllm.base.errors import AxllmError, ContextOverflowError, InputError
 from axllm.base.messages import Message, ToolCall, parse_messages, with_system
 from axllm.base.options import ChatOptions, Options, Parameter, read_switch, with_defaults
 from axllm.base.pictures import Picture
@@ -31,6 +35,7 @@ _MAX_TOOL_ROUNDS = 5
 _UNFINISHED = "Error: The turn was interrupted before this call finished."
 _UNUSABLE = "The call was made, but its result cannot be shown."
 _BETWEEN_ROUNDS = "\n"
+_PAUSE = 0.1  # seconds after a turn; a program that sends the next at once should not find a pass in its way
 
 
 class TurnOptions(ChatOptions, total=False):
@@ -49,6 +54,7 @@ class Conversation:
         self._stream: Stream | None = None
         self._toolbox: Toolbox | None = None
         self._answers: History = []  # the assistant's messages of the last turn that joined the history
+        self._ahead = ReadAhead(engine)
 
     @overload
     def send(
@@ -83,7 +89,8 @@ class Conversation:
                 raise InputError("A conversation runs the functions of one reply, so n must be 1.")
             toolbox = Toolbox(functions, [tool.name for tool in parsed.tools or ()])
         self._settle()
-        rounds = Turn(self._engine, self.messages, self._answers, said, parsed, toolbox, max_rounds)
+        self._ahead.options = parsed
+        rounds = Turn(self._engine, self.messages, self._answers, said, parsed, toolbox, max_rounds, self._ahead)
         self._stream, self._toolbox = self._engine.submit(rounds.request(), progress, cancel, turn=rounds), toolbox
         return self._stream if stream else self._stream.result()
 
@@ -97,6 +104,7 @@ class Conversation:
         said, _, given = self._read_turn(turn, images, options)
         given, progress, cancel = split_callbacks(given)
         messages = parse_messages([*self.messages, *said])
+        self._ahead.stop()  # this goes on from where that has come
         return self._engine.prefill(messages, self._engine.options(given), progress, cancel)
 
     def cut(self, spoken: str) -> None:
@@ -113,6 +121,7 @@ class Conversation:
             kept = min(remaining, len(ends) - 1)
             answer["content"] = answer["content"][: ends[kept]]
             remaining -= kept
+        self._ahead.start(self.messages)
 
     def undo(self) -> History:
         """Remove and return the last question with all that followed it."""
@@ -120,6 +129,7 @@ class Conversation:
         self._answers = []
         last = max((at for at, x in enumerate(self.messages) if x["role"] == "user"), default=len(self.messages))
         removed, self.messages[last:] = self.messages[last:], []
+        self._ahead.start(self.messages)
         return removed
 
     def reset(self) -> None:
@@ -132,6 +142,7 @@ class Conversation:
         """A reply that was left half read ends where its reader stopped."""
         if self._stream:
             self._stream.close()
+        self._ahead.stop()
 
     def _read_turn(self, turn: Said, images: Images, given: TurnOptions) -> tuple[list[Message], int, dict[str, Any]]:
         """The turn's messages with their facts, its most tool rounds, and the options of its requests."""
@@ -150,6 +161,36 @@ class Conversation:
         return said, max_rounds, options
 
 
+class ReadAhead:
+    """Between the turns of a chat that may trim, the device reads what the next prompt will begin with.
+
+    That only fills the cache, which knows rows by their tokens. So no later change to the history can make it wrong.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        self.options: Options | None = None  # the last turn's, as the best guess at the next one's
+        self._engine = weakref.ref(engine)  # a model that is dropped during the pause closes at once
+        self._stopped = threading.Event()
+
+    def start(self, history: History) -> None:
+        self.stop()
+        if self.options and self.options.trim and history:
+            self._stopped = threading.Event()
+            work = (history.copy(), self.options, self._stopped)
+            threading.Thread(target=self._read, args=work, name="axllm-ahead").start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def _read(self, history: History, options: Options, stopped: threading.Event) -> None:
+        """In a thread of its own, since rendering a long chat would hold up the end of the reply."""
+        if not stopped.wait(_PAUSE) and (engine := self._engine()):
+            with suppress(AxllmError):  # a closed model or a bad history, which the next turn reports
+                messages = parse_messages(history)
+                if not messages[-1].tool_calls:  # else their results come next
+                    engine.prefill_when_idle([*messages, ANY_QUESTION], options, stopped)
+
+
 class Turn:
     """One `send`, as its stream drives it. A round is one reply and the calls in it. Without functions there is one.
 
@@ -165,9 +206,10 @@ class Turn:
         options: Options,
         toolbox: "Toolbox | None",
         max_rounds: int,
+        ahead: ReadAhead,
     ) -> None:
         self.runs_functions = toolbox is not None
-        self._engine, self._history, self._answers = engine, history, answers
+        self._engine, self._history, self._answers, self._ahead = engine, history, answers, ahead
         self._unrecorded = said  # until the first reply ends
         self._options, self._toolbox, self._rounds_left = options, toolbox, max_rounds
         self._replies: list[Reply] = []
@@ -232,6 +274,9 @@ class Turn:
         self._rounds_left -= 1
         self._needs_separator = any(reply.text for reply in self._replies)
         return self._next_request or self.request()
+
+    def end(self) -> None:
+        self._ahead.start(self._history)
 
     def _split(self, calls: list[ToolCall]) -> tuple[list[ToolCall], list[ToolCall]]:
         """The calls that are answered here, and those that are left to the caller."""

@@ -205,9 +205,9 @@ class Engine:
         if pictures:
             self.requests.render([Message("user", tuple(pictures))], self.options({}))
 
-    def prepare_chat(self, messages: list[Message], options: Options) -> Request:
+    def prepare_chat(self, messages: list[Message], options: Options, *, rather_whole: bool = False) -> Request:
         """Render a chat, in the caller's thread. Whatever is wrong with a request raises here."""
-        return self._prepare(lambda: self.requests.chat(messages, options))
+        return self._prepare(lambda: self.requests.chat(messages, options, rather_whole=rather_whole))
 
     def prepare_text(self, prompt: object, options: Options) -> Request:
         """As `prepare_chat`, for text, token ids or embedding rows that go to the model as they are."""
@@ -245,6 +245,17 @@ class Engine:
         task = WorkAhead(request.prompt, request.adapter)
         task.cancel_event = cancel
         return self.run(task, progress)
+
+    def prefill_when_idle(self, messages: list[Message], options: Options, cancel: threading.Event) -> None:
+        """`prefill` that nobody waits for. If it fails, the prompt is simply read when it comes."""
+        self.worker.check_usable()
+        if request := self.requests.ahead(messages, options):
+            # A recurrent state must outlast the requests of others.
+            prompt = replace(request.prompt, checkpoints=(*request.prompt.checkpoints, len(request.prompt)))
+            task = WorkAhead(prompt, request.adapter)
+            task.cancel_event = cancel
+            self.disk.prepare(prompt.keys, task.adapter)
+            self.enqueue([task])
 
     def enqueue(self, tasks: Sequence[AnyTask]) -> None:
         if getattr(self._callbacks, "running", False):

@@ -4,6 +4,7 @@ import json
 import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from numbers import Integral
@@ -13,7 +14,7 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
-from axllm.api.trimming import room_for_prompt, trim, turn_starts
+from axllm.api.trimming import can_stay_quick, room_for_prompt, trim, turn_starts
 from axllm.base.errors import AxllmError, ContextOverflowError, InputError
 from axllm.base.messages import Message, Part, is_list, with_system
 from axllm.base.options import Options
@@ -68,13 +69,15 @@ class RequestBuilder:
     ) -> None:
         self._model, self._tokenizer, self._template, self._stop_ids = model, tokenizer, template, stop_ids
         self._runner, self._layout, self.limit = runner, runner.layout, runner.layout.limit
+        self.prefill_limit, self.last_prefill_start = runner.layout.prefill_limit, runner.costs.last_prefill_start
         self._adapters, self._spelling, self._format = adapters, spelling, template.output.reply_format
         self._reader = why_no_pictures(model, runner.stack.layout) or PictureReader(model, tokenizer, runner.stack)
         self._warned_of_prefill_limit = False
 
-    def chat(self, messages: list[Message], options: Options) -> Request:
+    def chat(self, messages: list[Message], options: Options, *, rather_whole: bool = False) -> Request:
+        """With `rather_whole`, `trim` spares a chat that fits and is quick to read, even if the reply lacks room."""
         messages = self.with_system(messages, options.cache_salt)
-        chat, kept = self._fit(messages, options)
+        chat, kept = self._fit(messages, options, rather_whole)
         in_thought = chat.text.rstrip().endswith(self._format.think)
         request = self._request(self._with_checkpoints(chat, options), options, in_thought)
         request.chat = not is_continued(messages, options)  # in mid-turn, a leading space is content
@@ -160,7 +163,7 @@ class RequestBuilder:
 
     def warn_past_prefill_limit(self, tokens: int, *, stored: bool = False) -> None:
         """Say, once per loaded model, why a prompt of this length is slow. `stored` is for a prompt cache."""
-        limit = self._layout.prefill_limit
+        limit = self.prefill_limit
         # A cache is followed by a question, which needs one more chunk with the whole cache as its history.
         slow = self._runner.costs.chunk(tokens) is None if stored else tokens > limit
         if not slow or self._warned_of_prefill_limit:
@@ -206,8 +209,15 @@ class RequestBuilder:
             raise ContextOverflowError(len(chat.ids), self.limit)
         return chat
 
-    def _fit(self, messages: list[Message], options: Options) -> tuple[Rendered, list[Message]]:
+    def _fit(
+        self, messages: list[Message], options: Options, rather_whole: bool = False
+    ) -> tuple[Rendered, list[Message]]:
         """The chat's prompt, trimmed if that is asked for, and the messages that are in it."""
+        if options.trim and rather_whole:
+            with suppress(ContextOverflowError):
+                chat = self.render_within_context(messages, options)
+                if len(chat.ids) <= self.last_prefill_start or not can_stay_quick(self, messages, options):
+                    return chat, messages
         if options.trim:
             return trim(self, messages, options)
         try:

@@ -224,6 +224,8 @@ class Stream(Iterator[Chunk]):
         self._chunks.extend(chunks)
         self.reply = reply
         self._ended = True
+        if self._turn:
+            self._turn.end()
 
 
 def run_together(engine: "Engine", streams: Sequence[Stream]) -> None:

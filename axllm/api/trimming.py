@@ -1,5 +1,6 @@
-"""Leaving a chat's oldest turns out of a prompt that would not fit."""
+"""Leaving a chat's oldest turns out of a prompt that would not fit, or would be slow to read."""
 
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from axllm.base.errors import ContextOverflowError
@@ -9,6 +10,10 @@ from axllm.base.options import Options
 if TYPE_CHECKING:
     from axllm.api.requests import Rendered, RequestBuilder
 
+ANY_QUESTION = Message("user", "?")  # stands for one that is not known yet
+_QUESTION_SHARE = 16  # one part in so many of the room is left for the question
+_LEAST_TURN = 32  # tokens of a short question and its answer
+
 
 def room_for_prompt(limit: int, options: Options) -> int:
     """The most tokens that a trimmed prompt should have, which leaves some of the context for the reply."""
@@ -16,8 +21,39 @@ def room_for_prompt(limit: int, options: Options) -> int:
 
 
 def trim(requests: "RequestBuilder", messages: list[Message], options: Options) -> tuple["Rendered", list[Message]]:
-    """Begin with the last turn alone, which must fit, and move the start back for as long as the prompt fits."""
+    """The prompt, and the messages that are in it.
+
+    The earlier turns alone decide where it starts, unless the last turn is long. So a conversation can read them
+    before the question comes, and needs no record of where it has trimmed.
+    """
     room, starts = room_for_prompt(requests.limit, options), turn_starts(messages)
+    if len(starts) == 1:
+        return requests.render_within_context(messages, options), messages
+    earlier, last_turn = messages[: starts[-1]], messages[starts[-1] :]
+    with suppress(ContextOverflowError):
+        room_before_question = room
+        if can_stay_quick(requests, earlier, options):
+            room, room_before_question = min(room, requests.prefill_limit), min(room, requests.last_prefill_start)
+        room_before_question -= room_before_question // _QUESTION_SHARE
+        _, planned = _fill(requests, [*earlier, ANY_QUESTION], options, room_before_question)
+        kept = planned[:-1] + last_turn
+        chat = requests.render_within_context(kept, options)
+        if len(chat.ids) <= room:
+            return chat, kept
+    return _fill(requests, messages, options, room)
+
+
+def can_stay_quick(requests: "RequestBuilder", messages: list[Message], options: Options) -> bool:
+    """Whether what is never left out, the instructions and the tools, leaves room for a turn that is read in chunks."""
+    opening = requests.render_within_context([*_starting_at(messages, len(messages)), ANY_QUESTION], options)
+    return len(opening.ids) + _LEAST_TURN <= requests.last_prefill_start
+
+
+def _fill(
+    requests: "RequestBuilder", messages: list[Message], options: Options, room: int
+) -> tuple["Rendered", list[Message]]:
+    """Begin with the last turn alone, which must fit, and move the start back for as long as the prompt has room."""
+    starts = turn_starts(messages)
     kept = _starting_at(messages, starts[-1])
     chat = requests.render_within_context(kept, options)
     spare = min(room, requests.reach(messages)) - len(chat.ids)

@@ -122,7 +122,7 @@ class Options:
     # False is the base model, and None the model's default.
     adapter: str | bool | None = declare(None, str, "A LoRA adapter's name or folder.")
     continue_final_message: bool = declare(False, bool, None)
-    trim: bool = declare(False, bool, "Leave out old turns when the context is full (on in chat).")
+    trim: bool = declare(False, bool, "Leave out old turns when a chat grows too long (on in chat).")
     cache_salt: str | None = declare(None, str, "Share cached prompts only with requests that give the same text.")
 
     @property

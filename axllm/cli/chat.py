@@ -217,7 +217,7 @@ class Repl:
         finally:
             signal.signal(signal.SIGINT, before)
         if reply.dropped_messages not in (0, self._left_out):
-            note(f"The context is full, so the model no longer reads the oldest {reply.dropped_messages} messages.")
+            note(f"The chat is long, so the model no longer reads the oldest {reply.dropped_messages} messages.")
         self._left_out = reply.dropped_messages
         note(status_line(reply, self._llm.max_context))
         return bool(reply.token_ids)

@@ -189,16 +189,12 @@ def _has_pictures(message: Any) -> bool:
 
 def _prepare(engine: Engine, prompt: list[Message] | RawPrompt, options: Options, truncates: bool) -> Prepared:
     """A protocol's own way to truncate keeps whole a prompt that fits, where `trim` would leave room for the reply."""
-
-    def prepare(options: Options) -> Prepared:
-        if isinstance(prompt, RawPrompt):
-            return engine.prepare_text(prompt.text, options)
-        return engine.prepare_chat(prompt, options)
-
+    if not isinstance(prompt, RawPrompt):
+        return engine.prepare_chat(prompt, options, rather_whole=truncates)
     if truncates:
         with suppress(ContextOverflowError):
-            return prepare(replace(options, trim=False))
-    return prepare(options)
+            return engine.prepare_text(prompt.text, replace(options, trim=False))
+    return engine.prepare_text(prompt.text, options)
 
 
 def _limit_logprobs(options: Options, context: int) -> Options:

@@ -228,19 +228,17 @@ def test_old_turns_are_dropped_unless_truncate_is_off(server):
     assert server.fetch(body | {"truncate": False}, "/api/chat")[0].status == 400
 
 
-def test_a_chat_that_fits_is_kept_whole(server, client, library):
+def test_a_chat_is_kept_whole_while_it_is_quick_to_read(server, client, library):
     turn, messages = [*user("When is the ferry?"), {"role": "assistant", "content": "At nine."}], user("Thanks")
-    while len(library.render(turn + messages)) < library.max_context:
+    while len(library.render(turn + messages)) <= 128:  # the most tokens that a chunk can follow
         messages = turn + messages
     length = len(library.render(messages))
-    assert length > library.max_context * 3 // 4
     assert client.chat("tiny", messages).prompt_eval_count == length
     response = server.client.responses.create(model="tiny", input=messages, truncation="auto")
     assert response.usage.input_tokens == length
-    assert (
-        server.chat(model="tiny", messages=messages, max_tokens=99, extra_body={"trim": True}).usage.prompt_tokens
-        < length
-    )
+    longer = turn * 2 + messages
+    assert client.chat("tiny", longer).prompt_eval_count <= 128
+    assert server.chat(model="tiny", messages=longer).usage.prompt_tokens == len(library.render(longer)) > 144
 
 
 def test_system_messages_stay_when_old_turns_go(client, library):

@@ -1,5 +1,8 @@
 """Helpers for tests in which several requests use one model at once."""
 
+import threading
+import time
+
 from tests.support import assert_close, log_softmax
 
 CHECKABLE = {"logprobs": True, "ignore_eos": True}
@@ -23,3 +26,12 @@ def assert_as_alone(cold, ids, reply, every=1, **options):
         for place, item in list(enumerate(choice.logprobs))[::every]:
             logits = cold(ids + choice.token_ids[:place], **options)
             assert_close(item.logprob, log_softmax(logits)[item.token_id])
+
+
+def wait_until_idle(llm):
+    """A pause in a conversation that is just long enough for it to read ahead."""
+    for thread in threading.enumerate():
+        if thread.name == "axllm-ahead":
+            thread.join()
+    while llm.engine.call(llm.engine.scheduler._sequences):
+        time.sleep(0.002)
