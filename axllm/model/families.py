@@ -1,6 +1,6 @@
 """Facts about each model family that its files do not hold. Each family is one row of `FAMILIES`.
 
-The row is all that a board needs. To simulate the family too, add a row in `sim/families.py`.
+docs/architecture.md says when a family needs more than its row.
 """
 
 import re

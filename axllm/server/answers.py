@@ -13,6 +13,7 @@ from typing import Any
 
 from starlette.datastructures import Headers
 from starlette.responses import Response
+from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from axllm.api.stream import Stream
@@ -25,7 +26,6 @@ Json = dict[str, Any]
 
 KEEP_ALIVE = 2.0  # seconds after which a stream is sent something that means nothing, so that it is never silent
 _HEADERS = {429: {"Retry-After": "1"}, 503: {"Retry-After": "5"}, 401: {"WWW-Authenticate": "Bearer"}}
-_KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 log = logging.getLogger(__name__)
 
@@ -35,12 +35,6 @@ class ApiError(Exception):
         super().__init__(message)  # whole, for the log
         self.status, self.code, self.param = status, code, param
         self.message = _without_paths(message) if status >= 500 else message
-
-    @property
-    def body(self) -> dict[str, Any]:
-        """In OpenAI's shape."""
-        kind = "server_error" if self.status >= 500 else _KINDS.get(self.status, "invalid_request_error")
-        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
 
     @classmethod
     def of(cls, error: Exception) -> "ApiError":
@@ -76,9 +70,24 @@ def json_response(value: Any, status: int = 200) -> Response:
     return Response(encode_json(value), status, _HEADERS.get(status), "application/json")
 
 
-def error_response(path: str, error: ApiError) -> Response:
-    """Ollama's clients, under /api/, take only a message."""
-    return json_response({"error": error.message} if path.startswith("/api/") else error.body, error.status)
+@dataclass(frozen=True)
+class Protocol:
+    """What the rest of the server must know of one API. Its file declares it."""
+
+    prefix: str  # of its paths. A request belongs to the protocol with the longest one that fits.
+    routes: list[Route]
+    error_body: Callable[[ApiError], Json]
+    key_header: str
+    key_scheme: str = ""  # a word that stands before the key
+
+
+def protocol_of(scope: Scope) -> Protocol:
+    protocol: Protocol = scope["protocol"]
+    return protocol
+
+
+def error_response(scope: Scope, error: ApiError) -> Response:
+    return json_response(protocol_of(scope).error_body(error), error.status)
 
 
 @dataclass
@@ -196,7 +205,7 @@ class Answer(Response):
             last = self._writer.error(outcome.error) if outcome.error else self._writer.end(self._stream.result())
             await self._write(send, last, more=False)
         elif outcome.error:
-            await error_response(scope["path"], outcome.error)(scope, receive, send)
+            await error_response(scope, outcome.error)(scope, receive, send)
         else:
             whole = await asyncio.to_thread(lambda: json_response(self._writer.whole(self._stream.result())))
             await whole(scope, receive, send)

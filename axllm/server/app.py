@@ -9,6 +9,7 @@ from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from axllm.base.errors import AxllmError
 from axllm.server import ollama, openai, responses
@@ -17,7 +18,7 @@ from axllm.server.guards import BodyBudget, behind_key
 from axllm.server.metrics import REGISTRY
 from axllm.server.service import Service
 
-_PROTOCOLS = [*openai.ROUTES, *responses.ROUTES, *ollama.ROUTES]
+_PROTOCOLS = [openai.PROTOCOL, responses.PROTOCOL, ollama.PROTOCOL]
 
 # Not from `mimetypes`, whose answers vary by system: a browser runs a module only if its type is right.
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -42,7 +43,7 @@ _HEADERS = {
 
 
 def create_app(service: Service, api_key: str | None) -> Starlette:
-    guarded = [*_PROTOCOLS, Route("/metrics", _metrics)]
+    guarded = [*(route for protocol in _PROTOCOLS for route in protocol.routes), Route("/metrics", _metrics)]
     routes = [behind_key(route, api_key) for route in guarded]
     routes += [Route("/health", _health), Route("/", _file), Route("/static/{name}", _file)]
     handled = (ApiError, AxllmError, HTTPException, ClientDisconnect, Exception)
@@ -52,12 +53,23 @@ def create_app(service: Service, api_key: str | None) -> Starlette:
     return app
 
 
+def with_protocol(app: ASGIApp) -> ASGIApp:
+    """Note each request's protocol before anything can refuse it, so that every error has the right shape."""
+
+    async def note(scope: Scope, receive: Receive, send: Send) -> None:
+        fitting = [protocol for protocol in _PROTOCOLS if scope["path"].startswith(protocol.prefix)]
+        scope["protocol"] = max(fitting, key=lambda protocol: len(protocol.prefix))
+        await app(scope, receive, send)
+
+    return note
+
+
 async def _error(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = ApiError(error.status_code, f"{error.detail}: {request.method} {request.scope['path']}")
     problem = ApiError(400, "The client left.") if isinstance(error, ClientDisconnect) else ApiError.of(error)
     outcome_of(request.scope).error = problem
-    return error_response(request.scope["path"], problem)
+    return error_response(request.scope, problem)
 
 
 async def _health(request: Request) -> Response:

@@ -25,6 +25,7 @@ class Refused(NamedTuple):
     names: str  # with spaces between
     advice: str
     neutral: tuple[Any, ...] = EMPTY  # the values that ask for nothing, and so pass
+    even_as_option: bool = False  # else a name is taken as soon as `Options` has it
 
 
 class RawPrompt(NamedTuple):
@@ -76,7 +77,8 @@ class Body(BaseModel):
     @cache
     def refusals(cls) -> dict[str, Refused]:
         rows = [row for base in reversed(cls.__mro__) for row in vars(base).get("refused", ())]
-        return {name: row for row in rows for name in row.names.split() if name not in cls.model_fields}
+        refusals = {name: row for row in rows for name in row.names.split() if name not in cls.model_fields}
+        return {name: row for name, row in refusals.items() if row.even_as_option or name not in OPTION_NAMES}
 
     @classmethod
     def _synonyms(cls) -> Iterator[set[str]]:
@@ -98,7 +100,7 @@ class EmbeddingBody(Body):
     refused = (
         Refused("messages", "Send the texts in `input`."),
         Refused("image images", "Only text is embedded."),
-        Refused("adapter task_id lora", "Adapters do not apply to vectors."),
+        Refused("adapter task_id lora", "Adapters do not apply to vectors.", even_as_option=True),
         Refused("truncate_prompt_tokens", "Use `truncate`."),
     )
 
@@ -179,7 +181,7 @@ class ReplyBody(Body):
         Refused("messages prompt input", "Chat routes take `messages`, /v1/responses `input`, the rest `prompt`."),
         Refused("instructions", "Send them as the system prompt."),
         Refused("raw", "Send the prompt to /v1/completions."),
-        Refused("n n_cmpl", "This route's answer holds one choice.", (1,)),
+        Refused("n n_cmpl", "This route's answer holds one choice.", (1,), even_as_option=True),
         Refused("functions", "Use `tools` and `tool_calls`."),
         Refused("function_call", "Use `tool_choice`.", (*EMPTY, "none", "auto")),
         Refused("web_search_options moderation", "This server has no hosted tools.", ()),
@@ -272,7 +274,8 @@ class ReplyBody(Body):
     def refuse_what_matters(self, engine: Engine, messages: Sequence[Message], request: Request) -> None:
         """Clients send some fields to every model. They are refused only where they would change this answer."""
         for name, value in self.given.items():
-            if name not in type(self).model_fields and (problem := _why(name, value, engine, messages, request)):
+            is_taken = name in type(self).model_fields or name in OPTION_NAMES
+            if not is_taken and (problem := _why(name, value, engine, messages, request)):
                 raise unsupported(name, f"'{name}' is not supported if {problem}.")
 
 

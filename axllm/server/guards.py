@@ -29,7 +29,7 @@ from axllm.base.errors import InputError
 from axllm.base.files import parse_json
 from axllm.base.tensors import return_free_memory
 from axllm.server import metrics
-from axllm.server.answers import ApiError, error_response, outcome_of
+from axllm.server.answers import ApiError, error_response, outcome_of, protocol_of
 
 ANY = "*"
 _HOST = re.compile(r"(?P<name>[\w.-]+|\[[0-9a-f:.]+\])(:\d+)?")
@@ -61,8 +61,11 @@ def behind_key(route: Route, api_key: str | None) -> Route:
         return route
 
     async def check(request: Request) -> Response:
-        scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not hmac.compare_digest(key.encode("latin-1"), os.fsencode(api_key)):
+        protocol = protocol_of(request.scope)
+        header = request.headers.get(protocol.key_header, "")
+        scheme, _, key = header.partition(" ") if protocol.key_scheme else ("", "", header)
+        is_right = hmac.compare_digest(key.encode("latin-1"), os.fsencode(api_key))
+        if scheme.lower() != protocol.key_scheme.lower() or not is_right:
             raise ApiError(401, "The API key is missing or wrong.", "invalid_api_key")
         response: Response = await route.endpoint(request)
         return response
@@ -120,7 +123,7 @@ class Access:
         async def check(scope: Scope, receive: Receive, send: Send) -> None:
             if refusal := self._refusal(Headers(scope=scope)):
                 outcome_of(scope).error = refusal
-                await error_response(scope["path"], refusal)(scope, receive, send)
+                await error_response(scope, refusal)(scope, receive, send)
             else:
                 await app(scope, receive, send)
 

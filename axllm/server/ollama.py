@@ -19,7 +19,7 @@ from axllm.base.errors import AxllmError
 from axllm.base.files import encode_json
 from axllm.base.results import Chunk, Reply
 from axllm.chat.loading import load_text
-from axllm.server.answers import ApiError, Json, Writer, ending_json, json_response, logprob_json, timings
+from axllm.server.answers import ApiError, Json, Protocol, Writer, ending_json, json_response, logprob_json, timings
 from axllm.server.fields import Body, EmbeddingBody, RawPrompt, Refused, ReplyBody
 from axllm.server.models import Served
 from axllm.server.service import service_of
@@ -64,7 +64,7 @@ def _message(message: Json) -> Json:
 
 class GenerateBody(_OllamaBody):
     refused = (
-        Refused("context messages tools", "Send the conversation to /api/chat."),
+        Refused("context messages tools", "Send the conversation to /api/chat.", even_as_option=True),
         Refused("width height steps", "The models write only text."),
     )
 
@@ -128,7 +128,7 @@ class OllamaWriter(Writer):
         return [_line(self.part(Chunk(0)) | _ending(reply))]
 
     def error(self, error: ApiError) -> list[bytes]:
-        return [_line({"error": error.message})]
+        return [_line(_error_body(error))]
 
     def part(self, part: Chunk | Reply) -> Json:
         answer: Json = {"model": self._model, "created_at": timestamp(time.time()), "done": False}
@@ -284,7 +284,11 @@ def _capabilities(served: Served) -> list[str]:
     return [name for name, has in abilities.items() if has]
 
 
-ROUTES = [
+def _error_body(error: ApiError) -> Json:
+    return {"error": error.message}
+
+
+_ROUTES = [
     Route("/api/chat", partial(_reply, is_chat=True), methods=["POST"]),
     Route("/api/generate", partial(_reply, is_chat=False), methods=["POST"]),
     Route("/api/embed", partial(embed, is_old_route=False), methods=["POST"]),
@@ -298,3 +302,4 @@ ROUTES = [
         for path in ("pull", "push", "create", "copy", "delete", "blobs/{digest}")
     ),
 ]
+PROTOCOL = Protocol("/api/", _ROUTES, _error_body, key_header="Authorization", key_scheme="Bearer")

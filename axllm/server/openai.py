@@ -18,7 +18,7 @@ from axllm.base.messages import ToolCall
 from axllm.base.results import Choice, Chunk, Logprob, Reply
 from axllm.base.stats import Usage
 from axllm.server import answers
-from axllm.server.answers import ApiError, Json, invalid, json_response, sse, timings
+from axllm.server.answers import ApiError, Json, Protocol, invalid, json_response, sse, timings
 from axllm.server.fields import EmbeddingBody, RawPrompt, Refused, ReplyBody, named
 from axllm.server.service import Embedded, reply_route, service_of
 
@@ -41,7 +41,7 @@ class ChatBody(_ChoicesBody):
 
 
 class CompletionBody(_ChoicesBody):
-    refused = (Refused("system tools", "This route has no chat. Use /v1/chat/completions."),)
+    refused = (Refused("system tools", "This route has no chat. Use /v1/chat/completions.", even_as_option=True),)
     may_have_pictures = False
 
     prompt: Any = None
@@ -151,7 +151,7 @@ class _Writer(answers.Writer):
         return [*events, _DONE]
 
     def error(self, error: ApiError) -> list[bytes]:
-        return [sse(error.body), _DONE]
+        return [sse(error_body(error)), _DONE]
 
     def _choice(self, part: Choice | Chunk, index: int) -> Json:
         return {"index": index} | answers.ending_json("finish_reason", part.finish_reason) | self._content(part, index)
@@ -237,10 +237,18 @@ def _usage(usage: Usage) -> Json:
     }
 
 
-ROUTES = [
+def error_body(error: ApiError) -> Json:
+    kinds = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+    kind = "server_error" if error.status >= 500 else kinds.get(error.status, "invalid_request_error")
+    return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
+
+
+_ROUTES = [
     reply_route("/v1/chat/completions", ChatBody, _ChatWriter),
     reply_route("/v1/completions", CompletionBody, _TextWriter),
     Route("/v1/embeddings", _embed, methods=["POST"]),
     Route("/v1/models", _models),
     Route("/v1/models/{name:path}", _models),
 ]
+# It also answers for every path that is no other protocol's.
+PROTOCOL = Protocol("", _ROUTES, error_body, key_header="Authorization", key_scheme="Bearer")

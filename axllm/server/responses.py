@@ -11,8 +11,9 @@ from starlette.routing import Route
 from axllm.base.messages import ToolCall
 from axllm.base.results import Chunk, Reply
 from axllm.server import answers, fields
-from axllm.server.answers import ApiError, Json, invalid, new_id, sse, timings, unsupported
+from axllm.server.answers import ApiError, Json, Protocol, invalid, new_id, sse, timings, unsupported
 from axllm.server.fields import Refused, ReplyBody, as_object
+from axllm.server.openai import error_body
 from axllm.server.service import reply_route
 
 _FUNCTION_KEYS = ("name", "description", "parameters", "strict")
@@ -195,7 +196,8 @@ class _Writer(answers.Writer):
 
     def error(self, error: ApiError) -> list[bytes]:
         # The fields are documented beside `type`, but the Python client raises only if they are under `error`.
-        self._event("error", **error.body["error"], **error.body)
+        body = error_body(error)
+        self._event("error", **body["error"], **body)
         self._response |= {"status": "failed", "error": {"code": "server_error", "message": error.message}}
         self._event("response.failed", response=self._response)
         return self._take_events()
@@ -270,7 +272,8 @@ def _usage(reply: Reply) -> Json:
     }
 
 
-ROUTES = [
+_ROUTES = [
     reply_route("/v1/responses", ResponsesBody, _Writer),
     Route("/v1/responses/{rest:path}", _stored, methods=["GET", "POST", "DELETE"]),
 ]
+PROTOCOL = Protocol("/v1/responses", _ROUTES, error_body, key_header="Authorization", key_scheme="Bearer")

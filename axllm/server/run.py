@@ -12,6 +12,7 @@ import uvicorn
 from starlette.applications import Starlette
 
 from axllm.base.errors import InputError
+from axllm.server.app import with_protocol
 from axllm.server.guards import Access, Connection, Connections
 from axllm.server.metrics import RequestLog
 
@@ -66,7 +67,7 @@ def serve_forever(app: Starlette, access: Access, server_socket: socket.socket, 
             dropping.cancel()
 
     config = uvicorn.Config(
-        RequestLog(access.protect(app)),
+        RequestLog(with_protocol(access.protect(app))),
         http=cast(Any, partial(Connection, connections)),
         loop="asyncio",
         lifespan="off",

@@ -15,7 +15,7 @@ from axllm.server.answers import ApiError
 from axllm.server.fields import ReplyBody
 from axllm.server.ollama import ChatBody as OllamaChat
 from axllm.server.ollama import EmbedBody, GenerateBody
-from axllm.server.openai import ChatBody, CompletionBody, EmbeddingsBody
+from axllm.server.openai import ChatBody, CompletionBody, EmbeddingsBody, error_body
 from axllm.server.responses import ResponsesBody
 from axllm.tokenizer.conversion import start_texts_with
 from tests.support import ROOT, tiny, user
@@ -193,7 +193,7 @@ def test_some_fields_are_refused_only_where_they_would_change_the_answer(sim, lo
 def test_refused_fields_are_named(api, body, param):
     with pytest.raises(ApiError, match=re.escape(param)) as caught:
         read_options(body, api)
-    error = caught.value.body["error"]
+    error = error_body(caught.value)["error"]
     assert (caught.value.status, error["code"], error["param"]) == (400, "unsupported_parameter", param)
 
 
@@ -212,3 +212,15 @@ def test_a_value_of_any_type_gives_options_or_a_400(api, sim):
                 assert error.status == 400
             else:
                 assert options.keys() <= OPTION_NAMES
+
+
+def test_a_refused_name_is_taken_once_it_is_an_option(monkeypatch):
+    body = {"messages": user("Hi"), "typical_p": 0.5}
+    with pytest.raises(ApiError, match="not built in"):
+        ChatBody.parse(body)
+    monkeypatch.setattr("axllm.server.fields.OPTION_NAMES", OPTION_NAMES | {"typical_p"})
+
+    class LaterBody(ChatBody):  # a class remembers its refusals
+        pass
+
+    assert LaterBody.parse(body).options()["typical_p"] == 0.5
