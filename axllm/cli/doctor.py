@@ -17,7 +17,9 @@ from axllm.base.errors import InputError
 from axllm.cli import terminal
 from axllm.cli.describe import versions
 from axllm.cli.doctor_checks import Finding, agreement, check_drivers, check_reference, guarded, judged
+from axllm.cli.doctor_host import check_host
 from axllm.cli.flags import Flags
+from axllm.device.drivers import find_drivers
 from axllm.device.drivers.library import compiled
 from axllm.device.layout import Layout, OutputHead, PassShape
 from axllm.device.stack import Shortcut
@@ -65,6 +67,8 @@ def examine(name: str | None, settings: Settings, reference: str | None) -> Iter
     yield Finding("versions", "note", ", ".join(f"{key} {value}" for key, value in versions().items()))
     yield _pass_loop()
     drivers_start = yield from check_drivers()
+    if find_drivers():  # the simulator keeps the CPU busy, and so at full speed
+        yield from check_host()
     if name and not drivers_start:
         yield Finding("load", "skipped", "it needs a driver that starts")
     elif name:
