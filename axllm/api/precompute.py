@@ -1,7 +1,7 @@
 """Put a conversation's opening on disk, and move such caches to and from the vendor's folders."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,30 +10,85 @@ from axllm.api.engine import Engine
 from axllm.base.errors import ContextOverflowError, InputError
 from axllm.base.messages import Message, count_instructions, plain_json, with_system
 from axllm.base.options import Options
+from axllm.base.tensors import Array
 from axllm.cache.disk import CHANGING_END
 from axllm.cache.store import StoreBusyError
 from axllm.cache.vendor import VendorCache, check_format_holds, write_vendor_cache
 from axllm.model.adapters import Adapter
 from axllm.model.description import Progress
+from axllm.runtime.runner import read_rows
 from axllm.runtime.slot import Prompt, Slot, common_prefix
 from axllm.runtime.states import State
-from axllm.scheduler.task import Output, Prefill
+from axllm.scheduler.task import Ended, Output, Prefill, Sequence, Task
 
 T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
 
-def _with_rows(
-    engine: Engine, prompt: Prompt, adapter: Adapter | None, use: Callable[[Slot], T], progress: Progress | None = None
-) -> T:
-    """Read the tokens, and call `use` with their slot before anything else runs."""
+class _Held(Task[dict[int, State]]):
+    """Read a prompt, and then keep its rows, as a reply does whose reader has fallen behind. Cancel it to let go.
 
-    def check_and_use(slot: Slot, output: Output) -> T:
+    Its result is the recurrent state at its end, by length. That is empty for a model without recurrent layers.
+    """
+
+    def __init__(self, prompt: Prompt, adapter: Adapter | None) -> None:
+        super().__init__(adapter)
+        self.sequence = Sequence(self, prompt, [])
+        self.sequences = [self.sequence]
+
+    @property
+    def paused(self) -> bool:
+        return not self.sequence.wants_pass
+
+    def advance(self, sequence: Sequence, output: Output) -> None:
         output.logits()  # raises on NaN, which must never reach a file
-        return use(slot)
+        slot = sequence.live_slot
+        self.result = {length: x for length, x in output.runner.states.along(slot).items() if length == len(slot)}
+        sequence.wants_pass = False
+        self.send(Ended(None))  # its caller goes on. The scheduler sends another when it has let go.
 
-    return engine.run(Prefill(prompt, adapter, check_and_use), progress)
+
+def _with_rows(
+    engine: Engine,
+    prompt: Prompt,
+    adapter: Adapter | None,
+    use: Callable[[Iterator[Array], dict[int, State]], T],
+    progress: Progress | None = None,
+) -> T:
+    """Read the tokens, and call `use` with each layer's rows and the snapshot at their end.
+
+    It runs in this thread, so other replies go on while it hashes and writes.
+    """
+    held = _Held(prompt, adapter)
+    try:
+        snapshot = engine.run(held, progress)
+        result = use(_layer_by_layer(engine, held.sequence), snapshot)
+    finally:
+        held.cancel_requested = True
+        engine.worker.wake()
+    held.events.get()
+    return result
+
+
+def _layer_by_layer(engine: Engine, sequence: Sequence) -> Iterator[Array]:
+    """Other replies have a pass between any two layers, and the host holds only one layer at a time."""
+    stack, layers = engine.runner.stack, engine.layout.kv_layers
+
+    def read(layer: int) -> Array | None:
+        return None if sequence.slot is None else next(read_rows(stack, sequence.slot.rows, [layer]))
+
+    def read_at_once(rest: list[int], slot: Slot, output: Output) -> list[Array]:
+        output.logits()  # raises on NaN
+        return list(read_rows(stack, slot.rows, rest))
+
+    for done, layer in enumerate(layers):
+        rows = engine.call(partial(read, layer))
+        if rows is None:  # a reply has needed the room, and might again and again
+            then = partial(read_at_once, list(layers[done:]))
+            yield from engine.run(Prefill(sequence.prompt, sequence.task.adapter, then))
+            return
+        yield rows
 
 
 def _in_turn(engine: Engine, attempt: Callable[[], T]) -> T:
@@ -46,11 +101,6 @@ def _in_turn(engine: Engine, attempt: Callable[[], T]) -> T:
             return attempt()
         except StoreBusyError:
             engine.store.wait_for_writer()
-
-
-def _end_snapshot(engine: Engine, slot: Slot) -> dict[int, State]:
-    """Empty for a model without recurrent layers."""
-    return {length: state for length, state in engine.runner.states.along(slot).items() if length == len(slot)}
 
 
 def _inner_snapshots(
@@ -72,7 +122,7 @@ def _inner_snapshots(
     report = progress and (lambda done, _: progress(done, len(prompt)))
     snapshots: dict[int, State] = {}
     for length in sorted(lengths):
-        snapshots |= _with_rows(engine, prompt.cut(length), adapter, partial(_end_snapshot, engine), report)
+        snapshots |= _with_rows(engine, prompt.cut(length), adapter, lambda _, snapshot: snapshot, report)
     return snapshots
 
 
@@ -114,11 +164,13 @@ def store_opening(
     if engine.layout.recurrent_layers:
         snapshots = _inner_snapshots(engine, messages, prompt, options, adapter, progress)
 
-    def save(slot: Slot) -> Path | None:
+    def save(layers: Iterator[Array], at_end: dict[int, State]) -> Path | None:
         if not pinned and engine.disk.mostly_stored(prompt.keys, adapter):  # by now a damaged one has been noticed
             return None
-        states = snapshots | _end_snapshot(engine, slot)
-        return engine.disk.save(slot, states, opening.text, pinned, metadata, system, options.cache_salt)
+        states = snapshots | at_end
+        return engine.disk.save(
+            prompt, adapter, layers, states, opening.text, pinned, metadata, system, options.cache_salt
+        )
 
     attempt = partial(_with_rows, engine, prompt, adapter, save, progress)
     try:
@@ -131,11 +183,11 @@ def store_tokens(engine: Engine, ids: list[int], options: Options) -> Path:
     """Store tokens that are no conversation's, for a benchmark."""
     adapter = engine.requests.adapter(options.adapter)
     engine.disk.prepare_to_save(adapter)
-
-    def save(slot: Slot) -> Path:
-        return engine.disk.save(slot, _end_snapshot(engine, slot), "", True, {}, "", options.cache_salt)
-
     prompt = Prompt.from_ids(ids).salted(options.cache_salt)
+
+    def save(layers: Iterator[Array], at_end: dict[int, State]) -> Path:
+        return engine.disk.save(prompt, adapter, layers, at_end, "", True, {}, "", options.cache_salt)
+
     return _in_turn(engine, partial(_with_rows, engine, prompt, adapter, save))
 
 
@@ -150,6 +202,7 @@ def _system_turn(engine: Engine, system: str) -> tuple[list[int], str]:
 
 
 def import_vendor(engine: Engine, cache: VendorCache) -> Path:
+    """It has the device to itself throughout. Only a command does this, and that runs nothing else."""
     ids, text = _system_turn(engine, cache.system_prompt)
     engine.requests.warn_past_prefill_limit(len(ids), stored=True)
     adapter = engine.requests.adapter(None)
@@ -158,12 +211,18 @@ def import_vendor(engine: Engine, cache: VendorCache) -> Path:
     def load_and_save() -> Path:
         engine.scheduler.vacate()
         slot = cache.load(engine.runner, ids, adapter)
-        return engine.disk.save(slot, {}, text, True, cache.metadata, cache.system_prompt)
+        layers = read_rows(engine.runner.stack, slot.rows)
+        return engine.disk.save(
+            Prompt.from_ids(ids), adapter, layers, {}, text, True, cache.metadata, cache.system_prompt
+        )
 
     return _in_turn(engine, partial(engine.call, load_and_save))
 
 
 def export_vendor(engine: Engine, system: str, folder: Path, kind: str) -> None:
     ids, _ = _system_turn(engine, system)
-    stack, adapter = engine.runner.stack, engine.requests.adapter(None)
-    _with_rows(engine, Prompt.from_ids(ids), adapter, lambda x: write_vendor_cache(folder, kind, stack, x, system))
+
+    def write(layers: Iterator[Array], _: dict[int, State]) -> None:
+        write_vendor_cache(folder, kind, engine.layout, len(ids), layers, system)
+
+    _with_rows(engine, Prompt.from_ids(ids), engine.requests.adapter(None), write)

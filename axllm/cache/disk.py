@@ -16,8 +16,8 @@ from axllm.cache.identity import Identifier, why_foreign
 from axllm.cache.store import Store
 from axllm.device.stack import Stack
 from axllm.model.adapters import Adapter
-from axllm.runtime.runner import CorruptCacheError, read_rows
-from axllm.runtime.slot import Slot, common_prefix, salt_digest
+from axllm.runtime.runner import CorruptCacheError
+from axllm.runtime.slot import Prompt, Slot, common_prefix, salt_digest
 
 CHANGING_END = 64  # tokens of a system prompt, such as a line with the time, that may differ from the stored ones
 _NOTICEABLE = 32  # tokens; losing fewer is not worth a warning
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 
 class DiskCache:
-    """`matches` and `save` run in the scheduler's thread, so they neither hash the model nor wait for a lock."""
+    """`matches` runs in the scheduler's thread, so it never hashes the model. The rest runs in callers' threads."""
 
     def __init__(self, stack: Stack, model_name: str, identifier: Identifier, store: Store, is_named: bool) -> None:
         """`is_named` says that the caller chose the store's directory, and so expects it to exist."""
@@ -127,13 +127,15 @@ class DiskCache:
         return alike[0] if alike and system not in alike else system
 
     def prepare_to_save(self, adapter: Adapter | None) -> None:
-        """In the caller's thread: hash the model, and refuse a replaced file before any pass."""
+        """Hash the model, and refuse a replaced file before any pass."""
         self.identifier.check_may_store(adapter)
         self.identifier.identity(adapter)
 
     def save(
         self,
-        slot: Slot,
+        prompt: Prompt,
+        adapter: Adapter | None,
+        layers: Iterable[Array],
         snapshots: Mapping[int, list[Array]],
         text: str,
         pinned: bool,
@@ -141,11 +143,10 @@ class DiskCache:
         system: str,
         salt: str | None = None,
     ) -> Path:
-        """`snapshots` has the recurrent layers' states within the slot, by length. May raise StoreBusyError."""
-        layout, keys = self._stack.layout, slot.keys.tolist()
-        identity = self.identifier.known(slot.adapter)
-        assert identity, "prepare_to_save has hashed the model"
-        self.identifier.check_may_store(slot.adapter)
+        """`layers` gives the prompt's rows, `snapshots` its recurrent states by length. May raise StoreBusyError."""
+        layout, keys = self._stack.layout, prompt.keys.tolist()
+        self.identifier.check_may_store(adapter)
+        identity = self.identifier.identity(adapter)
         if not all(state_is_finite(part) for state in snapshots.values() for part in state):
             raise CorruptCacheError(_NOT_FINITE)
         path = self.store.path_for(identity, keys)
@@ -158,7 +159,7 @@ class DiskCache:
             write_entry(
                 path,
                 keys,
-                checked_rows(read_rows(self._stack, slot.rows)),
+                checked_rows(layers),
                 [spec.kv_width for spec in layout.specs],
                 snapshots,
                 identity=identity,

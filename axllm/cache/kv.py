@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from axllm.base.errors import CacheError
-from axllm.base.tensors import Array
+from axllm.base.tensors import BF16, Array
 from axllm.cache.disk import LEAST_GAIN, DiskCache
 from axllm.device.stack import Stack
 from axllm.model.adapters import Adapter
@@ -18,6 +20,7 @@ WORTH_KEEPING = 32  # rows; fewer are quicker to compute again than to copy out 
 _YOUNG = 4  # newer arrivals that an entry outlasts, so that a chat survives its client's side requests
 _SAME_TURN = 4  # a follow-up may render the last prompt's final tokens differently: an empty think block
 _MOST_IDLE = 32
+_SLICE = 128  # rows that go to the host at a time, so that the next pass does not wait for a whole chat
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +32,7 @@ class _HostEntry:
     layers: list[Array]
     adapter: Adapter | None
     arrival: int
+    on_device: dict[int, Array]  # the cache rows of each slice that is still to be copied, by its place in `layers`
 
     @property
     def nbytes(self) -> int:
@@ -39,7 +43,7 @@ class _HostEntry:
 
 
 class HostCache:
-    """Rows that had to leave the device, kept in host memory."""
+    """Rows that had to leave the device, kept in host memory. They are copied slice by slice."""
 
     def __init__(self, stack: Stack, budget: int) -> None:
         self._stack, self._budget = stack, budget
@@ -54,7 +58,7 @@ class HostCache:
         self._entries.clear()
 
     def add(self, slot: Slot, kept: int) -> None:
-        """Copy out the slot's rows after the first `kept`, which stay on the device, as far as the budget allows."""
+        """Take on the slot's rows after the first `kept`, which stay on the device, as far as the budget allows."""
         if len(slot) - kept < WORTH_KEEPING:
             return
         start = max(0, kept - WORTH_KEEPING)  # with a margin, since shorter losses are not offloaded
@@ -69,8 +73,22 @@ class HostCache:
         self._make_room((len(slot) - start) * row_bytes)
         stop = min(len(slot), start + self.free_bytes // row_bytes)
         if stop - kept >= WORTH_KEEPING:
-            layers = list(read_rows(self._stack, slot.rows[start:stop]))
-            self._entries.append(_HostEntry(slot.keys[:stop].copy(), start, layers, slot.adapter, self._arrivals))
+            layout, rows, keys = self._stack.layout, slot.rows[start:stop].copy(), slot.keys[:stop].copy()
+            layers = [np.empty((2, len(rows), layout.specs[layer].kv_width), BF16) for layer in layout.kv_layers]
+            slices = {at: rows[at : at + _SLICE] for at in range(0, len(rows), _SLICE)}
+            self._entries.append(_HostEntry(keys, start, layers, slot.adapter, self._arrivals, slices))
+
+    def copy_before_writing(self, start: int, stop: int) -> None:
+        """Copy the slices that have any of these cache rows, or else one other, so that all get done."""
+        waiting = [(entry, at) for entry in self._entries for at in entry.on_device]
+        in_the_way = [(entry, at) for entry, at in waiting if _overlaps(entry.on_device[at], start, stop)]
+        for entry, at in in_the_way or waiting[:1]:
+            self._copy(entry, at)
+
+    def _copy(self, entry: _HostEntry, at: int) -> None:
+        for target, rows in zip(entry.layers, read_rows(self._stack, entry.on_device[at]), strict=True):
+            target.view(np.uint16)[:, at : at + _SLICE] = rows.view(np.uint16)
+        del entry.on_device[at]
 
     def _make_room(self, wanted: int) -> None:
         while self.free_bytes < wanted and self._entries and self._arrivals - self._entries[0].arrival >= _YOUNG:
@@ -83,12 +101,19 @@ class HostCache:
         best = max(usable, key=lambda entry: common_prefix(entry.keys, keys), default=None)
         if best is None or (shared := common_prefix(best.keys, keys)) - held < least:
             return None
+        for at in list(best.on_device):
+            if best.start + at < shared:
+                self._copy(best, at)
         if len(best.keys) - shared < WORTH_KEEPING:  # the device is about to have nearly all of it
             self._entries.remove(best)
         return shared, best.rows(held, shared)
 
     def _with_adapter(self, adapter: Adapter | None) -> list[_HostEntry]:
         return [entry for entry in self._entries if same_adapter(entry.adapter, adapter)]
+
+
+def _overlaps(rows: Array, start: int, stop: int) -> bool:
+    return bool(((rows >= start) & (rows < stop)).any())
 
 
 class _Idle(NamedTuple):
@@ -189,10 +214,9 @@ class KVCache:
             start = find_free_rows(live, limit, count)
         assert start is not None, "admission keeps the sequences within the cache"
         for idle in self._idle.copy():
-            if idle.slot.history > start:
-                rows = idle.slot.rows
-                if ((rows >= start) & (rows < start + count)).any():
-                    self._offload(idle, live)
+            if idle.slot.history > start and _overlaps(idle.slot.rows, start, start + count):
+                self._offload(idle, live)
+        self.host.copy_before_writing(start, start + count)
         return start
 
     def compact(self, low: Sequence[Slot], high: Sequence[Slot]) -> None:
@@ -205,6 +229,7 @@ class KVCache:
     def offload_idle(self, live: Sequence[Slot]) -> None:
         for idle in list(self._idle):
             self._offload(idle, live)
+        self.host.copy_before_writing(0, self._runner.layout.limit)
 
     def _offload(self, idle: _Idle, live: Sequence[Slot]) -> None:
         self._idle.remove(idle)

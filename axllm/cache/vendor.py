@@ -1,7 +1,7 @@
 """The vendor's cache folders: `k_cache_N.bin`, `v_cache_N.bin` and `config.json`."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +11,6 @@ from axllm.base.files import atomic_write
 from axllm.base.tensors import BF16, Array, StoredTensor, as_bytes, to_float32
 from axllm.cache.disk import checked_rows
 from axllm.device.layout import Layout
-from axllm.device.stack import Stack
 from axllm.model.adapters import Adapter
 from axllm.model.config import Config
 from axllm.runtime.checks import similarity
@@ -98,16 +97,17 @@ class VendorCache:
                 )
 
 
-def write_vendor_cache(folder: Path, kind: str, stack: Stack, slot: Slot, system_prompt: str) -> None:
-    """Write the slot's rows as the vendor's `cpp` or `python` program does."""
-    layout, count = stack.layout, len(slot)
+def write_vendor_cache(
+    folder: Path, kind: str, layout: Layout, count: int, layers: Iterable[Array], system_prompt: str
+) -> None:
+    """Write each layer's `count` rows as the vendor's `cpp` or `python` program does."""
     config: dict[str, object] = {"system_prompt": system_prompt, "precompute_len": count}
     if kind == "python":
         config |= {"axmodel_num": layout.layers, "dtype": "<class 'ml_dtypes.bfloat16'>", "metadata": {}}
     try:
         if folder.exists() and any(folder.iterdir()):
             raise CacheError(f"{folder} is not empty. Name a new folder.")
-        for layer, rows in enumerate(checked_rows(read_rows(stack, slot.rows))):
+        for layer, rows in enumerate(checked_rows(layers)):
             padding = layout.cache_rows(layer) - count if kind == "python" else 0
             for half, data in zip("kv", rows, strict=True):
                 with atomic_write(folder / f"{half}_cache_{layer}.bin") as file:

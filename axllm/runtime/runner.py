@@ -140,15 +140,15 @@ def find_free_rows(slots: Sequence[Slot], limit: int, count: int) -> int | None:
     return start if start >= 0 else None
 
 
-def read_rows(stack: Stack, rows: Array) -> Iterator[Array]:
-    """For each layer with a cache, the K and V of these cache rows in their order: (2, rows, D)."""
+def read_rows(stack: Stack, rows: Array, layers: Sequence[int] = ()) -> Iterator[Array]:
+    """For these layers, or all with a cache, the K and V of these cache rows in their order: (2, rows, D)."""
     ascending = np.sort(rows)
     breaks = np.flatnonzero(np.diff(ascending) > _CHEAP_GAP) + 1
     runs = [(int(run[0]), int(run[-1]) + 1) for run in np.split(ascending, breaks)]
     fetched = np.concatenate([np.arange(start, stop) for start, stop in runs])
     is_one_run = len(runs) == 1 and np.array_equal(fetched, rows)
     places = np.searchsorted(fetched, rows)
-    for layer in stack.layout.kv_layers:
+    for layer in layers or stack.layout.kv_layers:
         parts = [stack.read_rows(layer, start, stop) for start, stop in runs]
         yield parts[0] if is_one_run else np.concatenate(parts, axis=1).take(places, axis=1)
 
