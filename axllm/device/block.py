@@ -148,7 +148,7 @@ class Block:
             if POST in self.files and (tensor := wiring.layout.post_output):
                 buffer = self.buffer(POST, tensor.role, True)
                 self._download_post, data = self.device.download_call(buffer, tensor.nbytes)
-                self._post_output: Array = data.view(np.dtype(tensor.dtype))
+                self.post_output: Array = data.view(np.dtype(tensor.dtype))
 
     def buffer(self, layer: int, role: str, output: bool = False, side: int = 0, by_row: bool = False) -> Buffer:
         return self.buffers[self.wiring.key(layer, role, output, side, by_row)]
@@ -167,14 +167,14 @@ class Block:
         if self.device.stream:
             self.device.stream.close()
 
-    def run(self, call: Call, layers: range, sides: Mapping[int, int]) -> None:
+    def run(self, call: Call, layers: range, sides: Mapping[int, int], then_post: bool) -> None:
         """Run one layer, or several that stay loaded. `sides` says which state buffer each recurrent layer reads."""
         try:
             uploads = self._stage_inputs(call) if layers.start == self.layers.start else ()
-            key = (call.shape, layers, uploads, *sides.values())
+            key = (call.shape, layers, uploads, then_post, *sides.values())
             calls = self._recorded.get(key)
             if calls is None:
-                calls = self._record(call, layers, uploads, sides)
+                calls = self._record(call, layers, uploads, sides, then_post)
                 depends_on_real_rows = self.wiring.recurrent_by_row and call.shape.rows > 1
                 if not (self._visitor or depends_on_real_rows):
                     self._recorded[key] = calls
@@ -191,9 +191,9 @@ class Block:
         """The post model's output for a row of the last layer's. With None, for the row in its own input buffer."""
         calls = self._recorded.get((POST, row))
         if calls is None:
-            calls = self._recorded[POST, row] = self._record_post(row)
+            calls = self._recorded[POST, row] = CallList({model_name(POST): self._post_calls(row)})
         calls.run()
-        return self._post_output
+        return self.post_output
 
     def read_output(self, layer: int, rows: int) -> Array:
         """A copy of a layer's first output rows."""
@@ -222,7 +222,7 @@ class Block:
         return tuple(uploads)
 
     def _record(
-        self, call: Call, layers: range, uploads: Sequence[tuple[str, int]], sides: Mapping[int, int]
+        self, call: Call, layers: range, uploads: Sequence[tuple[str, int]], sides: Mapping[int, int], then_post: bool
     ) -> CallList:
         calls = {model_name(layer): self._layer_calls(layer, call, sides.get(layer, 0)) for layer in layers}
         is_queued = Shortcut.ONE_STREAM in self.wiring.shortcuts and call.shape.rows == 1 and len(layers) > 1
@@ -230,9 +230,11 @@ class Block:
             calls = {place: stream.queued(of_layer) for place, of_layer in calls.items()}
             calls[f"layers {layers[0]} to {layers[-1]}"] = [stream.wait_call()]  # it does not say which one failed
         calls[model_name(layers[0])][:0] = [self._upload(key, 0, size) for key, size in uploads]
+        if then_post:
+            calls[model_name(POST)] = self._post_calls(0)
         return CallList(calls)
 
-    def _record_post(self, row: int | None) -> CallList:
+    def _post_calls(self, row: int | None) -> list[DriverCall]:
         in_place = row == 0 and self.wiring.chained
         calls = []
         if row is not None and not in_place:
@@ -241,7 +243,7 @@ class Block:
                 self.buffers["post input"], 0, output.first((row + 1) * size), row * size, size
             )
         calls += self._model_calls(POST, Binding(0, in_place=in_place))
-        return CallList({model_name(POST): [*calls, self._download_post]})
+        return [*calls, self._download_post]
 
     def _upload(self, key: str, start: int, size: int, target: str | None = None, offset: int = 0) -> DriverCall:
         """Part of an input, to the buffer with the same key or to `target`."""

@@ -152,6 +152,7 @@ class DeviceStack(Stack):
 
     def run(self, call: Call) -> None:
         self._sides.forget_previous()
+        self.has_posted = False
         for mirror in self._mirrors.values():
             mirror.mark(call.start, call.start + call.real, stale=True)
         for block in self._blocks:
@@ -168,7 +169,9 @@ class DeviceStack(Stack):
             with block.device.borrowed():
                 for span in self._spans(block, layers, call):
                     start = perf_counter()
-                    block.run(call, span, self._sides.current)
+                    then_post = call.then_post and POST in block.programs and span == block.layers and len(span) > 1
+                    block.run(call, span, self._sides.current, then_post)
+                    self.has_posted = then_post
                     self._spent(span.start, call.real, start, perf_counter())
                     if self.tap:
                         self.tap(span.start, block.read_output(span.start, call.real))
@@ -239,6 +242,9 @@ class DeviceStack(Stack):
 
     def post(self, row: int | None) -> Array:
         block = self._blocks[-1]
+        if self.has_posted and row == 0:
+            return block.post_output
+        self.has_posted = False
         with block.device.borrowed():
             start = perf_counter()
             output = block.post(row)

@@ -59,6 +59,7 @@ class Call(NamedTuple):
     depth: int | None = None  # a check may stop after so many layers
     per_layer: Array | None = None  # (layers, rows, width) bf16, where the layers take `per_layer_input`
     deepstack: Array | None = None  # (k, rows, H) bf16, zero outside pictures: item i is added to layer i's output
+    then_post: bool = False  # a decode step whose `post` will be asked for, so a stack may run that at once
 
     def deepstack_for(self, layer: int) -> tuple[slice, Array] | None:
         """The rows of this layer's output from the first picture row to the last, and what to add to them."""
@@ -106,6 +107,7 @@ class Stack(ABC):
     shortcuts: tuple[Shortcut, ...] = ()  # in use; none until they are checked
     first_layers: tuple[int, ...] = (0,)  # of each device
 
+    has_posted = False  # whether the last call included the post model, whose output is still there
     device_time = 0.0  # seconds spent in model calls since loading
     trace: list[tuple[int, int, float, float]] | None = None  # (layer, real rows, start, end), when set
     tap: Callable[[int, Array], None] | None = None  # sees each layer's output, when set

@@ -87,7 +87,7 @@ class DecodeInputs:
         self._masks: list[Array] = []
         self._attention_masks: list[DecodeMask] = []
 
-    def update(self, shape: PassShape, segment: Segment, first_row: int, depth: int | None) -> Call:
+    def update(self, shape: PassShape, segment: Segment, first_row: int, depth: int | None, then_post: bool) -> Call:
         """The call is valid until the next one."""
         if shape is not self._shape:
             self._make_masks(shape)
@@ -101,7 +101,7 @@ class DecodeInputs:
         else:
             positions[:] = segment.positions[: len(positions)]
         per_layer = self._embeddings.per_layer(segment.ids, hidden[0]) if self._layout.per_layer_width else None
-        return Call(shape, hidden, positions, self._masks, first_row, 1, depth, per_layer)
+        return Call(shape, hidden, positions, self._masks, first_row, 1, depth, per_layer, None, then_post)
 
     def _make_masks(self, shape: PassShape) -> None:
         self._shape, self._masks, self._attention_masks = shape, [], []

@@ -41,10 +41,18 @@ class Runner:
     def new_slot(self, adapter: Adapter | None = None) -> Slot:
         return Slot(self.layout.limit, adapter)
 
-    def run(self, shape: PassShape, segments: Sequence[Segment], first_row: int, depth: int | None = None) -> None:
+    def run(
+        self,
+        shape: PassShape,
+        segments: Sequence[Segment],
+        first_row: int,
+        depth: int | None = None,
+        then_post: bool = False,
+    ) -> None:
         """The segments' K and V go to the cache rows from `first_row` on, and then join their slots.
 
         A check may run only the first `depth` layers, and then sees to the recurrent state itself.
+        `then_post` says that `post` will follow, so that a decode step can include it.
         """
         spans = compute_spans(segments)
         self._use_adapter(segments[0].slot.adapter)
@@ -54,14 +62,17 @@ class Runner:
             self.states.load(segments[0].slot)
         began = perf_counter()
         if shape.rows == 1 and not spans:
-            call = self._decode_inputs.update(shape, segments[0], first_row, depth)
+            call = self._decode_inputs.update(shape, segments[0], first_row, depth, then_post)
         else:
             call = build_call(self.layout, self.embeddings, shape, segments, spans, first_row, depth)
         assert first_row + call.real <= self.layout.limit, "the caller has made room"
         self.before_device_call()
         self.stack.run(call)
         if depth is None:
-            self.costs.record(shape, perf_counter() - began)
+            seconds = perf_counter() - began
+            if self.stack.has_posted:  # costs are of the layers alone. One slow post must not make those look free.
+                seconds -= min(self.costs.measured(None) or 0, seconds / 2)
+            self.costs.record(shape, seconds)
         self._real_rows, self._hidden = call.real, None
         for segment in segments:
             segment.slot.append(segment.keys, first_row)
@@ -82,7 +93,8 @@ class Runner:
         self.before_device_call()
         began = perf_counter()
         output = self.stack.post(row % self._real_rows)
-        self.costs.record(None, perf_counter() - began)
+        if not self.stack.has_posted:
+            self.costs.record(None, perf_counter() - began)
         if self.layout.head is OutputHead.LOGITS:
             logits, problem = Logits(output, self.vocab, self.soft_cap, for_shortlist), "NaN or infinite logits"
         else:

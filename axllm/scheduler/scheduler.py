@@ -226,7 +226,8 @@ class Scheduler:
             if member.sequence.task not in self._involved:
                 self._involved.append(member.sequence.task)
         self._retries.note_pass(self._involved)
-        self._runner.run(plan.shape, segments, first_row)
+        first = plan.members[0].sequence
+        self._runner.run(plan.shape, segments, first_row, then_post=first.pending == 1 and bool(first.tokens))
         for task in self._involved:
             task.meter.count_pass(plan.shape.rows)
         for place, member in enumerate(plan.members):

@@ -8,7 +8,7 @@ import pytest
 from axllm import DeviceError
 from axllm.api.settings import Settings
 from axllm.cli import doctor
-from axllm.cli.doctor import conclusion
+from axllm.cli.doctor import conclusion, examine
 from axllm.device.drivers.card import _runtimes
 from axllm.device.drivers.library import CallList, Library
 from axllm.device.stack import Shortcut
@@ -191,3 +191,34 @@ def test_the_doctor_reports_the_routes(card, compiled, fault, statuses):
     findings = list(doctor.examine(str(compiled), Settings(), None))
     assert [x.status for x in findings if x.check in ("rows in place", "one stream")] == statuses
     assert conclusion(findings).startswith("Ready.")
+
+
+@pytest.mark.parametrize("family", ["dense", "hybrid", "gemma"])
+def test_a_token_is_one_list_with_its_post_model(driver, load, tmp_path, monkeypatch, family):
+    llm = load(compile_model(write_family(family, tmp_path / "source"), tmp_path / "model"))
+    replayed, replay, counts = [], CallList.run, []
+    monkeypatch.setattr(CallList, "run", lambda calls, *rows: (replayed.append(calls), replay(calls, *rows)))
+    for tokens in (2, 2, 7):  # the first only warms up
+        llm.reset()
+        replayed.clear()
+        driver.zero_counts()
+        llm.generate(IDS[:1], max_tokens=tokens, ignore_eos=True, speculate=False)
+        counts.append(len(replayed))
+        assert driver["posts"] == tokens
+    assert counts[2] - counts[1] == 5
+
+
+def test_a_post_model_that_fails_within_a_step_is_named(card, loop, load, compiled, cold):
+    llm, options = load(compiled), {"max_tokens": 6, "ignore_eos": True, "speculate": False}
+    ids = [IDS[0], *llm.generate(IDS[:1], **options).token_ids]
+    llm.reset()
+    card.fail("axclrtEngineExecute", 3)  # the layers are queued, so only the post model gets here
+    with pytest.raises(DeviceError, match="Running the post model"):
+        llm.generate(IDS[:1], **options)
+    assert_close(llm.logits(ids), cold(ids))
+
+
+@pytest.mark.parametrize(("loop", "words"), [("C", "in C"), ("Python", "in Python")], indirect=["loop"])
+def test_the_doctor_says_which_loop_runs(loop, words):
+    (finding,) = [x for x in examine(None, Settings(), None) if x.check == "pass loop"]
+    assert finding.detail.startswith(words)

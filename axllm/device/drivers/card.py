@@ -356,8 +356,8 @@ class Card(Device):
         return self._rt.record("axclrtMemcpy", target.address + offset, source.ctypes.data, source.nbytes, _TO_DEVICE)
 
     def download_call(self, source: Buffer, size: int) -> tuple[DriverCall, Array]:
-        data = self._stage(size)
-        return self._rt.record("axclrtMemcpy", self._staging_address, source.address, size, _TO_HOST), data
+        data = self.host_memory(size)  # of its own, since other reads may come before it is used
+        return self._rt.record("axclrtMemcpy", data.ctypes.data, source.address, size, _TO_HOST), data
 
     def copy_calls(
         self, target: Buffer, offset: Word, source: Buffer, source_offset: Word, size: Word
