@@ -76,9 +76,9 @@ def test_shared_passes(backend, gemma, alone, monkeypatch):
     runner, members = llm.engine.runner, []
     run = runner.run
 
-    def counting(shape, segments, first_row, depth=None):
+    def counting(shape, segments, first_row, depth=None, then_post=False):
         members.append(len(segments) if depth is None else 0)
-        return run(shape, segments, first_row, depth)
+        return run(shape, segments, first_row, depth, then_post)
 
     monkeypatch.setattr(runner, "run", counting)
     prompts = [tiny.prompt(length, seed=length) for length in (5, 18, 27)]
