@@ -21,12 +21,12 @@ from axllm import LLM
 from axllm.api.precompute import store_tokens
 from axllm.base.tensors import BF16
 from axllm.cache.file import write_entry
-from axllm.device.drivers import open_devices
+from axllm.device.drivers import library, open_devices
 from axllm.device.drivers.library import CallList
 from axllm.model.axmodel import read_axmodel
 from axllm.tokenizer.tokenizer import BYTE_CHARS
 from tests.support import tiny
-from tests.support.emulator import Driver, read_report
+from tests.support.emulator import Driver, compile_replay, read_report
 from tests.support.emulator.models import hollow_model
 
 GROUPS = "128:2559:0,512,1024,1536,2048"
@@ -214,6 +214,7 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         os.environ["XDG_CACHE_HOME"] = os.environ["AXLLM_CACHE_DIR"] = str(folder / "empty")
+        library.REPLAY = compile_replay(folder)
         model = hollow_model(folder / "model", qwen_sized_tokenizer(folder / "words"), groups=GROUPS)
         for kind in ("chip", "card"):
             driver = Driver(kind, folder / kind)

@@ -11,12 +11,13 @@ import re
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 from statistics import median
 from time import perf_counter
 
 from tests.support import tiny
-from tests.support.emulator import Driver, read_report
+from tests.support.emulator import Driver, compile_replay, read_report
 from tests.support.emulator.models import EMBEDDINGS, hollow_model
 from tests.support.vocabularies import write_vendor_file
 from tools.bench_host import qwen_sized_vocabulary
@@ -36,6 +37,12 @@ CONFIG = {
     "system_prompt": "You are a helpful assistant.",  # as llm_smoke has it
 }
 FIRST_WORD = {"C++": re.compile(rb"ttft: .*\n."), "axllm": re.compile(b".")}  # the C++ logs to stdout too
+# The `axllm` command, with the C loop whether or not this install has compiled it.
+AXLLM = """
+import pathlib, sys, axllm.cli, axllm.device.drivers.library as library
+library.REPLAY = pathlib.Path(sys.argv.pop(1))
+axllm.cli.main()
+"""
 ROUNDS, TOKENS = 3, 26  # the driver takes the median of the last 21
 
 
@@ -62,13 +69,14 @@ def set_sampling(model, top_k):
 class Programs:
     def __init__(self, smoke, model, driver):
         self.smoke, self.model, self.driver = smoke, model, driver
+        self.axllm = [sys.executable, "-c", AXLLM, compile_replay(driver.folder)]
 
-    def run(self, name, tokens, **settings):
+    def run(self, name, tokens, *flags, **settings):
         """The seconds to the first word, and the host's milliseconds per token."""
         if name == "C++":
             command = [self.smoke, self.model, tokens, "--prompt", "Hi"]
         else:
-            command = [sys.executable, "-m", "axllm", "generate", self.model, "Hi", "--max-tokens", tokens]
+            command = [*self.axllm, "generate", self.model, "Hi", "--max-tokens", tokens, *flags]
         report = self.driver.folder / "report"
         env = os.environ | self.driver.environment(**settings) | {"AXEMU_REPORT": str(report)}
         start, printed = perf_counter(), b""
@@ -83,10 +91,19 @@ class Programs:
         assert counts["posts"] >= tokens, f"{name} stopped early"
         return launch, counts["token_host_ns"] / 1e6
 
-    def compare(self, title, measure):
-        rounds = [[measure(name) for name in FIRST_WORD] for _ in range(ROUNDS)]
-        theirs, ours = map(median, zip(*rounds, strict=True))
-        print(f"{title:36}C++ {theirs:.2f}  axllm {ours:.2f}  {ours / theirs:.2f} times", flush=True)
+    def host_ms(self, name):
+        return self.run(name, TOKENS, paced=1)[1]
+
+    def launch(self, name, *flags):
+        return self.run(name, 2, *flags, paced=1, load_us=100_000)[0]
+
+
+def compare(title, measures):
+    """The programs take turns. The first is the one that the others are compared with."""
+    rounds = [[measure() for measure in measures.values()] for _ in range(ROUNDS)]
+    medians = list(map(median, zip(*rounds, strict=True)))
+    for name, value in zip(measures, medians, strict=True):
+        print(f"{title:30}{name:20}{value:.2f}  {value / medians[0]:.2f} times", flush=True)
 
 
 def main(smoke):
@@ -99,8 +116,10 @@ def main(smoke):
         programs.run("axllm", 1)  # the first start converts the tokenizer
         for title, top_k in (("greedy", 0), ("top-k 40", 40)):
             set_sampling(programs.model, top_k)
-            programs.compare(f"host ms per token, {title}", lambda name: programs.run(name, TOKENS, paced=1)[1])
-        programs.compare("launch to first token, s", lambda name: programs.run(name, 2, paced=1, load_us=100_000)[0])
+            compare(f"host ms per token, {title}", {name: partial(programs.host_ms, name) for name in FIRST_WORD})
+        launches = {name: partial(programs.launch, name) for name in FIRST_WORD}
+        launches["axllm --skip-check"] = partial(programs.launch, "axllm", "--skip-check")  # the C++ checks nothing
+        compare("launch to first token, s", launches)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The `axllm` command. commands.py lists the commands, and names the function that does the work of each."""
 
+import gc
 import io
 import signal
 import sys
@@ -18,6 +19,7 @@ def main() -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, _terminate)
+    gc.set_threshold(20_000)  # a start makes many objects and little garbage, so collecting often only delays it
     sys.exit(run(sys.argv[1:]))
 
 

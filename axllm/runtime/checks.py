@@ -26,7 +26,7 @@ def similarity(one: Array, other: Array) -> float:
     with np.errstate(all="ignore"):
         a, b = (to_float32(array).ravel().astype(np.float64) for array in (one, other))
         a, b = a - a.mean(), b - b.mean()
-        value = float(a @ b / np.sqrt((a @ a) * (b @ b)))
+        value = float((a * b).sum() / np.sqrt((a * a).sum() * (b * b).sum()))  # `@` would wait for BLAS's threads
     return value if np.isfinite(value) else 0.0
 
 
