@@ -18,7 +18,7 @@ from axllm import LLM
 from axllm.device.drivers import library
 from axllm.runtime.checks import take_sound_shortcuts
 from tests.support import tiny, tiny_gemma4
-from tests.support.emulator import Driver, compile_replay
+from tests.support.emulator import Driver, compile_axllm
 from tests.support.emulator.axmodel import HOLLOW_LAYER, write_model
 from tests.support.emulator.gemma4 import PER_LAYER_FILES
 from tests.support.emulator.models import LAYER_COMPILERS, TIMES, hollow_model
@@ -91,7 +91,7 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         os.environ["XDG_CACHE_HOME"] = os.environ["AXLLM_CACHE_DIR"] = str(folder / "empty")
-        library.REPLAY = compile_replay(folder)
+        library.COMPILED = compile_axllm(folder)
         tokenizer = qwen_sized_tokenizer(folder / "words")
         configs = {"plain": None, "Qwen3.5": QWEN35, "Gemma 4": GEMMA4}
         models = {name: build(folder / name, tokenizer, config) for name, config in configs.items()}

@@ -26,7 +26,7 @@ from axllm.device.drivers.library import CallList
 from axllm.model.axmodel import read_axmodel
 from axllm.tokenizer.tokenizer import BYTE_CHARS
 from tests.support import tiny
-from tests.support.emulator import Driver, compile_replay, read_report
+from tests.support.emulator import Driver, compile_axllm, read_report
 from tests.support.emulator.models import hollow_model
 
 GROUPS = "128:2559:0,512,1024,1536,2048"
@@ -214,7 +214,7 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         os.environ["XDG_CACHE_HOME"] = os.environ["AXLLM_CACHE_DIR"] = str(folder / "empty")
-        library.REPLAY = compile_replay(folder)
+        library.COMPILED = compile_axllm(folder)
         model = hollow_model(folder / "model", qwen_sized_tokenizer(folder / "words"), groups=GROUPS)
         for kind in ("chip", "card"):
             driver = Driver(kind, folder / kind)

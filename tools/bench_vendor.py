@@ -17,7 +17,7 @@ from statistics import median
 from time import perf_counter
 
 from tests.support import tiny
-from tests.support.emulator import Driver, compile_replay, read_report
+from tests.support.emulator import Driver, compile_axllm, read_report
 from tests.support.emulator.models import EMBEDDINGS, hollow_model
 from tests.support.vocabularies import write_vendor_file
 from tools.bench_host import qwen_sized_vocabulary
@@ -40,7 +40,7 @@ FIRST_WORD = {"C++": re.compile(rb"ttft: .*\n."), "axllm": re.compile(b".")}  # 
 # The `axllm` command, with the C loop whether or not this install has compiled it.
 AXLLM = """
 import pathlib, sys, axllm.cli, axllm.device.drivers.library as library
-library.REPLAY = pathlib.Path(sys.argv.pop(1))
+library.COMPILED = pathlib.Path(sys.argv.pop(1))
 axllm.cli.main()
 """
 ROUNDS, TOKENS = 3, 26  # the driver takes the median of the last 21
@@ -69,7 +69,7 @@ def set_sampling(model, top_k):
 class Programs:
     def __init__(self, smoke, model, driver):
         self.smoke, self.model, self.driver = smoke, model, driver
-        self.axllm = [sys.executable, "-c", AXLLM, compile_replay(driver.folder)]
+        self.axllm = [sys.executable, "-c", AXLLM, compile_axllm(driver.folder)]
 
     def run(self, name, tokens, *flags, **settings):
         """The seconds to the first word, and the host's milliseconds per token."""

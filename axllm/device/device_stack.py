@@ -21,7 +21,16 @@ from axllm.model.axmodel import Signature
 from axllm.model.description import Model, Progress
 from axllm.model.read_ahead import reading_ahead
 
-_STALE_RUN = re.compile(b"\1\1*")
+_ALL_ROWS = -1  # a set of rows is an integer with one bit for each, which costs a decode step next to nothing
+
+
+def _rows(start: int, stop: int) -> int:
+    return (1 << int(stop)) - (1 << int(start))  # one of numpy's integers would overflow
+
+
+def _runs(rows: int) -> list[tuple[int, int]]:
+    """The start and stop of each run of these rows."""
+    return [run.span() for run in re.finditer("1+", f"{rows:b}"[::-1])]
 
 
 class Mirror:
@@ -30,16 +39,9 @@ class Mirror:
     The cache itself cannot serve, because other sequences' rows may lie there.
     """
 
-    def __init__(self, source: int, rows: int) -> None:
+    def __init__(self, source: int) -> None:
         self.source = source
-        self._stale = bytearray(b"\1" * rows)  # 1 for a row that differs from the cache's
-
-    def mark(self, start: int, stop: int | None, *, stale: bool) -> None:
-        self._stale[start:stop] = bytes([stale]) * len(self._stale[start:stop])
-
-    def stale_runs(self, start: int, stop: int) -> list[tuple[int, int]]:
-        """The start and stop of each run of stale rows among these."""
-        return [run.span() for run in _STALE_RUN.finditer(self._stale, start, stop)]
+        self.stale = _ALL_ROWS  # those that differ from the cache's
 
 
 class DeviceStack(Stack):
@@ -106,7 +108,7 @@ class DeviceStack(Stack):
             block = self._block_of[layer]
             if spec.kv_source is not None and (block, self._caches[layer][0]) not in seen:
                 seen.add((block, self._caches[layer][0]))
-                self._mirrors[layer] = Mirror(spec.kv_source, self.layout.cache_rows(spec.kv_source))
+                self._mirrors[layer] = Mirror(spec.kv_source)
                 if spec.kv_source in block.layers:
                     block.mirror_fillers.add(layer)
 
@@ -154,7 +156,7 @@ class DeviceStack(Stack):
         self._sides.forget_previous()
         self.has_posted = False
         for mirror in self._mirrors.values():
-            mirror.mark(call.start, call.start + call.real, stale=True)
+            mirror.stale |= _rows(call.start, call.start + call.real)
         for block in self._blocks:
             layers = block.layers if call.depth is None else block.layers[: max(call.depth - block.layers.start, 0)]
             if layers:
@@ -183,8 +185,8 @@ class DeviceStack(Stack):
             raise
         except DeviceError as error:
             raise RunError.at(model_name(span.start), error) from error
-        for mirror, history in mirrors.items():
-            mirror.mark(call.start, min(call.start + call.real, history), stale=False)
+        for mirror, rows in mirrors.items():
+            mirror.stale &= ~rows
         return call
 
     def _spans(self, block: Block, layers: range, call: Call) -> list[range]:
@@ -200,20 +202,23 @@ class DeviceStack(Stack):
         return [*spans, layers[alone:]] if layers[alone:] else spans
 
     def _update_mirrors(self, block: Block, layers: range, call: Call) -> dict[Mirror, int]:
-        """Bring their histories up to date. Returns the history of each that the pass itself adds its rows to."""
+        """Bring their histories up to date. Returns the rows of each that the pass itself will."""
         filled, stop = {}, call.start + call.real
+        own_rows = _rows(call.start, stop)
         for reader, mirror in self._mirrors.items():
             if reader not in layers:
                 continue
             history = call.shape.groups[self.layout.type_of[reader]].history
             if self._wiring.buffer_per_reader:
-                mirror.mark(0, None, stale=True)  # this route trusts nothing that a layer was given before
-            for first, last in mirror.stale_runs(0, min(call.start, history)) + mirror.stale_runs(stop, history):
-                self._copy_to_mirror(reader, first, first, last)
-                mirror.mark(first, last, stale=False)
-            mirror.mark(history, history + call.real, stale=True)
+                mirror.stale = _ALL_ROWS  # this route trusts nothing that a layer was given before
+            visible = _rows(0, history)
+            if missing := mirror.stale & visible & ~own_rows:
+                for first, last in _runs(missing):
+                    self._copy_to_mirror(reader, first, first, last)
+                mirror.stale &= ~missing
+            mirror.stale |= _rows(history, history + call.real)
             if reader in block.mirror_fillers:
-                filled[mirror] = history
+                filled[mirror] = own_rows & visible
             else:
                 self._copy_to_mirror(reader, history, call.start, stop)
         return filled
@@ -262,7 +267,7 @@ class DeviceStack(Stack):
     def write_rows(self, layer: int, start: int, rows: Array) -> None:
         for mirror in self._mirrors.values():
             if mirror.source == layer:
-                mirror.mark(start, start + rows.shape[1], stale=True)
+                mirror.stale |= _rows(start, start + rows.shape[1])
         self._write_halves(layer, 2 * start * self.layout.specs[layer].kv_width, rows)
 
     def _write_halves(self, layer: int, offset: int, rows: Array) -> None:

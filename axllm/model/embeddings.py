@@ -76,11 +76,14 @@ class PerLayerInputs:
     def of_tokens(self, ids: Sequence[int], embeddings: Array) -> Array:
         """Like `compute`, for the tokens' own embeddings. Recent tokens are remembered: the projection is large."""
         recent = self._recent
+        if len(ids) == 1 and ids[0] in recent:  # most decode steps
+            recent.move_to_end(ids[0])
+            return recent[ids[0]][None]
         new = {token: row for row, token in enumerate(ids) if token not in recent}
         if new:
             computed = self.compute(list(new), embeddings[list(new.values())])
             recent.update(zip(new, map(np.copy, computed), strict=True))
-        inputs = recent[ids[0]][None] if len(ids) == 1 else np.stack([recent[token] for token in ids])
+        inputs = np.stack([recent[token] for token in ids])
         for token in ids:
             recent.move_to_end(token)
         while len(recent) > self._capacity:
