@@ -1,6 +1,7 @@
 """A loaded model, and the few verbs by which the library, the commands and the server use it.
 
 A reply is `options`, then `prepare_chat` or `prepare_text`, then `submit`. `run` waits for any other task.
+The modules for text and pictures are imported late: another thread does that while the device loads its files.
 """
 
 import logging
@@ -11,13 +12,13 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import date
+from importlib import import_module
 from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from typing_extensions import Self
 
-from axllm.api.requests import RequestBuilder, are_token_ids
 from axllm.api.settings import PathLike, Settings
 from axllm.api.stream import Stream, run_together
 from axllm.base.errors import AxllmError, DeviceError, InputError, ModelError
@@ -30,13 +31,11 @@ from axllm.cache.file import Entry
 from axllm.cache.identity import Identifier
 from axllm.cache.kv import KVCache
 from axllm.cache.store import Store, cache_directory, named_directory
-from axllm.chat.template import ChatTemplate
 from axllm.device.contract import may_hold_norm
 from axllm.device.drivers.process import release_postponed
 from axllm.device.layout import OutputHead
 from axllm.device.memory import MIB
 from axllm.device.stack import Shortcut, Stack
-from axllm.grammar.limits import check_offered
 from axllm.model.description import Model, Progress
 from axllm.model.embeddings import open_embeddings
 from axllm.model.folder import check_last_token_pooling
@@ -46,11 +45,11 @@ from axllm.runtime.logits import settle_soft_cap
 from axllm.runtime.runner import Runner
 from axllm.scheduler.scheduler import Scheduler, Worker
 from axllm.scheduler.task import AnyTask, FunctionCall, Progressed, Request, Task, WorkAhead
-from axllm.tokenizer.tokenizer import Tokenizer
-from axllm.vision.reader import family_of, input_modalities
 
 if TYPE_CHECKING:
     from axllm.api.conversation import Turn
+    from axllm.chat.template import ChatTemplate
+    from axllm.tokenizer.tokenizer import Tokenizer
 
 T = TypeVar("T")
 
@@ -78,6 +77,9 @@ class Engine:
         stack = _load_stack(model, settings, progress, text)
         try:
             self.tokenizer, self.template, stop_ids = text.result()
+            from axllm.api.requests import RequestBuilder
+            from axllm.vision.reader import input_modalities
+
             self.reply_format = self.template.output.reply_format
             self.layout, self.backend, self.device = stack.layout, stack.backend, stack.device
             self.input_modalities = input_modalities(model, stack.layout)
@@ -184,6 +186,8 @@ class Engine:
         """A caller's options over the model's defaults. Nothing checks them again."""
         options = check_options(given, self.defaults)
         if options.tools:
+            from axllm.grammar.limits import check_offered
+
             check_offered(options.tools)
         if any(token >= self.vocab for token in options.logit_bias):
             raise InputError(f"logit_bias has a token id past the vocabulary of {self.vocab}.")
@@ -325,10 +329,12 @@ def _for_use(model: Model, embeds: bool | None) -> Model:
 
 def _load_text_parts(
     model: Model, today: date | None, trust_remote_code: bool
-) -> tuple[Tokenizer, ChatTemplate, set[int]]:
+) -> "tuple[Tokenizer, ChatTemplate, set[int]]":
     """Probing the template also compiles it, so the first request does not wait for that."""
     from axllm.chat.loading import load_text
+    from axllm.vision.reader import family_of
 
+    import_module("axllm.api.requests")  # for the engine, afterwards
     reserved = family.reserved if (family := family_of(model)) else ()
     tokenizer, template, stop_ids = load_text(model, today, trust_remote_code, reserved)
     return tokenizer, template, stop_ids | template.output.turn_ends
@@ -404,6 +410,8 @@ class LoadedModel:
         return self.engine.layout.limit
 
     def detokenize(self, ids: Sequence[int]) -> str:
+        from axllm.api.requests import are_token_ids
+
         tokenizer = self.engine.tokenizer
         if not are_token_ids(ids):
             raise InputError("detokenize takes a list of token ids.")

@@ -135,8 +135,8 @@ class RequestBuilder:
         adapter = self.adapter(options.adapter)
         self._runner.stack.check_adapter(adapter)
         max_tokens = min(options.max_tokens or self.limit, max(1, self.limit - len(prompt)))
-        request = Request(prompt, options, max_tokens, self._tokenizer, self._stop_ids, adapter, in_thought=in_thought)
-        request.reply_format = self._format
+        request = Request(prompt, options, max_tokens, self._tokenizer, self._stop_ids, adapter, self._format)
+        request.in_thought = in_thought
         if options.constrained:
             request.constraint = self._grammars.compile(options, self._format, in_thought)
         elif options.has_strict_tools:

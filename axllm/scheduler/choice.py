@@ -3,15 +3,18 @@
 import copy
 from collections.abc import Iterator
 from itertools import takewhile
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from axllm.base.results import Choice, Chunk, Logprob
 from axllm.base.tensors import Array
-from axllm.chat.reply_parser import Parts, ReplyStream
 from axllm.runtime.logits import Logits
 from axllm.scheduler.sampling import Sampler, log_softmax, top
 from axllm.scheduler.task import Request
+
+if TYPE_CHECKING:
+    from axllm.chat.reply_parser import Parts, ReplyStream
 
 _LONGEST = 512  # tokens in one round of a loop
 _ROUNDS = 3
@@ -50,7 +53,9 @@ class ChoiceWriter:
         self._scores: list[float] = []
         self._logprobs: list[Logprob] = []
 
-    def _new_stream(self) -> ReplyStream:
+    def _new_stream(self) -> "ReplyStream":
+        from axllm.chat.reply_parser import ReplyStream  # late, so that a load does not wait for it
+
         request, options = self._request, self._request.options
         template_space = request.reply_format.leading_space and not options.constrained  # a grammar's space is content
         return ReplyStream(

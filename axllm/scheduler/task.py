@@ -6,21 +6,23 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from queue import SimpleQueue
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from axllm.base.options import Options
 from axllm.base.stats import Meter
 from axllm.base.tensors import Array
-from axllm.chat.constraint import Constraint
-from axllm.chat.reply_formats import QWEN_JSON, ReplyFormat
 from axllm.model.adapters import Adapter
 from axllm.runtime.logits import Logits
 from axllm.runtime.runner import Runner
 from axllm.runtime.slot import Prompt, Segment, Slot
 from axllm.scheduler.drafts import DraftCost
-from axllm.tokenizer.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from axllm.chat.constraint import Constraint
+    from axllm.chat.reply_formats import ReplyFormat
+    from axllm.tokenizer.tokenizer import Tokenizer
 
 T = TypeVar("T")
 
@@ -34,15 +36,15 @@ class Request:
     prompt: Prompt
     options: Options
     max_tokens: int  # as far as the context allows
-    tokenizer: Tokenizer
+    tokenizer: "Tokenizer"
     stop_ids: list[int]
     adapter: Adapter | None
+    reply_format: "ReplyFormat"
     chat: bool = False
     in_thought: bool = False  # the template has opened a think block
-    constraint: Constraint | None = None
+    constraint: "Constraint | None" = None
     dropped_messages: int = 0
     setup_time: float = 0.0
-    reply_format: ReplyFormat = QWEN_JSON
 
 
 class Progressed(NamedTuple):

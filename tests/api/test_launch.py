@@ -117,3 +117,11 @@ def test_a_later_launch_imports_only_what_the_first_token_needs(chip, compiled):
         *("axllm.tokenizer.sentencepiece", "axllm.tokenizer.vendor"),
     }
     assert imported & unneeded == set()
+
+
+def test_the_loads_begin_before_the_modules_for_text_are_imported():
+    code = "import sys, axllm.cli.chat; print(*sys.modules)"
+    imported = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()
+    late = ("tokenizers", "jinja2", "axllm.chat", "axllm.grammar", "axllm.tokenizer", "axllm.vision")
+    assert "axllm.api.engine" in imported
+    assert [name for name in imported if name.startswith(late)] == []
