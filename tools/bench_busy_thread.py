@@ -1,6 +1,8 @@
 """What a thread that computes in Python costs a reply, on an emulated driver that sleeps for published call times.
 
 python -m tools.bench_busy_thread
+
+It needs two idle cores, or `chrt -r 1` before it: on a loaded machine, the emulated calls oversleep.
 """
 
 import os
@@ -21,7 +23,7 @@ from tools.modelled import GROUPS
 
 SAMPLERS = {
     "greedy": {},
-    "top-k": {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.1},  # Qwen2.5's own defaults
+    "top-k": {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.1},
     "top-p": {"top_p": 0.9},
 }
 ROUNDS, TOKENS = 3, 12

@@ -81,6 +81,7 @@ def _vote_by_halves(stack: Stack, row: Array, token: int, limit: float) -> str |
 _INFINITY, _MINUS_INFINITY = 0x7F80, 0xFF80  # in bf16. The bits just above each are NaNs.
 _DEPTH = 32  # rows that the logits are folded into
 _BLOCK = 4096
+_FEW = 500  # numpy keeps the GIL for arithmetic on so few, but never for argmin
 _MOST_IN_C = 1 << 20  # tokens; logits.c keeps a row on its stack
 _REFERENCE_STEP = 32  # in units of the temperature; the best weight is then within e^16 of 1
 
@@ -244,7 +245,7 @@ def weigh(scores: Array, reference: float, temperature: float) -> Array:
     weights = scores - float(reference)
     if temperature != 1:
         weights *= np.float32(1 / temperature)
-    if weights.item(weights.argmin()) < -80:
+    if len(weights) <= _FEW or weights.item(weights.argmin()) < -80:
         weights[weights < -80] = -np.inf
     return np.exp(weights, out=weights)
 

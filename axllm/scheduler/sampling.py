@@ -1,6 +1,7 @@
 """From logits to a token. No common path sorts the vocabulary, and each token takes one random number."""
 
 import copy
+from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterable
 
 import numpy as np
@@ -52,11 +53,11 @@ def draw(scores: Array, options: Options, uniform: float) -> int:
 
     Candidates stay in the order of their ids. In the order of their scores, rounding would swap near ties.
     """
+    if options.top_k > 0 and len(scores) <= _FEW:
+        return _draw_by_rank(scores, options, uniform)
     if not 0 < options.top_k < len(scores):
         weights = weigh(scores, scores.item(_best_of(scores)), options.temperature)
         return _draw_by_weight(weights, 1.0, options, uniform)
-    if len(scores) <= _FEW:
-        return _draw_by_rank(scores, options, uniform)
     ids = np.sort(top(scores, options.top_k))
     if not len(ids):
         raise InputError(NO_TOKEN_LEFT)
@@ -71,7 +72,7 @@ def _draw_by_rank(scores: Array, options: Options, uniform: float) -> int:
     weights, count = weigh(scores, best, options.temperature), options.top_k
     if options.top_p < 1:
         sums = _running_sum(weights[order[:count]])
-        count = int(sums.searchsorted(options.top_p * sums.item(-1))) + 1
+        count = bisect_left(sums.data, options.top_p * sums.item(-1)) + 1  # searchsorted would give up the GIL
     weights.put(order[count:], 0)
     if options.min_p:
         weights[weights < options.min_p] = 0
@@ -115,7 +116,7 @@ def _pick(weights: Array, uniform: float) -> int:
     sums = np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)) if blocks else weights
     total = _running_sum(sums)
     target = min(uniform, 1 - 1e-12) * total.item(-1)
-    index = int(total.searchsorted(target, "right"))
+    index = bisect_right(total.data, target)
     if not blocks:
         return index
     within = (target - (total[index - 1] if index else 0)) / sums[index]
