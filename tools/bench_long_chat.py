@@ -31,7 +31,7 @@ def converse(llm, pauses):
         stats = talk.send(question, max_tokens=30, logit_bias={word: 100}, temperature=0, speculate=False).stats
         waits.append(stats.prefill_passes + stats.decode_passes - 29)  # each later token takes one
         if pauses:
-            wait_until_idle(llm)
+            wait_until_idle(talk)
     return waits
 
 

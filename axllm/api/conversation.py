@@ -1,13 +1,13 @@
 """A chat that keeps its history, and runs the functions that the model calls."""
 
-import threading
+import _thread
 import weakref
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import astuple, replace
+from dataclasses import astuple, dataclass, replace
 from itertools import takewhile
-from time import perf_counter
+from time import perf_counter, sleep
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from typing_extensions import Unpack
@@ -21,7 +21,7 @@ from axllm.base.options import ChatOptions, Options, Parameter, read_switch, wit
 from axllm.base.pictures import Picture
 from axllm.base.results import Choice, Chunk, Reply
 from axllm.base.stats import Usage, stats_of_rounds
-from axllm.scheduler.task import Request
+from axllm.scheduler.task import Request, WorkAhead
 
 if TYPE_CHECKING:
     from axllm.api.toolbox import Toolbox
@@ -161,6 +161,15 @@ class Conversation:
         return said, max_rounds, options
 
 
+@dataclass
+class _Reading:
+    """Shared by two threads without a lock, which Ctrl-C could leave held."""
+
+    wanted: bool
+    is_preparing: bool
+    task: WorkAhead | None = None
+
+
 class ReadAhead:
     """Between the turns of a chat that may trim, the device reads what the next prompt will begin with.
 
@@ -170,25 +179,30 @@ class ReadAhead:
     def __init__(self, engine: Engine) -> None:
         self.options: Options | None = None  # the last turn's, as the best guess at the next one's
         self._engine = weakref.ref(engine)  # a model that is dropped during the pause closes at once
-        self._stopped = threading.Event()
+        self._reading = _Reading(wanted=False, is_preparing=False)
 
     def start(self, history: History) -> None:
         self.stop()
         if self.options and self.options.trim and history:
-            self._stopped = threading.Event()
-            work = (history.copy(), self.options, self._stopped)
-            threading.Thread(target=self._read, args=work, name="axllm-ahead").start()
+            self._reading = _Reading(wanted=True, is_preparing=True)
+            # Rendering here would hold up the reply's end. `Thread.start` waits on a lock, so Ctrl-C can break it.
+            _thread.start_new_thread(self._prepare, (self._reading, history.copy(), self.options))
 
     def stop(self) -> None:
-        self._stopped.set()
+        self._reading.wanted = False
+        if task := self._reading.task:
+            task.cancel_requested = True
 
-    def _read(self, history: History, options: Options, stopped: threading.Event) -> None:
-        """In a thread of its own, since rendering a long chat would hold up the end of the reply."""
-        if not stopped.wait(_PAUSE) and (engine := self._engine()):
-            with suppress(AxllmError):  # a closed model or a bad history, which the next turn reports
+    def _prepare(self, reading: _Reading, history: History, options: Options) -> None:
+        sleep(_PAUSE)
+        with suppress(AxllmError):  # a closed model or a bad history, which the next turn reports
+            if reading.wanted and (engine := self._engine()):
                 messages = parse_messages(history)
                 if not messages[-1].tool_calls:  # else their results come next
-                    engine.prefill_when_idle([*messages, ANY_QUESTION], options, stopped)
+                    reading.task = engine.prepare_ahead([*messages, ANY_QUESTION], options)
+                if reading.task and reading.wanted:
+                    engine.enqueue([reading.task])
+        reading.is_preparing = False
 
 
 class Turn:

@@ -250,16 +250,15 @@ class Engine:
         task.cancel_event = cancel
         return self.run(task, progress)
 
-    def prefill_when_idle(self, messages: list[Message], options: Options, cancel: threading.Event) -> None:
-        """`prefill` that nobody waits for. If it fails, the prompt is simply read when it comes."""
+    def prepare_ahead(self, messages: list[Message], options: Options) -> WorkAhead | None:
+        """A `prefill` to `enqueue`, which nobody waits for. If it fails, the prompt is read when it comes."""
         self.worker.check_usable()
-        if request := self.requests.ahead(messages, options):
-            # A recurrent state must outlast the requests of others.
-            prompt = replace(request.prompt, checkpoints=(*request.prompt.checkpoints, len(request.prompt)))
-            task = WorkAhead(prompt, request.adapter)
-            task.cancel_event = cancel
-            self.disk.prepare(prompt.keys, task.adapter)
-            self.enqueue([task])
+        if not (request := self.requests.ahead(messages, options)):
+            return None
+        # A recurrent state must outlast the requests of others.
+        prompt = replace(request.prompt, checkpoints=(*request.prompt.checkpoints, len(request.prompt)))
+        self.disk.prepare(prompt.keys, request.adapter)
+        return WorkAhead(prompt, request.adapter)
 
     def enqueue(self, tasks: Sequence[AnyTask]) -> None:
         if getattr(self._callbacks, "running", False):

@@ -141,7 +141,7 @@ def test_after_a_pause_a_turn_reads_only_its_question(load, checkpoint, tmp_path
     talk, starts = llm.conversation("the system", trim=True, **ONE_TOKEN), set()
     talk.send("Hello")
     for number in range(20):
-        wait_until_idle(llm)
+        wait_until_idle(talk)
         reply = talk.send(f"Hello {number}" + " blue" * (number % 3))
         assert passes(reply) <= 2
         starts.add(reply.dropped_messages)
@@ -154,14 +154,14 @@ def test_a_history_that_changes_after_reading_ahead_is_read_as_it_stands(scripte
     talk = llm.conversation(trim=True)
     talk.messages = chat_of(12)[:-1]
     talk.send("Hello")
-    wait_until_idle(llm)
+    wait_until_idle(talk)
     if change == "edit":
         talk.messages[-2]["content"] = "blue"
     elif change == "cut":
         talk.cut("red")
     else:
         getattr(talk, change)()
-    wait_until_idle(llm)
+    wait_until_idle(talk)
     expected = llm.render(talk.messages + user("again"), trim=True)
     take_calls(llm.engine.model.folder)
     reply = talk.send("again", max_tokens=1)
@@ -175,15 +175,15 @@ def test_reading_ahead_gives_way_after_one_pass(load, checkpoint, monkeypatch, c
     engine, talk = llm.engine, llm.conversation(trim=True, **ONE_TOKEN)
     talk.messages = chat_of(6)[:-1]
     talk.send("Hello")
-    wait_until_idle(llm)
+    wait_until_idle(talk)
     run, reading, is_ahead = engine.runner.run, threading.Event(), []
 
-    def run_once_somebody_has_come(*arguments):
+    def run_once_somebody_has_come(*arguments, **keywords):
         is_ahead.append(engine.scheduler._involved[0].works_ahead)
         reading.set()
         while len(is_ahead) == 1 and engine.worker._inbox.empty():
             time.sleep(0.001)
-        return run(*arguments)
+        return run(*arguments, **keywords)
 
     monkeypatch.setattr(engine.runner, "run", run_once_somebody_has_come)
     talk.messages[0]["content"] = "another system"  # so all has to be read again, in several passes

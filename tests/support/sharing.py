@@ -1,6 +1,5 @@
 """Helpers for tests in which several requests use one model at once."""
 
-import threading
 import time
 
 from tests.support import assert_close, log_softmax
@@ -28,10 +27,8 @@ def assert_as_alone(cold, ids, reply, every=1, **options):
             assert_close(item.logprob, log_softmax(logits)[item.token_id])
 
 
-def wait_until_idle(llm):
+def wait_until_idle(talk):
     """A pause in a conversation that is just long enough for it to read ahead."""
-    for thread in threading.enumerate():
-        if thread.name == "axllm-ahead":
-            thread.join()
-    while llm.engine.call(llm.engine.scheduler._sequences):
-        time.sleep(0.002)
+    engine = talk._engine
+    while talk._ahead._reading.is_preparing or engine.call(engine.scheduler._sequences):
+        time.sleep(0.005)
