@@ -67,7 +67,7 @@ def examine(name: str | None, settings: Settings, reference: str | None) -> Iter
     yield Finding("versions", "note", ", ".join(f"{key} {value}" for key, value in versions().items()))
     yield _pass_loop()
     drivers_start = yield from check_drivers()
-    if find_drivers():  # the simulator keeps the CPU busy, and so at full speed
+    if drivers_start and find_drivers():  # the simulator keeps the CPU busy, and so at full speed
         yield from check_host()
     if name and not drivers_start:
         yield Finding("load", "skipped", "it needs a driver that starts")

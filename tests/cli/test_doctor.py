@@ -18,9 +18,10 @@ from tests.support.emulator.models import SMALL, compile_model
 
 
 def examine(model=None, reference=None, **settings):
-    """Without the trial start of the driver, which takes a process and has tests of its own."""
+    """Without the driver's trial start, which takes a process, or the host's settings. Other tests cover those."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(driver_check, "_fatal_start", lambda kind: None)
+        patch.setattr(doctor, "check_host", tuple)
         return list(doctor.examine(model and str(model), Settings(**settings), reference and str(reference)))
 
 
