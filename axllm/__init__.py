@@ -18,8 +18,9 @@ if TYPE_CHECKING:
     from axllm.api.embedder import Embedder
     from axllm.api.llm import LLM
     from axllm.api.stream import Stream
+    from axllm.api.transcriber import Transcriber
     from axllm.base.messages import ToolCall
-    from axllm.base.results import Choice, Chunk, Logprob, Reply
+    from axllm.base.results import Choice, Chunk, Logprob, Reply, Transcript, TranscriptSegment
     from axllm.base.stats import Stats, Usage
 
 __version__ = "0.1.0"
@@ -41,6 +42,9 @@ __all__ = [
     "Stream",
     "ToolCall",
     "ToolError",
+    "Transcriber",
+    "Transcript",
+    "TranscriptSegment",
     "Usage",
 ]
 
@@ -50,7 +54,8 @@ _HOMES = {
     "api.conversation": ("Conversation",),
     "api.embedder": ("Embedder",),
     "api.stream": ("Stream",),
-    "base.results": ("Choice", "Chunk", "Logprob", "Reply"),
+    "api.transcriber": ("Transcriber",),
+    "base.results": ("Choice", "Chunk", "Logprob", "Reply", "Transcript", "TranscriptSegment"),
     "base.stats": ("Stats", "Usage"),
     "base.messages": ("ToolCall",),
 }

@@ -1,5 +1,7 @@
 """What a request gives back."""
 
+import html
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -58,3 +60,53 @@ class Chunk:
     logprobs: list[Logprob] | None = None
     usage: Usage | None = None
     stats: Stats | None = None
+
+
+@dataclass(frozen=True)
+class TranscriptSegment:
+    """A phrase, and when it was said, in seconds."""
+
+    start: float
+    end: float
+    text: str
+    token_ids: tuple[int, ...] = field(default=(), repr=False)
+    # How sure the model was of the window that holds the phrase, in OpenAI's terms
+    temperature: float = 0.0
+    avg_logprob: float = 0.0
+    compression_ratio: float = 0.0
+    no_speech_prob: float = 0.0
+
+
+@dataclass(frozen=True)
+class Transcript:
+    """What was said in a recording, or in one window of it."""
+
+    text: str
+    language: str | None  # the spoken one, as a code such as "en". None if none was given and nobody spoke.
+    duration: float  # the seconds that it covers
+    segments: list[TranscriptSegment]
+
+    def srt(self) -> str:
+        """As SubRip subtitles. The format has no escapes, so only an arrow, which would begin a cue, is changed."""
+        cues = []
+        for number, segment in enumerate(self.segments, 1):
+            line = re.sub("-{2,}>", "->", _one_line(segment.text))
+            cues.append(f"{number}\n{_clock(segment.start, ',')} --> {_clock(segment.end, ',')}\n{line}\n\n")
+        return "".join(cues)
+
+    def vtt(self) -> str:
+        """As WebVTT subtitles."""
+        cues = ["WEBVTT\n\n"]
+        for segment in self.segments:
+            line = html.escape(_one_line(segment.text), quote=False)
+            cues.append(f"{_clock(segment.start, '.')} --> {_clock(segment.end, '.')}\n{line}\n\n")
+        return "".join(cues)
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.split())
+
+
+def _clock(seconds: float, decimal_mark: str) -> str:
+    whole, milliseconds = divmod(round(seconds * 1000), 1000)
+    return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}{decimal_mark}{milliseconds:03}"
