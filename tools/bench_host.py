@@ -24,7 +24,7 @@ from axllm.cache.file import write_entry
 from axllm.device.drivers import library, open_devices
 from axllm.device.drivers.library import CallList
 from axllm.model.axmodel import read_axmodel
-from axllm.tokenizer.tokenizer import BYTE_CHARS
+from axllm.model.families import BYTE_CHARS
 from tests.support import tiny
 from tests.support.emulator import Driver, compile_axllm, read_report
 from tests.support.emulator.models import hollow_model

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
-from axllm.base.errors import InputError
+from axllm.base.errors import InputError, ModelError
 from axllm.base.options import declare, parameters_of, read_switch
 
 if TYPE_CHECKING:
     from axllm.model.description import Model
+    from axllm.model.speech import WhisperFiles
 
 PathLike = str | os.PathLike[str]
 _MOST_MIB = 1e30  # more than any machine has, and still a number when counted in bytes
@@ -99,7 +100,17 @@ class Settings:
         return list(map(int, parts))
 
     def locate(self, model: PathLike) -> "Model":
+        """A stack of layers: any model but Whisper."""
+        from axllm.model.description import Model
+
+        found = self.find(model)
+        if not isinstance(found, Model):
+            raise ModelError(f"{found.name} is a speech model. Use Transcriber, or 'axllm transcribe'.")
+        return found
+
+    def find(self, model: PathLike) -> "Model | WhisperFiles":
         from axllm.device.drivers import detect_chip
+        from axllm.model.description import Model
         from axllm.model.encoder_files import with_size
         from axllm.model.locate import locate
 
@@ -116,7 +127,7 @@ class Settings:
             self.encoder,
             self.final_norm,
         )
-        if size:
+        if size and isinstance(found, Model):
             found.vision = with_size(found.vision, size)
         return found
 

@@ -18,7 +18,7 @@ _EMBEDDING_FORMS = (".bfloat16.bin", ".float32.bin", ".npy")  # the smallest fir
 class Build:
     folder: PurePosixPath
     prefix: str
-    pattern: str  # a layer's file name, with %d
+    pattern: str  # a layer's file name, with %d. Whisper has no layers, and gives its size
     layers: dict[int, PurePosixPath] = field(default_factory=dict)
     label: str = ""  # what --build matches
 
@@ -56,12 +56,17 @@ def find_builds(files: Iterable[PurePosixPath]) -> list[Build]:
             build.layers[int(match["index"])] = file
     if parallel and not builds:
         raise ModelError(f"{parallel} is a tensor-parallel build, which is not supported. Use a plain build.")
-    for build in builds.values():
-        alone = sum(folder == build.folder for folder, _ in builds) == 1
+    return label_builds(list(builds.values()))
+
+
+def label_builds(builds: list[Build]) -> list[Build]:
+    """A build goes by its folder's name, and by its files' too where it shares the folder."""
+    for build in builds:
+        alone = sum(other.folder == build.folder for other in builds) == 1
         build.label = str(
             build.folder if alone and build.folder.name else build.folder / build.pattern.partition("_l%d")[0]
         )
-    return list(builds.values())
+    return builds
 
 
 def chip_family(text: str) -> str | None:

@@ -38,6 +38,7 @@ class Model:
     default_adapter: str | None = None
     vision: VisionFiles | None = None  # None for a model that reads only text
     embeds: bool = False  # it gives vectors instead of replies, and needs no `post`
+    hears: bool = False  # Qwen3-ASR: it writes down speech instead of replying
     end_token: str = ""  # follows every text to embed, even if the tokenizer does not add it
 
     @property

@@ -9,6 +9,16 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 
+def _byte_alphabet() -> list[str]:
+    """Byte-level BPE spells each byte as a printable character."""
+    printable = {*range(33, 127), *range(161, 173), *range(174, 256)}
+    spare = iter(range(256, 512))
+    return [chr(byte if byte in printable else next(spare)) for byte in range(256)]
+
+
+BYTE_CHARS = _byte_alphabet()
+
+
 @dataclass(frozen=True)
 class ByteLevel:
     """Text is cut into words, and each byte is spelled as one character."""

@@ -10,6 +10,7 @@ from typing import Any
 from axllm.base.errors import ModelError
 from axllm.base.files import read_json
 from axllm.model import config as configs
+from axllm.model import speech
 from axllm.model.axmodel import Header, read_axmodel
 from axllm.model.builds import (
     Build,
@@ -37,7 +38,28 @@ _PLAIN_MODULES = ("Transformer", "Pooling", "Normalize")  # of sentence-transfor
 DetectChip = Callable[[], str | None]  # called late: a checkpoint needs no driver
 
 
+def describe_any(
+    folder: Path, name: str, tokenizer: Path | None, build: str | None, chip: DetectChip
+) -> Model | speech.WhisperFiles:
+    files, config = list_files(folder), Config.read(folder / "config.json")
+    speech.refuse_other_speech(name, files, config)
+    if speech.kind_of_files(files, config) != "whisper":
+        return describe(folder, name, tokenizer, build, chip)
+    if tokenizer:
+        raise ModelError(f"{name} is a Whisper, which has its own tokens. Leave out --tokenizer.")
+    if builds := speech.find_whisper_builds(files):
+        machine = chip()
+        whisper = speech.describe_whisper_build(folder, name, choose_build(builds, build, machine))
+        if machine:
+            _check_chip(read_axmodel(whisper.compiled[-1]), [whisper.folder, whisper.folder.parent], machine)
+        return whisper
+    if build:
+        raise ModelError(f"{folder} is a checkpoint, and has no compiled build for --build {build} to choose.")
+    return speech.describe_whisper_checkpoint(folder, name)
+
+
 def describe(folder: Path, name: str, tokenizer: Path | None, build: str | None, chip: DetectChip) -> Model:
+    """A model that is a stack of layers: any but Whisper."""
     files = list_files(folder)
     builds = find_builds(files)
     weights, twin = weight_files(folder), folder.with_name(f"{folder.name or '.'}_axmodel")
@@ -92,6 +114,7 @@ def _describe_checkpoint(folder: Path, name: str, tokenizer: Path, weights: list
         host_steps=host_steps(text, Config(), family),
         weights=weights,
         embeds=is_headless(weights),
+        hears=config.value("model_type", "") == "qwen3_asr",
         vision=checkpoint_vision(config, folder),
     )
 
@@ -209,6 +232,7 @@ def _describe_build(files: BuildFiles, name: str, tokenizer: Path | None, chip: 
         embeddings=embeddings,
         host_steps=host_steps(text_config, vendor, family, files.places),
         embeds=embeds,
+        hears=speech.is_qwen3_asr(files.build, list_files(files.folder)),
         end_token=family.embedding_end if embeds and family else "",
         chip=chip,
         system_prompt=vendor.get("system_prompt", str) or None,

@@ -8,7 +8,8 @@ from axllm.model import downloads, store
 from axllm.model.builds import refuse_file
 from axllm.model.description import Model, Progress
 from axllm.model.encoder_files import with_encoder
-from axllm.model.folder import DetectChip, describe, is_tokenizer_folder, named_tokenizer
+from axllm.model.folder import DetectChip, describe_any, is_tokenizer_folder, named_tokenizer
+from axllm.model.speech import WhisperFiles
 
 
 def locate(
@@ -19,10 +20,10 @@ def locate(
     progress: Progress | None = None,
     encoder: str | None = None,
     final_norm: bool = True,
-) -> Model:
-    def described(folder: Path, name: str) -> Model:
-        model = describe(folder, name, tokens, build, chip)
-        if encoder:
+) -> Model | WhisperFiles:
+    def described(folder: Path, name: str) -> Model | WhisperFiles:
+        model = describe_any(folder, name, tokens, build, chip)
+        if encoder and isinstance(model, Model):
             model.vision = with_encoder(model.vision, encoder)
         return model
 

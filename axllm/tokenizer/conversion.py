@@ -10,8 +10,8 @@ from typing import NamedTuple
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from axllm.base.errors import ModelError
-from axllm.model.families import ByteLevel, Family, SentencePiece, tokenizer_advice
-from axllm.tokenizer.tokenizer import BYTE_CHARS, REPLY_TAGS
+from axllm.model.families import BYTE_CHARS, ByteLevel, Family, SentencePiece, tokenizer_advice
+from axllm.tokenizer.tokenizer import REPLY_TAGS
 from axllm.tokenizer.vocabulary import Vocabulary
 
 Merge = tuple[str, str]

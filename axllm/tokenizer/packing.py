@@ -16,8 +16,8 @@ import xxhash
 from axllm.base.errors import ModelError
 from axllm.base.files import atomic_write, file_digest, user_cache_dir
 from axllm.base.tensors import Array, return_free_memory
+from axllm.model.families import BYTE_CHARS
 from axllm.tokenizer.conversion import Converted
-from axllm.tokenizer.tokenizer import BYTE_CHARS
 from axllm.tokenizer.vocabulary import PackedVocabulary, Tables, Traits, Vocabulary, pair_of
 
 _FORMAT = 4  # change this when the result of a conversion or of packing changes

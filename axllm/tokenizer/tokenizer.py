@@ -9,6 +9,7 @@ from functools import cached_property
 import tokenizers
 
 from axllm.base.errors import InputError
+from axllm.model.families import BYTE_CHARS
 from axllm.tokenizer.vocabulary import Vocabulary, encode_with
 
 THINK, END_THINK = "<think>", "</think>"
@@ -20,16 +21,6 @@ REPLY_TAGS = (  # what a model writes, and we parse
     *("<function", "</function>", "<param", "</param>"),  # MiniCPM5
 )
 _MARKUP = re.compile(r"<[|｜].*[|｜]>|</?(think|tool_call|tool_response)>")
-
-
-def _byte_alphabet() -> list[str]:
-    """Byte-level BPE spells each byte as a printable character."""
-    printable = {*range(33, 127), *range(161, 173), *range(174, 256)}
-    spare = iter(range(256, 512))
-    return [chr(byte if byte in printable else next(spare)) for byte in range(256)]
-
-
-BYTE_CHARS = _byte_alphabet()
 _FROM_BYTE_CHARS = {ord(char): byte for byte, char in enumerate(BYTE_CHARS)}
 
 

@@ -13,8 +13,8 @@ from safetensors.numpy import load_file as load_weights
 from safetensors.numpy import save_file
 
 from axllm import ModelError
+from axllm.model.families import BYTE_CHARS
 from axllm.model.folder import describe
-from axllm.tokenizer.tokenizer import BYTE_CHARS
 from tests.support import assert_close, tiny, user
 from tests.support.emulator.models import EMBEDDINGS, compile_model
 from tests.support.folders import IDS, VENDOR, current_repository, write_json

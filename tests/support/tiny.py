@@ -9,7 +9,7 @@ from safetensors.numpy import save_file
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from axllm.base.tensors import BF16
-from axllm.tokenizer.tokenizer import BYTE_CHARS
+from axllm.model.families import BYTE_CHARS
 
 WORDS = "the user assistant system red green blue good morning Hello Hel old ferry river and name arguments".split()  # noqa: SIM905
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
