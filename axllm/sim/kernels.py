@@ -13,6 +13,8 @@ Pair = tuple[Array, Array]  # K and V
 
 CHUNK_COST = (3.0, 0.1)  # in decode steps: per chunk, and per real row
 _HALF = np.float32(0.5)
+# Of x, x³, x⁵ and so on, fitted so that GELU errs by under 1e-7.
+_ERF = (0.797884269, 0.036334147, -3.30251224e-05, -5.52738579e-05, 3.97413502e-06, -1.33787163e-07, 1.81401601e-09)
 _STRIP = 32  # rows that are worked on at a time, so that they stay in the CPU's cache
 
 
@@ -111,9 +113,22 @@ def gelu_tanh(x: Array) -> Array:
 
 
 def gelu(x: Array) -> Array:
-    """The exact one. numpy has no erf, so this is slow, and suits few rows."""
-    erf: Array = np.vectorize(math.erf, otypes=[np.float32])(x / math.sqrt(2))
-    return to_float32(x * 0.5 * (1 + erf))
+    """The exact one, to float32's precision. numpy has no erf, so erf(x / √2) is tanh of an odd polynomial."""
+    y = np.empty(x.shape, np.float32)
+    for start in range(0, len(x), _STRIP):
+        rows, out = x[start : start + _STRIP], y[start : start + _STRIP]
+        squares = np.minimum(rows * rows, 36)  # beyond 6, erf is 1
+        np.multiply(squares, _ERF[-1], out=out)
+        for coefficient in _ERF[-2:0:-1]:
+            out += coefficient
+            out *= squares
+        out += _ERF[0]
+        out *= rows
+        np.tanh(out, out=out)
+        out += 1
+        out *= rows
+        out *= _HALF
+    return y
 
 
 def attend_all(queries: Array, keys: Array, values: Array) -> Array:

@@ -16,6 +16,7 @@ from axllm.model.folder import describe
 from axllm.sim.encoders import open_sim_encoder
 from axllm.sim.families import open_layer, open_network
 from axllm.sim.sessions import PostSession
+from axllm.sim.whisper import WhisperNetwork
 
 # This file also runs where the tests cannot be imported.
 _tables = runpy.run_path(str(Path(__file__).with_name("tables.py")))
@@ -158,6 +159,48 @@ def table_encoder_program(recipe):
     return run
 
 
+@lru_cache(maxsize=2)
+def whisper_network(checkpoint):
+    return WhisperNetwork(Path(checkpoint))
+
+
+def whisper_encoder_program(recipe):
+    source = whisper_network(recipe["checkpoint"])
+
+    def run(feed, group):
+        (mel,) = feed.values()
+        return dict(zip(recipe["outputs"], joined_heads(source.encode(mel[0])), strict=True))
+
+    return run
+
+
+def whisper_decoder_program(recipe):
+    """As in the vendor's export: `offset` gives only the position, and `mask` alone says which rows are seen."""
+    source = whisper_network(recipe["checkpoint"])
+
+    def split_heads(cache):
+        return cache.reshape(len(cache), cache.shape[2], source.heads, -1).transpose(0, 2, 1, 3)
+
+    def run(feed, group):
+        tokens, self_k, self_v, cross_k, cross_v, offset, mask = feed.values()
+        assert np.isin(mask, (0, 1)).all(), "a mask holds only 0 and 1"
+        shown = np.flatnonzero(mask == 0)
+        cache = source.empty_cache(len(shown) + 1)
+        cache[:, 0, :, :-1], cache[:, 1, :, :-1] = split_heads(self_k[:, :, shown]), split_heads(self_v[:, :, shown])
+        cross = list(zip(split_heads(cross_k), split_heads(cross_v), strict=True))
+        logits = source.logits(source.decode(tokens[0], offset.item(), cache, cross))
+        logits += 0 * self_v.max()  # a hidden row has the weight 0, which does not hide a NaN
+        return dict(zip(recipe["outputs"], (logits, *joined_heads(cache[:, :, :, -1:])), strict=True))
+
+    return run
+
+
+def joined_heads(cache):
+    """The simulator's Whisper cache as the vendor's K and V, each (layers, 1, rows, width)."""
+    layers, _, _, rows, _ = cache.shape
+    return cache.transpose(1, 0, 3, 2, 4).reshape(2, layers, 1, rows, -1)
+
+
 # By a recipe's "program". Each makes a function from a group's inputs to its outputs, both by name.
 PROGRAMS = {
     "layer": layer_program,
@@ -166,6 +209,8 @@ PROGRAMS = {
     "post": post_program,
     "encoder": encoder_program,
     "table encoder": table_encoder_program,
+    "whisper encoder": whisper_encoder_program,
+    "whisper decoder": whisper_decoder_program,
     "scripted layer": _scripted["layer_program"],
     "scripted post": _scripted["post_program"],
 }
