@@ -25,6 +25,7 @@ SAMPLERS = {
     "greedy": {},
     "top-k": {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.1},
     "top-p": {"top_p": 0.9},
+    "top-p, streamed": {"top_p": 0.9, "stream": True},
 }
 ROUNDS, TOKENS = 3, 12
 
@@ -47,7 +48,9 @@ def busy_thread():
 
 
 def token_ms(llm, options):
-    return 1e3 * llm.generate([5, 6, 7], max_tokens=TOKENS, ignore_eos=True, **options).stats.time_per_output_token
+    result = llm.generate([5, 6, 7], max_tokens=TOKENS, ignore_eos=True, **options)
+    stats = list(result)[-1].stats if options.get("stream") else result.stats
+    return 1e3 * stats.time_per_output_token
 
 
 def compare(llm, name, options, rounds):
@@ -57,7 +60,7 @@ def compare(llm, name, options, rounds):
         with busy_thread():
             pairs.append((alone, token_ms(llm, options)))
     alone, beside = map(median, zip(*pairs, strict=True))
-    print(f"{name:28}{alone:4.0f} ms a token alone,{beside:4.0f} beside a busy thread: {beside / alone:.2f}x")
+    print(f"{name:32}{alone:4.0f} ms a token alone,{beside:4.0f} beside a busy thread: {beside / alone:.2f}x")
 
 
 def main():

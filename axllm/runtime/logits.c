@@ -72,3 +72,9 @@ int axllm_shortlist(const int16_t *bits, int length, const int16_t *peaks, int w
                 ids[found++] = start + columns[number];
     return found;
 }
+
+/* Fills in each token's weight, from a table of all bf16 numbers. */
+void axllm_look_up(const uint16_t *restrict bits, int length, const float *restrict table, float *restrict weights) {
+    for (int id = 0; id < length; id++)
+        weights[id] = table[bits[id]];
+}

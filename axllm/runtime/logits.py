@@ -3,7 +3,6 @@
 Positive bf16 numbers have the same order as their bits do, read as int16, and numpy scans integers very quickly.
 """
 
-import ctypes
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
@@ -11,7 +10,7 @@ import numpy as np
 
 from axllm.base.errors import ModelError
 from axllm.base.tensors import BF16, Array, to_float32
-from axllm.device.drivers.library import compiled
+from axllm.device.drivers.library import compiled, pointer
 from axllm.device.layout import OutputHead
 from axllm.device.stack import Stack
 from axllm.model.description import Model
@@ -161,7 +160,12 @@ class Logits:
         step = _REFERENCE_STEP * min(temperature, 1)
         reference = round(best / step) * step
         table = _weight_table(reference, temperature, self._soft_cap)
-        return table.take(self._real.view(np.uint16), mode="wrap"), reference  # that mode checks no bounds
+        bits, weights = np.ascontiguousarray(self._real).view(np.uint16), np.empty(len(self), np.float32)
+        if look_up := compiled("axllm_look_up", keeps_gil=True):
+            look_up(pointer(bits), len(bits), pointer(table), pointer(weights))
+        else:
+            table.take(bits, out=weights, mode="wrap")  # that mode checks no bounds
+        return weights, reference
 
 
 def _first_highest(bits: Array) -> int:
@@ -208,18 +212,14 @@ class _FoldedInC:
 
     def __init__(self, bits: Array) -> None:
         self._bits, self._peaks = bits, np.empty(len(bits) // _DEPTH, np.int16)
-        self._folded = _pointer(bits), len(bits), _pointer(self._peaks), len(self._peaks)
+        self._folded = pointer(bits), len(bits), pointer(self._peaks), len(self._peaks)
         self.best = _call_c("axllm_fold", *self._folded)  # negative if the bits cannot tell
 
     def shortlist(self, count: int, changed: Array | None) -> Array | None:
         ids = np.empty(len(self._bits), np.intp)  # only the pages that are written take memory
         lowered = b"" if changed is None else changed.astype(np.intp, copy=False).tobytes()
-        found = _call_c("axllm_shortlist", *self._folded, count, lowered, len(lowered) // ids.itemsize, _pointer(ids))
+        found = _call_c("axllm_shortlist", *self._folded, count, lowered, len(lowered) // ids.itemsize, pointer(ids))
         return ids[:found] if found else None
-
-
-def _pointer(array: Array) -> ctypes.c_void_p:
-    return ctypes.c_void_p(array.ctypes.data)
 
 
 def _call_c(name: str, *arguments: object) -> int:

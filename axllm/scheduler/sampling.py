@@ -3,12 +3,14 @@
 import copy
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterable
+from ctypes import c_double, c_float
 
 import numpy as np
 
 from axllm.base.errors import InputError
 from axllm.base.options import Options
 from axllm.base.tensors import Array
+from axllm.device.drivers.library import compiled, pointer
 from axllm.runtime.logits import Logits, weigh
 
 NO_TOKEN_LEFT = "No token is left to choose: logit_bias, min_tokens and the schema rule out all."
@@ -80,6 +82,10 @@ def _draw_by_rank(scores: Array, options: Options, uniform: float) -> int:
 
 
 def _draw_by_weight(weights: Array, largest: float, options: Options, uniform: float) -> int:
+    if in_c := compiled("axllm_draw", keeps_gil=True):  # each of numpy's scans below gives up the GIL
+        weights, room = np.ascontiguousarray(weights, np.float32), np.empty(len(weights), np.int32)
+        top_p, least = c_double(options.top_p), c_float(options.min_p * largest)
+        return in_c(pointer(weights), len(weights), top_p, least, c_double(uniform), pointer(room))
     if options.top_p == 1 and not options.min_p:
         return _pick(weights, uniform)
     if options.top_p == 1:

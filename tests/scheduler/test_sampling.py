@@ -23,7 +23,7 @@ from tests.support.distributions import plain_distribution
         {"top_k": 40, "top_p": 0.9, "min_p": 0.05},
     ],
 )
-def test_draws_follow_the_textbook_distribution(size, given):
+def test_draws_follow_the_textbook_distribution(size, given, loop):
     scores, options = np.random.RandomState(0).normal(0, 2, size).astype("f"), Options(temperature=0.8, **given)
     expected = np.cumsum(plain_distribution(scores, options))
     for uniform in np.linspace(0.001, 0.999, 60):
@@ -31,6 +31,12 @@ def test_draws_follow_the_textbook_distribution(size, given):
         below = expected[token - 1] if token else 0
         assert below < expected[token]
         assert below - 1e-4 <= uniform <= expected[token] + 1e-4
+
+
+@pytest.mark.parametrize(("top_p", "last"), [(0, 1), (0.25, 1), (0.26, 2), (0.75, 4), (0.99, 5)])
+def test_ties_at_the_edge_of_top_p_go_to_the_lower_ids(top_p, last, loop):
+    scores, options = np.array([-np.inf, 3, 3, -np.inf, 3, 3, -np.inf], "f"), Options(temperature=1, top_p=top_p)
+    assert [draw(scores, options, uniform) for uniform in (0, 1 - 2**-53)] == [1, last]
 
 
 def test_top_equals_a_full_sort_also_with_ties():

@@ -66,6 +66,10 @@ def compiled(name: str, keeps_gil: bool = False) -> Callable[..., int] | None:
     return _load_compiled(COMPILED, name, keeps_gil)
 
 
+def pointer(array: Array) -> c_void_p:
+    return c_void_p(array.ctypes.data)
+
+
 @cache
 def _load_compiled(path: Path, name: str, keeps_gil: bool) -> Callable[..., int] | None:
     try:
@@ -195,8 +199,8 @@ class Library:
         """A call for a `CallList`. In the Python loop, other threads run during it only if it `waits`."""
         if name not in self._functions:
             getattr(self, name)  # raises if the library lacks it
-            pointer = (self._dll if waits else self._dll_keeping_gil)[name]
-            self._functions[name] = Function(pointer, partial(self.failure, name))
+            function = (self._dll if waits else self._dll_keeping_gil)[name]
+            self._functions[name] = Function(function, partial(self.failure, name))
         return DriverCall(self._functions[name], arguments)
 
     def acquire(self, cleanup: ExitStack, release: Callable[[], Any], name: str, *arguments: Any) -> None:

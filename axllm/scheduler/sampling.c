@@ -1,0 +1,93 @@
+/* What sampling.py's `_draw_by_weight` does, for a caller that keeps the GIL.
+ *
+ * Weights are never negative, so they have the same order as their bits do.
+ */
+#include <stdint.h>
+#include <string.h>
+
+#define DIGIT_BITS 8
+#define DIGITS (1 << DIGIT_BITS)
+
+static uint32_t bits_of(float weight) {
+    uint32_t bits;
+    memcpy(&bits, &weight, sizeof bits);
+    return bits;
+}
+
+/* The lightest of the fewest largest weights that add up to `*mass`, found digit by digit without sorting.
+ * Leaves in `*mass` the part that the weights equal to it must make up. */
+static float edge_of_nucleus(const float *weights, const int32_t *ids, int count, double *mass) {
+    uint32_t edge = 0, known = 0;
+    for (int shift = 32 - DIGIT_BITS; shift >= 0; shift -= DIGIT_BITS) {
+        double sums[DIGITS] = {0};
+        for (int number = 0; number < count; number++) {
+            float weight = weights[ids[number]];
+            if ((bits_of(weight) & known) == edge)
+                sums[(bits_of(weight) >> shift) % DIGITS] += weight;
+        }
+        int lowest = 0, digit = DIGITS - 1;
+        while (lowest < digit && !sums[lowest])
+            lowest++;
+        while (digit > lowest && (!sums[digit] || sums[digit] < *mass))
+            *mass -= sums[digit--];
+        edge |= (uint32_t)digit << shift;
+        known |= (uint32_t)(DIGITS - 1) << shift;
+    }
+    float weight;
+    memcpy(&weight, &edge, sizeof weight);
+    return weight;
+}
+
+/* Keeps the ids in the nucleus, in their order. Ties go to the lower id. Returns how many they are. */
+static int keep_nucleus(const float *weights, int32_t *ids, int count, double mass) {
+    float edge = edge_of_nucleus(weights, ids, count, &mass);
+    int kept = 0, ties = 0;
+    for (int number = 0; number < count; number++) {
+        int32_t id = ids[number];
+        int is_inside = weights[id] > edge;
+        if (weights[id] == edge) {
+            is_inside = !ties || ties * (double)edge < mass;
+            ties++;
+        }
+        ids[kept] = id;
+        kept += is_inside;
+    }
+    return kept;
+}
+
+static double sum_of(const float *weights, int length) {
+    double lanes[8] = {0}, sum = 0; /* so that no addition waits for the one before */
+    int id = 0;
+    for (; id + 8 <= length; id += 8)
+        for (int lane = 0; lane < 8; lane++)
+            lanes[lane] += weights[id + lane];
+    for (; id < length; id++)
+        sum += weights[id];
+    for (int lane = 0; lane < 8; lane++)
+        sum += lanes[lane];
+    return sum;
+}
+
+/* Top-p, then no weight under `least`, and then the id at which the running sum passes `uniform` of what is left.
+ * `ids` is room for `length` numbers. */
+int axllm_draw(const float *weights, int length, double top_p, float least, double uniform, int32_t *ids) {
+    double whole = sum_of(weights, length);
+    /* Weights under this cannot add up to the part that is left out. It is halved to be safe from rounding. */
+    float floor = (1 - top_p) * whole / length / 2;
+    int count = 0;
+    for (int id = 0; id < length; id++) {
+        ids[count] = id;
+        count += (weights[id] > floor) & (weights[id] >= least); /* the nucleus's mass is still of the whole */
+    }
+    if (top_p < 1)
+        count = keep_nucleus(weights, ids, count, top_p * whole);
+
+    double left = 0;
+    for (int number = 0; number < count; number++)
+        left += weights[ids[number]];
+    left *= uniform;
+    int number = 0;
+    while (number < count - 1 && (left -= weights[ids[number]]) >= 0)
+        number++;
+    return ids[number];
+}
