@@ -26,6 +26,7 @@ ORDER = [
     "server",
     "api",
     "vision",
+    "speech",
     "scheduler",
     "cache",
     "chat",

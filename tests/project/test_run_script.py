@@ -49,7 +49,7 @@ def installed():
     return [line.rpartition("/")[2] for line in Path("pip-calls").read_text().splitlines()]
 
 
-COMMON = "my clone[serve,schema,vision]"
+COMMON = "my clone[serve,schema,vision,audio]"
 WITH_SCHEMA = ("-", "--json-schema", '{"const": 1}')
 
 
