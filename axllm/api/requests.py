@@ -103,7 +103,9 @@ class RequestBuilder:
         if options.tools:
             raise InputError("tools need the chat template. Use chat(), not generate().")
         kept = slice(-room_for_prompt(self.limit, options) if options.trim else 0, None)
-        if isinstance(given, np.ndarray) and given.ndim > 1:
+        if isinstance(given, Prompt):
+            prompt = given
+        elif isinstance(given, np.ndarray) and given.ndim > 1:
             prompt = Prompt.from_embeddings(self._rows(given)[kept].astype(np.float32))
         else:
             if isinstance(given, str) and options.trim:

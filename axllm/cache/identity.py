@@ -54,8 +54,8 @@ class Identifier:
         self._per_layer_table = per_layer.pop(TABLE, None)
         self._weights = [*model.compiled, *model.weights]
         self._embeddings = [path for path in (model.embeddings, *per_layer.values()) if path]
-        encoder = model.vision.encoder if model.vision else None  # its hash is part of each picture's keys
-        files = (*self._weights, *self._embeddings, self._per_layer_table, encoder)
+        # An encoder's hash is part of each picture's keys.
+        files = (*self._weights, *self._embeddings, self._per_layer_table, *model.encoders)
         self._as_loaded = tuple((path, file_stamp(path)) for path in files if path)
         self._adapters_as_loaded: dict[tuple[Path, ...], FileStamps] = {}
         self._base: Identity | None = None

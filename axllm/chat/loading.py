@@ -53,7 +53,7 @@ def load_text(
             source = partial(source, enable_thinking=len(model.layer_kinds) > family.thinks_above_layers)
         stop_tokens += family.stop_tokens
     stop_ids = {number for number in map(loaded.vocabulary.token_to_id, stop_tokens) if number is not None}
-    tokenizer = Tokenizer(loaded.vocabulary, reserved)
+    tokenizer = Tokenizer(loaded.vocabulary, [*reserved, *(family.omitted_tokens if family else ())])
     return tokenizer, ChatTemplate(tokenizer, source, names, today), {*model.stop_ids, *loaded.stop_ids, *stop_ids}
 
 

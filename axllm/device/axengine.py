@@ -63,19 +63,20 @@ def _open_session(path: Path, name: str, card: int | None) -> _Session:
 
 
 class _Encoder(CompiledEncoder):
-    def __init__(self, model: Model, stack: HostStack, card: int | None) -> None:
-        super().__init__(model, stack.layout.hidden, stack.encoder_spent)
+    def __init__(self, model: Model, stack: HostStack, path: Path, card: int | None) -> None:
+        super().__init__(model, stack.layout.hidden, stack.encoder_spent, path)
         self._card = card
         self._session: _Session | None = None
 
     def _load(self) -> Tensors:
-        self._session = _open_session(self._path, "the image encoder", self._card)
+        self._session = _open_session(self.path, self.name, self._card)
         return read_signature(self._session)[0]
 
-    def _run(self, pixels: Array) -> list[Array]:
+    def _run(self, inputs: list[Array]) -> list[Array]:
         assert self._session
+        feed = {tensor.name: values for tensor, values in zip(self.tensors.inputs, inputs, strict=True)}
         try:
-            outputs = self._session.run(None, {self.tensors.inputs[0].name: pixels})
+            outputs = self._session.run(None, feed)
         except (RuntimeError, ValueError, AssertionError) as error:
             raise DeviceError(str(error)) from error
         return [output.copy() for output in outputs]  # in one release, the next run overwrites them
@@ -96,6 +97,5 @@ def open_axengine(model: Model, devices: Sequence[int], max_context: int | None,
         sessions.append(_open_session(path, model_name(done if done < len(model.layers) else POST), card))
     stack = HostStack(sessions, model, max_context)
     stack.backend, stack.device = "axengine", "the device that axengine chose"
-    if model.vision:
-        stack.encoder = _Encoder(model, stack, devices[0] if on_card else None)
+    stack.encoders = [_Encoder(model, stack, path, devices[0] if on_card else None) for path in model.encoders]
     return stack

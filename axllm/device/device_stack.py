@@ -82,13 +82,16 @@ class DeviceStack(Stack):
         self._sides = StateSides(self.layout)
         self.first_layers = tuple(block.layers.start for block in self._blocks)
         self._wire(Wiring(self.layout, self.first_layers))
-        if model.vision:  # on the first card, since the last has the post model
-            self.encoder = DeviceEncoder(model, self.layout.hidden, self.encoder_spent, devices[0], self._fit_encoder)
-            self._cleanup.callback(self.encoder.close)
+        self.encoders = [  # on the first card, since the last has the post model
+            DeviceEncoder(model, self.layout.hidden, self.encoder_spent, path, devices[0], self._fit_encoder)
+            for path in model.encoders
+        ]
+        for encoder in self.encoders:
+            self._cleanup.callback(encoder.close)
 
-    def _fit_encoder(self, size: int, loaded: int) -> None:
+    def _fit_encoder(self, encoder: DeviceEncoder, size: int, loaded: int) -> None:
         block = self._blocks[0]
-        block.unload(block.plan.make_room_for_encoder(size, loaded))
+        block.unload(block.plan.make_room_for_encoder(encoder.path, encoder.name, size, loaded))
         self._count_memory()
 
     def _count_memory(self) -> None:

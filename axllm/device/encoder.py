@@ -1,4 +1,4 @@
-"""The image encoder: one more model with fixed shapes, which turns a picture's pixels into rows for the prompt."""
+"""An encoder: one more model with fixed shapes, which turns a picture or a recording into rows for the prompt."""
 
 import math
 import threading
@@ -22,7 +22,7 @@ from axllm.model.axmodel import Header, Tensor, Tensors, read_axmodel
 from axllm.model.description import Model
 
 Spent = Callable[[int, float, float], None]  # records a call: its rows, its start and its end
-MakeRoom = Callable[[int, int], None]  # for so many bytes, of which so many are on the device already
+MakeRoom = Callable[["DeviceEncoder", int, int], None]  # for so many bytes, of which so many are on the device already
 _TYPE_BY_SIZE: dict[int, np.dtype[Any]] = {1: np.dtype(np.uint8), 4: np.dtype(np.float32)}
 
 
@@ -31,6 +31,7 @@ class Encoder(ABC):
 
     def __init__(self, model: Model, hidden: int, spent: Spent) -> None:
         self._model, self._hidden, self._spent = model, hidden, spent
+        self.name = "the audio encoder" if model.audio else "the image encoder"
         self._load_lock = threading.RLock()
         self._loaded: Tensors | None = None
         self._closed = False
@@ -49,7 +50,7 @@ class Encoder(ABC):
         """Returns the tensors as the backend sees them."""
 
     @abstractmethod
-    def _run(self, pixels: Array) -> list[Array]:
+    def _run(self, inputs: list[Array]) -> list[Array]:
         """The outputs, in the order that `_load` gave. They are the caller's to keep."""
 
     @abstractmethod
@@ -58,29 +59,31 @@ class Encoder(ABC):
 
     @cached_property
     def tensors(self) -> Tensors:
-        """One input, and outputs that are rows of the model's width. Any thread may ask."""
+        """For pictures: one input, and outputs that are rows of the model's width. Any thread may ask."""
         tensors = self._declared_tensors() or self._load_once()
-        _check_tensors(tensors, self._hidden, self._model.name)
-        if (vision := self._model.vision) and vision.size and vision.size_is_required:
-            _check_size(tensors.inputs[0], *vision.size)
+        if vision := self._model.vision:
+            _check_tensors(tensors, self._hidden, self._model.name)
+            if vision.size and vision.size_is_required:
+                _check_size(tensors.inputs[0], *vision.size)
         return tensors
 
-    def run(self, pixels: Array) -> list[Array]:
+    def run(self, *inputs: Array) -> list[Array]:
         """The outputs, in the order and with the shapes of `tensors`."""
-        (wanted,), outputs = self.tensors
-        if (pixels.shape, pixels.dtype) != (wanted.shape, wanted.dtype):
-            raise InputError(f"The image encoder takes {_text(wanted)}, not {pixels.dtype} {list(pixels.shape)}.")
+        outputs = self.tensors.outputs
+        for wanted, given in zip(self.tensors.inputs, inputs, strict=True):
+            if (given.shape, given.dtype) != (wanted.shape, wanted.dtype):
+                raise InputError(f"The encoder takes {tensor_text(wanted)}, not {given.dtype} {list(given.shape)}.")
         names = [tensor.name for tensor in self._load_once().outputs]
         start = perf_counter()
         try:
-            results = dict(zip(names, self._run(np.ascontiguousarray(pixels)), strict=True))
+            results = dict(zip(names, self._run([np.ascontiguousarray(x) for x in inputs]), strict=True))
         except RunError:
             raise
         except DeviceError as error:
-            raise RunError.at("the image encoder", error) from error
+            raise RunError.at(self.name, error) from error
         self._spent(math.prod(outputs[0].shape[:-1]), start, perf_counter())
         if not all(np.isfinite(result).all() for result in results.values()):
-            raise DeviceError("The image encoder gave values that are not numbers. Its file may be damaged.")
+            raise DeviceError(f"{self.name.capitalize()} gave values that are not numbers. Its file may be damaged.")
         return [results[tensor.name] for tensor in outputs]
 
     def close(self) -> None:
@@ -102,27 +105,26 @@ class Encoder(ABC):
 
     def _check_open(self) -> None:
         if self._closed:
-            raise DeviceError("The image encoder is closed.")
+            raise DeviceError(f"{self.name.capitalize()} is closed.")
 
 
 class CompiledEncoder(Encoder):
     """An encoder in an .axmodel file."""
 
-    @property
-    def _path(self) -> Path:
-        assert self._model.vision and self._model.vision.encoder
-        return self._model.vision.encoder
+    def __init__(self, model: Model, hidden: int, spent: Spent, path: Path) -> None:
+        super().__init__(model, hidden, spent)
+        self.path = path
 
     @cached_property
     def _header(self) -> Header | None:
-        return read_encoder_header(self._path, self._model.chip)
+        return read_encoder_header(self.path, self._model.chip)
 
     @cached_property
     def identity(self) -> str:
         try:
-            return sample_digest(self._path)
+            return sample_digest(self.path)
         except OSError as error:
-            raise ModelError(f"Cannot read {self._path}: {error.strerror}. Download or copy it again.") from error
+            raise ModelError(f"Cannot read {self.path}: {error.strerror}. Download or copy it again.") from error
 
     def _declared_tensors(self) -> Tensors | None:
         return self._header.signature[0] if self._header else None
@@ -131,38 +133,40 @@ class CompiledEncoder(Encoder):
 class DeviceEncoder(CompiledEncoder):
     """For the `native` backend. It opens the device anew, so a load that fails is undone and the layers stay."""
 
-    def __init__(self, model: Model, hidden: int, spent: Spent, beside: Device, make_room: MakeRoom) -> None:
-        super().__init__(model, hidden, spent)
+    def __init__(
+        self, model: Model, hidden: int, spent: Spent, path: Path, beside: Device, make_room: MakeRoom
+    ) -> None:
+        super().__init__(model, hidden, spent, path)
         self._beside, self._make_room = beside, make_room
         self._device: Device | None = None
 
     def _load(self) -> Tensors:
-        size, declared = self._path.stat().st_size, self._declared_tensors()
+        size, declared = self.path.stat().st_size, self._declared_tensors()
         with self._beside.borrowed():
             self._check_open()
-            self._make_room(size + (_buffer_bytes(declared) if declared else 0), 0)
+            self._make_room(self, size + (_buffer_bytes(declared) if declared else 0), 0)
             try:
                 return self._load_file(size)
             except BaseException:
-                self._make_room(0, 0)
+                self._make_room(self, 0, 0)
                 raise
 
     def _load_file(self, size: int) -> Tensors:
         self._device = device = self._beside.another()
         before = device.free_memory()
         advice = "The file may be damaged or for another chip, or the device's memory full."
-        program = device.load(self._path, "the image encoder", advice)
+        program = device.load(self.path, self.name, advice)
         after = device.free_memory()
         taken = size if before is None or after is None else max(size, before - after)
         tensors = self._typed_tensors(program)
-        self._make_room(taken + _buffer_bytes(tensors), taken)
+        self._make_room(self, taken + _buffer_bytes(tensors), taken)
         try:
             self._inputs = [device.allocate(aligned(x.nbytes), output=False) for x in tensors.inputs]
             self._outputs = [(x, device.allocate(aligned(x.nbytes), output=True)) for x in tensors.outputs]
             calls = program.bind(0, self._inputs, [buffer for _, buffer in self._outputs])
-            self._calls = CallList({"the image encoder": calls})
+            self._calls = CallList({self.name: calls})
         except DeviceError as error:
-            raise DeviceError(f"Giving the image encoder its buffers failed: {error}") from error
+            raise DeviceError(f"Giving {self.name} its buffers failed: {error}") from error
         return tensors
 
     def _typed_tensors(self, program: Program) -> Tensors:
@@ -171,11 +175,12 @@ class DeviceEncoder(CompiledEncoder):
             return complete_types({ENCODER: [reported]}, {ENCODER: self._header})[ENCODER][0]
         return Tensors(*([_typed_by_size(tensor) for tensor in side] for side in reported))
 
-    def _run(self, pixels: Array) -> list[Array]:
+    def _run(self, inputs: list[Array]) -> list[Array]:
         device = self._device
         assert device
         with device.borrowed():
-            device.write(self._inputs[0], 0, pixels)
+            for buffer, values in zip(self._inputs, inputs, strict=True):
+                device.write(buffer, 0, values)
             self._calls.run()
             return [_read(device, buffer, tensor) for tensor, buffer in self._outputs]
 
@@ -203,20 +208,22 @@ def read_encoder_header(path: Path, chip: str | None) -> Header | None:
     """Refuses a file that a driver should not see. None if only a driver can read it."""
     header = read_axmodel(path)
     if header and chip and header.chip not in (None, chip):
-        raise ModelError(f"The image encoder {path} is compiled for an {header.chip}, but this machine runs {chip}.")
+        raise ModelError(f"The encoder {path} is compiled for an {header.chip}, but this machine runs {chip}.")
     return header
 
 
 def _check_tensors(tensors: Tensors, hidden: int, model: str) -> None:
     if len(tensors.inputs) != 1 or tensors.inputs[0].dtype not in (np.dtype(np.uint8), np.dtype(np.float32)):
-        found = ", ".join(map(_text, tensors.inputs))
+        found = ", ".join(map(tensor_text, tensors.inputs))
         raise ModelError(f"The image encoder must have one input of uint8 or float32 pixels, but it has {found}.")
     for tensor in tensors.outputs:
         if tensor.dtype not in (np.dtype(np.float32), BF16):
-            raise ModelError(f"The image encoder's outputs must be float32 or bfloat16, but one is {_text(tensor)}.")
+            raise ModelError(
+                f"The image encoder's outputs must be float32 or bfloat16, but one is {tensor_text(tensor)}."
+            )
         if tensor.shape[-1:] != (hidden,):
             raise ModelError(
-                f"The image encoder gives {_text(tensor)}, but {model} has rows of {hidden}: it is another model's."
+                f"The encoder gives {tensor_text(tensor)}, but {model} has rows of {hidden}: it is another model's."
             )
 
 
@@ -229,5 +236,5 @@ def _check_size(pixels: Tensor, width: int, height: int) -> None:
         )
 
 
-def _text(tensor: Tensor) -> str:
+def tensor_text(tensor: Tensor) -> str:
     return f"'{tensor.name}' {tensor.dtype or 'of an unknown type'} {list(tensor.shape)}"

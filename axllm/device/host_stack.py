@@ -182,6 +182,6 @@ class HostStack(Stack):
         self._lora[layer] = matrices
 
     def close(self) -> None:
-        if self.encoder:
-            self.encoder.close()
+        for encoder in self.encoders:
+            encoder.close()
         self._sessions, self._cache, self._lora, self._states = [], [], [], {}

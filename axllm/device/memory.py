@@ -30,13 +30,13 @@ class MemoryPlan:
         self.sizes = dict(self._file_sizes)
         self._kept: list[int] = []
         self._buffers = 0
-        self._encoder = 0  # with its buffers
+        self._encoders: dict[Path, int] = {}  # each with its buffers
         self._check_budget()
         self._check_free(min(sum(self.sizes.values()), budget or math.inf))
 
     @property
     def peak(self) -> int:
-        return self._buffers + self._encoder + self._peak_with(self._kept)
+        return self._buffers + sum(self._encoders.values()) + self._peak_with(self._kept)
 
     @contextmanager
     def measuring(self, layer: int) -> Iterator[None]:
@@ -74,23 +74,25 @@ class MemoryPlan:
         self._check_free(self.peak - loaded)
         return evicted
 
-    def make_room_for_encoder(self, size: int, loaded: int) -> list[int]:
-        """The layers that must be unloaded for an image encoder, of whose `size` bytes `loaded` are there already.
+    def make_room_for_encoder(self, path: Path, name: str, size: int, loaded: int) -> list[int]:
+        """The layers that must be unloaded for an encoder, of whose `size` bytes `loaded` are there already.
 
         If it cannot fit, this raises and changes nothing, so the model still reads text.
         """
-        kept = list(self._kept)
-        while self._budget and (needed := self._buffers + size + self._peak_with(kept)) > self._budget:
+        kept, encoders = list(self._kept), self._encoders | {path: size}
+        while (
+            self._budget and (needed := self._buffers + sum(encoders.values()) + self._peak_with(kept)) > self._budget
+        ):
             if not self._device.can_reload or kept in ([], [POST]):
                 raise DeviceMemoryError(
-                    f"--device-memory {self._budget / MIB:g} is too little for pictures: "
-                    f"with its image encoder, the model needs {math.ceil(needed / MIB)} MiB."
+                    f"--device-memory {self._budget / MIB:g} is too little for {name}: "
+                    f"with it, the model needs {math.ceil(needed / MIB)} MiB."
                 )
             kept.pop()
         if size:
-            self._check_free(size - loaded + self._peak_with(kept) - self._loaded(self._kept), "the image encoder")
+            self._check_free(size - loaded + self._peak_with(kept) - self._loaded(self._kept), name)
         evicted = self._kept[len(kept) :]
-        self._kept, self._encoder = kept, size
+        self._kept, self._encoders = kept, encoders
         return evicted
 
     def _loaded(self, layers: list[int]) -> int:

@@ -44,7 +44,7 @@ class StateSides:
 
 
 POST = -1  # stands for the post model where a layer's number is expected
-ENCODER = -2  # and this for the image encoder
+ENCODER = -2  # and this for an encoder
 
 
 class Call(NamedTuple):
@@ -103,7 +103,7 @@ class Stack(ABC):
     chunk_cost: tuple[float, float] | None = None
     device_memory: int | None = None  # at its peak, in bytes
     needs_check = False  # True where only the hardware can show that the route works
-    encoder: "Encoder | None" = None  # where the model has one; it is closed with the stack
+    encoders: "Sequence[Encoder]" = ()  # one for pictures, or two for recordings; they are closed with the stack
     shortcuts: tuple[Shortcut, ...] = ()  # in use; none until they are checked
     first_layers: tuple[int, ...] = (0,)  # of each device
 

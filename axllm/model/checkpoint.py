@@ -12,7 +12,7 @@ from axllm.model.families import find_family
 
 EMBEDDINGS = "model.embed_tokens.weight"
 COMPARED_ROWS = 8  # of the embedding table, to tell whether a build was compiled from a checkpoint
-_TEXT_MODEL = re.compile(r"language_model\.|text_model\.")
+_TEXT_MODEL = re.compile(r"language_model\.|text_model\.|^thinker\.")
 _WITHOUT_HEAD = re.compile(r"^(?=embed_tokens|layers\.|norm\.)")  # the start of a name that lacks `model.`
 
 

@@ -14,6 +14,8 @@ from axllm.model.families import Family
 T = TypeVar("T")
 P = TypeVar("P", bound=PurePath)
 
+QWEN3_ASR = "qwen3_asr"  # its model_type, and the start of its layers' file names
+
 
 class Config:
     """One JSON object whose values are checked as they are read. A missing or blank file is empty."""
@@ -107,8 +109,14 @@ def stop_ids(*configs: Config) -> set[int]:
     return {token for config in configs for token in config.items("eos_token_id", int)}
 
 
+def thinker_config(config: Config) -> Config:
+    """Qwen's own Qwen3-ASR checkpoints nest everything one level deeper than those of transformers."""
+    return (config.section("thinker_config") or config) if config.values.get("model_type") == QWEN3_ASR else config
+
+
 def text_config(config: Config) -> Config:
-    """The language model's part of a Hugging Face config, which a vision model nests."""
+    """The language model's part of a Hugging Face config, which a vision or speech model nests."""
+    config = thinker_config(config)
     return config.section("text_config") or config.section("llm_config") or config
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from axllm.model.axmodel import Header
 from axllm.model.config import Config, HostSteps, LayerKind
-from axllm.model.encoder_files import VisionFiles
+from axllm.model.encoder_files import AudioFiles, VisionFiles
 
 Progress = Callable[[int, int], None]  # (done, total)
 
@@ -37,6 +37,7 @@ class Model:
     adapters: dict[str, list[Path]] = field(default_factory=dict)  # the vendor's packed files, per layer
     default_adapter: str | None = None
     vision: VisionFiles | None = None  # None for a model that reads only text
+    audio: AudioFiles | None = None  # Qwen3-ASR's. Such a model writes transcripts, and no replies.
     embeds: bool = False  # it gives vectors instead of replies, and needs no `post`
     hears: bool = False  # Qwen3-ASR: it writes down speech instead of replying
     end_token: str = ""  # follows every text to embed, even if the tokenizer does not add it
@@ -45,6 +46,13 @@ class Model:
     def windows(self) -> list[int]:
         """Per layer; 0 is full attention."""
         return [kind.window for kind in self.layer_kinds]
+
+    @property
+    def encoders(self) -> list[Path]:
+        """The compiled models that make rows of a picture or a recording, in the order that they run."""
+        if self.audio:
+            return self.audio.encoders
+        return [self.vision.encoder] if self.vision and self.vision.encoder else []
 
     @property
     def compiled(self) -> list[Path]:

@@ -1,6 +1,6 @@
-"""Find a model's image encoder, its family and its settings. A fault in them never keeps the model from reading text.
+"""Find a model's image or audio encoder. A fault in an image encoder never keeps the model from reading text.
 
-A family is a row of `_NAMES` here, and a row in `vision/families.py` for how it takes pictures.
+A picture family is a row of `_NAMES` here, and a row in `vision/families.py` for how it takes them.
 """
 
 import re
@@ -11,12 +11,13 @@ from typing import NamedTuple, TypeVar
 
 from axllm.base.errors import InputError, ModelError
 from axllm.model.builds import for_chip, is_text_model
-from axllm.model.config import Config
+from axllm.model.config import QWEN3_ASR, Config, thinker_config
 
 P = TypeVar("P", bound=PurePath)
 
 # The vendor's key, its earlier spelling, and M5Stack's.
 ENCODER_KEYS = ("filename_image_encoder_axmodel", "filename_image_encoder_axmodedl", "filename_vpm_resampler_axmodedl")
+AUDIO_ENCODERS = ("conv_frontend.axmodel", "encoder.axmodel")  # Qwen3-ASR's, in the order that they run
 _ENCODER = re.compile(r"vision|visual|image|vpm|resampler|(?<![a-z])vit(?![a-z])", re.IGNORECASE)
 
 
@@ -210,3 +211,28 @@ def _settings_in(config: Config) -> list[Config]:
         if key.startswith("vision_")
     }
     return [Config(flat, config.path), config.section("vision_config")]
+
+
+@dataclass(frozen=True)
+class AudioFiles:
+    """The two models that make rows of a recording: a build's files, or a checkpoint's `audio_config`."""
+
+    encoders: list[Path] = field(default_factory=list)
+    config: Config = field(default_factory=Config)
+
+
+def checkpoint_audio(config: Config) -> AudioFiles | None:
+    if config.values.get("model_type") != QWEN3_ASR:
+        return None
+    return AudioFiles(config=thinker_config(config).section("audio_config"))
+
+
+def build_audio(folder: Path, prefix: str) -> AudioFiles | None:
+    """Only the files' names tell: the vendor's config calls the model Qwen3."""
+    encoders = [folder / name for name in AUDIO_ENCODERS]
+    if prefix != QWEN3_ASR and not encoders[0].exists():
+        return None
+    for path in encoders:
+        if not path.is_file():
+            raise ModelError(f"The audio encoder {path} is missing. Download or copy it again.")
+    return AudioFiles(encoders)

@@ -50,6 +50,7 @@ class Family:
     embedding_end: str = ""  # the vendor appends it to every text that an embedding build reads
     control_tokens: tuple[str, ...] = ()  # those that a SentencePiece file does not mark
     tiktoken_added: tuple[str, ...] = ()  # the tokens that follow the last rank of a .tiktoken file
+    omitted_tokens: tuple[str, ...] = ()  # control tokens that follow those, and that the vendor's text file lacks
     thinks_above_layers: int = 0  # where the size decides, only models with more layers think by default
     # The vendor's text file is known to give the true tokenizer. Otherwise Hugging Face's files are preferred.
     text_file_verified: bool = False
@@ -101,6 +102,7 @@ _QWEN2_ADDED = (
     *("<|vision_pad|>", "<|image_pad|>", "<|video_pad|>", "<tool_call>", "</tool_call>"),
     *("<|fim_prefix|>", "<|fim_middle|>", "<|fim_suffix|>", "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>"),
 )
+_QWEN3_ADDED = (*_QWEN2_ADDED, "<tool_response>", "</tool_response>", "<think>", "</think>")
 
 FAMILIES = (
     Family(
@@ -123,7 +125,23 @@ FAMILIES = (
         stop_tokens=_QWEN_STOPS,
         signature={"<|im_start|>": 151644, "<think>": 151667},
         embedding_end="<|endoftext|>",
-        tiktoken_added=(*_QWEN2_ADDED, "<tool_response>", "</tool_response>", "<think>", "</think>"),
+        tiktoken_added=_QWEN3_ADDED,
+        text_file_verified=True,
+    ),
+    Family(
+        "Qwen3-ASR",
+        aliases=("qwen3asr",),
+        hub_id="Qwen/Qwen3-ASR-0.6B",
+        rules=_QWEN_RULES,
+        chat_format="chatml",
+        stop_tokens=_QWEN_STOPS,
+        tiktoken_added=_QWEN3_ADDED,
+        omitted_tokens=(
+            *("<|audio_start|>", "<|audio_end|>", "<tts_pad>", "<tts_text_bos>", "<tts_text_eod>"),
+            *("<tts_text_bos_single>", "<non_speech>", "<|audio_pad|>"),
+            *(f"<blank{number}>" for number in range(1, 28)),
+            "<asr_text>",
+        ),
         text_file_verified=True,
     ),
     Family(

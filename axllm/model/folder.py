@@ -25,9 +25,9 @@ from axllm.model.builds import (
     refuse_file,
 )
 from axllm.model.checkpoint import EMBEDDINGS, embedding_tensors, is_headless, weight_files
-from axllm.model.config import Config, host_steps, layer_kinds
+from axllm.model.config import QWEN3_ASR, Config, host_steps, layer_kinds
 from axllm.model.description import Model
-from axllm.model.encoder_files import build_vision, checkpoint_vision
+from axllm.model.encoder_files import build_audio, build_vision, checkpoint_audio, checkpoint_vision
 from axllm.model.families import Family, find_family, tokenizer_advice
 from axllm.model.store import visible
 
@@ -101,12 +101,12 @@ def _describe_checkpoint(folder: Path, name: str, tokenizer: Path, weights: list
     configs.refuse_unsupported(config)
     text, generation = configs.text_config(config), Config.read(folder / "generation_config.json")
     model_type = text.value("model_type", "")
-    family = find_family(model_type)
+    family, audio = find_family(model_type), checkpoint_audio(config)
     return Model(
         name,
         folder,
         tokenizer,
-        tokenizer_family=model_type,
+        tokenizer_family=QWEN3_ASR if audio else model_type,
         config=text,
         layer_kinds=layer_kinds([text], text.size("num_hidden_layers"), family),
         sampling=configs.sampling_from_generation_config(generation),
@@ -116,6 +116,7 @@ def _describe_checkpoint(folder: Path, name: str, tokenizer: Path, weights: list
         embeds=is_headless(weights),
         hears=config.value("model_type", "") == "qwen3_asr",
         vision=checkpoint_vision(config, folder),
+        audio=audio,
     )
 
 
@@ -198,7 +199,8 @@ def _describe_build(files: BuildFiles, name: str, tokenizer: Path | None, chip: 
     vendor, prefix = files.vendor, files.build.prefix
     configs.refuse_unsupported(vendor, prefix)
 
-    tokenizer_type = str(vendor.values.get("tokenizer_type") or "")
+    audio = build_audio(files.places[0], prefix)
+    tokenizer_type = QWEN3_ASR if audio else str(vendor.values.get("tokenizer_type") or "")
     tokenizer = tokenizer or _find_tokenizer(files.places, vendor, chip, find_family(tokenizer_type, prefix))
     if tokenizer.suffix == ".tiktoken":  # such a file does not name its family
         tokenizer_type = tokenizer_type or prefix
@@ -243,6 +245,7 @@ def _describe_build(files: BuildFiles, name: str, tokenizer: Path | None, chip: 
         vision=build_vision(
             files.places, prefix, name, vendor=vendor, declared=files.declared, config=config, chip=chip
         ),
+        audio=audio,
     )
 
 

@@ -45,9 +45,9 @@ def open_encoder(model: Model, stack: Stack) -> Encoder:
     """The model's image encoder, which is not loaded until it runs. Raises if there is none that can."""
     if model.vision and model.vision.problem:
         raise ModelError(model.vision.problem)
-    if stack.encoder is None:
+    if not stack.encoders:
         raise ModelError(f"{model.name} reads only text: it has no image encoder.")
-    return stack.encoder
+    return stack.encoders[0]
 
 
 def computed_by(model: Model, weights: str | None) -> str:

@@ -1,4 +1,4 @@
-"""The image encoders that the simulator runs, in float32. Each is a class and a row of `TOWERS`."""
+"""The encoders that the simulator runs, in float32. Each is a class, and a row of `TOWERS` or `AUDIO_TOWERS`."""
 
 import json
 from abc import ABC, abstractmethod
@@ -6,38 +6,35 @@ from collections.abc import Callable
 from functools import cached_property, partial
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from axllm.base.errors import InputError, ModelError
 from axllm.base.tensors import Array, StoredTensor, to_float32
-from axllm.device.encoder import Encoder
+from axllm.device.encoder import Encoder, Spent
 from axllm.model.axmodel import Tensor, Tensors
 from axllm.model.checkpoint import checked_tensor, read_tensors
 from axllm.model.config import Config
 from axllm.model.description import Model
 from axllm.sim.kernels import Step, attend_all, gated, gelu, gelu_tanh, layer_norm, rms_norm, rotate, rotation_table
 
-Encode = Callable[[Array], list[Array]]
+Encode = Callable[..., list[Array]]  # from the inputs to the outputs
 
 
 class Tower(ABC):
-    """A checkpoint's vision tower, with the tensors that it has once it is compiled. Making one reads no weights."""
+    """A checkpoint's encoder, with the tensors that it has once it is compiled. Making one reads no weights."""
 
     tensors: Tensors
     eps = 1e-6
-    # Where a checkpoint does not say otherwise:
-    activation = "gelu_pytorch_tanh"
-    mean = std = (0.5, 0.5, 0.5)
+    activation = "gelu_pytorch_tanh"  # where a checkpoint does not say otherwise
 
-    def __init__(self, model: Model) -> None:
-        assert model.vision
-        self.model, self.files = model, model.vision
-        self.config = model.vision.config.section("vision_config")
-        if (activation := self.config.value("hidden_act", self.activation)) != self.activation:
-            raise ModelError(f"The simulator's image encoder does not have the activation '{activation}'.")
+    def __init__(self, model: Model, config: Config, activation_key: str) -> None:
+        self.model, self.config = model, config
+        if (activation := config.value(activation_key, self.activation)) != self.activation:
+            raise ModelError(f"The simulator's encoder does not have the activation '{activation}'.")
 
     @abstractmethod
     def load(self) -> Encode:
-        """Read the weights. Returns the function from the input to the outputs."""
+        """Read the weights."""
 
     @cached_property
     def _weights(self) -> dict[str, StoredTensor]:
@@ -54,6 +51,20 @@ class Tower(ABC):
     def _layer_norm(self, name: str, size: int) -> Step:
         weight, bias = self._read(f"{name}.weight", size), self._read(f"{name}.bias", size)
         return partial(layer_norm, weight=weight, bias=bias, eps=self.eps)
+
+    def _self_attention(self, name: str, size: int, heads: int) -> Step:
+        qkv = [self._linear(f"{name}.{side}_proj", size, size) for side in "qkv"]
+        out = self._linear(f"{name}.out_proj", size, size)
+        return lambda x: out(attend_all(*(project(x).reshape(len(x), heads, -1) for project in qkv)))
+
+
+class ImageTower(Tower):
+    mean = std = (0.5, 0.5, 0.5)
+
+    def __init__(self, model: Model) -> None:
+        assert model.vision
+        self.files = model.vision
+        super().__init__(model, model.vision.config.section("vision_config"), "hidden_act")
 
     def _normaliser(self) -> Step:
         """From RGB bytes to what the tower was trained on. A compiled encoder does this itself."""
@@ -79,7 +90,7 @@ def _residual_block(norm1: Step, attention: Step, norm2: Step, mlp: Step) -> Ste
     return block
 
 
-class SmolVlmTower(Tower):
+class SmolVlmTower(ImageTower):
     """A SigLIP transformer, a pixel shuffle, and a projection to text rows. One square tile of RGB bytes goes in."""
 
     def __init__(self, model: Model) -> None:
@@ -118,13 +129,11 @@ class SmolVlmTower(Tower):
         return encode
 
     def _block(self, name: str) -> Step:
-        qkv = [self._linear(f"{name}.self_attn.{side}_proj", self.hidden, self.hidden) for side in "qkv"]
-        out = self._linear(f"{name}.self_attn.out_proj", self.hidden, self.hidden)
         up = self._linear(f"{name}.mlp.fc1", self.intermediate, self.hidden)
         down = self._linear(f"{name}.mlp.fc2", self.hidden, self.intermediate)
         return _residual_block(
             self._layer_norm(f"{name}.layer_norm1", self.hidden),
-            lambda x: out(attend_all(*(project(x).reshape(len(x), self.heads, -1) for project in qkv))),
+            self._self_attention(f"{name}.self_attn", self.hidden, self.heads),
             self._layer_norm(f"{name}.layer_norm2", self.hidden),
             lambda x: down(gelu_tanh(up(x))),
         )
@@ -140,7 +149,7 @@ def _squares(grid: Array, side: int) -> Array:
     return squares.reshape(-1, side * side * channels)
 
 
-class _QwenTower(Tower):
+class _QwenTower(ImageTower):
     """It has one fixed size, as the vendor compiles it.
 
     The input is uint8 (1, patches, frames * patch * patch, RGB). The patches come block by block, and each block
@@ -301,8 +310,108 @@ class Qwen25Tower(_QwenTower):
         return partial(rms_norm, weight=self._read(f"{name}.weight", self.hidden), eps=self.eps)
 
 
+class _AudioTower(Tower):
+    """Half of Qwen3-ASR's encoder. It takes 30 seconds, as the vendor compiles it."""
+
+    activation, eps = "gelu", 1e-5
+    seconds, frames_per_second, rows_per_second = 30, 100, 13
+
+    def __init__(self, model: Model) -> None:
+        assert model.audio
+        super().__init__(model, model.audio.config, "activation_function")
+        self.hidden, self.heads = self.config.size("d_model"), self.config.size("encoder_attention_heads")
+        self.rows = self.seconds * self.rows_per_second
+        if 2 * self.config.size("n_window", 50) != self.frames_per_second or self.hidden % self.heads:
+            raise ModelError(f"The simulator cannot run the n_window or the audio heads in {self.config.path}.")
+
+
+class AudioFrontend(_AudioTower):
+    """Three convolutions over each second of log-mel frames. Positions count from the start of that second."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__(model)
+        self.bands = self.config.size("num_mel_bins", 128)
+        self.tensors = Tensors(
+            [Tensor("input_features", (1, self.seconds * self.frames_per_second, self.bands), np.dtype(np.float32))],
+            [Tensor("conv_output", (1, self.rows, self.hidden), np.dtype(np.float32))],
+        )
+
+    def load(self) -> Encode:
+        channels, half = self.config.size("downsample_hidden_size", 480), self.hidden // 2
+        steps = [self._convolution(n, channels, inputs) for n, inputs in enumerate((1, channels, channels), 1)]
+        projection = self._read("audio_tower.conv_out.weight", self.hidden, channels * -(-self.bands // 8)).T
+        angles = np.outer(np.arange(self.rows_per_second), 1e4 ** -(np.arange(half) / (half - 1)))
+        positions = to_float32(np.hstack((np.sin(angles), np.cos(angles))))
+
+        def rows_of(frames: Array) -> Array:
+            x = _through(steps, frames.T[:, :, None]).transpose(1, 2, 0)  # (rows, channels, bands)
+            return to_float32(x.reshape(len(x), -1) @ projection + positions)
+
+        padding = rows_of(np.zeros((self.frames_per_second, self.bands), np.float32))
+
+        def encode(mel: Array) -> list[Array]:
+            seconds = np.split(mel[0], self.seconds)
+            return [np.concatenate([rows_of(frames) if frames.any() else padding for frames in seconds])[None]]
+
+        return encode
+
+    def _convolution(self, number: int, outputs: int, inputs: int) -> Step:
+        """3 by 3 with a stride of 2, over (bands, frames, channels)."""
+        kernel = self._read(f"audio_tower.conv2d{number}.weight", outputs, inputs, 3, 3)
+        bias = self._read(f"audio_tower.conv2d{number}.bias", outputs)
+
+        def convolve(x: Array) -> Array:
+            patches = sliding_window_view(np.pad(x, ((1, 1), (1, 1), (0, 0))), (3, 3), axis=(0, 1))[::2, ::2]
+            return gelu(np.tensordot(patches, kernel, ((2, 3, 4), (1, 2, 3))) + bias)
+
+        return convolve
+
+
+class AudioTransformer(_AudioTower):
+    """Rows attend within stretches of a few seconds, and only to those that the mask shows."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__(model)
+        self.output_width = model.config.size("hidden_size")
+        rows = Tensor("input_features", (1, self.rows, self.hidden), np.dtype(np.float32))
+        self.tensors = Tensors(
+            [rows, Tensor("feature_attention_mask", (1, self.rows), np.dtype(np.uint8))],
+            [Tensor("audio_features", (1, self.rows, self.output_width), np.dtype(np.float32))],
+        )
+
+    def load(self) -> Encode:
+        stretch = max(self.config.size("n_window_infer", 800) // self.frames_per_second, 1) * self.rows_per_second
+        steps = [self._block(f"audio_tower.layers.{layer}") for layer in range(self.config.size("encoder_layers"))]
+        # Qwen's checkpoints have the first name, and those of transformers the second.
+        name = "audio_tower.proj" if "audio_tower.proj1.weight" in self._weights else "multi_modal_projector.linear_"
+        steps += [self._layer_norm("audio_tower.ln_post", self.hidden)]
+        steps += [self._linear(f"{name}1", self.hidden, self.hidden), gelu]
+        steps += [self._linear(f"{name}2", self.output_width, self.hidden)]
+
+        def encode(x: Array, mask: Array) -> list[Array]:
+            y, shown = np.zeros((1, self.rows, self.output_width), np.float32), np.flatnonzero(mask)
+            for start in range(0, len(shown), stretch):
+                rows = shown[start : start + stretch]
+                y[0, rows] = _through(steps, x[0, rows])
+            return [y]
+
+        return encode
+
+    def _block(self, name: str) -> Step:
+        inner = self.config.size("encoder_ffn_dim")
+        up, down = self._linear(f"{name}.fc1", inner, self.hidden), self._linear(f"{name}.fc2", self.hidden, inner)
+        return _residual_block(
+            self._layer_norm(f"{name}.self_attn_layer_norm", self.hidden),
+            self._self_attention(f"{name}.self_attn", self.hidden, self.heads),
+            self._layer_norm(f"{name}.final_layer_norm", self.hidden),
+            lambda x: down(gelu(up(x))),
+        )
+
+
+OpenTower = Callable[[Model], Tower]
+AUDIO_TOWERS: list[OpenTower] = [AudioFrontend, AudioTransformer]  # in the order that they run
 # By `VisionFiles.family`.
-TOWERS: dict[str, type[Tower]] = {
+TOWERS: dict[str, type[ImageTower]] = {
     "SmolVLM": SmolVlmTower,
     "SmolVLM2": SmolVlmTower,
     "Qwen2.5-VL": Qwen25Tower,
@@ -325,11 +434,14 @@ def open_sim_encoder(model: Model) -> Tower:
 
 
 class SimulatedEncoder(Encoder):
-    _encode: Encode | None = None
+    def __init__(self, model: Model, hidden: int, spent: Spent, open_tower: OpenTower) -> None:
+        super().__init__(model, hidden, spent)
+        self._open_tower = open_tower
+        self._encode: Encode | None = None
 
     @cached_property
     def _tower(self) -> Tower:
-        return open_sim_encoder(self._model)
+        return self._open_tower(self._model)
 
     @cached_property
     def identity(self) -> str:
@@ -346,10 +458,10 @@ class SimulatedEncoder(Encoder):
         self._encode = self._tower.load()
         return self._tower.tensors
 
-    def _run(self, pixels: Array) -> list[Array]:
+    def _run(self, inputs: list[Array]) -> list[Array]:
         assert self._encode
         with np.errstate(all="ignore"):  # like a device, pass NaN on without a word
-            return self._encode(pixels)
+            return self._encode(*inputs)
 
     def _unload(self) -> None:
         self._encode = None

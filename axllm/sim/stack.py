@@ -14,7 +14,7 @@ from axllm.model.adapters import Adapter
 from axllm.model.axmodel import read_axmodel
 from axllm.model.builds import find_builds, list_files
 from axllm.model.description import Model, Progress
-from axllm.sim.encoders import SimulatedEncoder
+from axllm.sim.encoders import AUDIO_TOWERS, SimulatedEncoder, open_sim_encoder
 from axllm.sim.families import open_layer, open_network
 from axllm.sim.sessions import GroupTable, PostSession
 
@@ -85,8 +85,8 @@ class SimStack(HostStack):
             progress(index + 1, len(model.windows) + 1)
             self._layers.append(open_layer(network, index, table, mrope=network.shape.mrope_axes is not None))
         super().__init__([*self._layers, post], model, max_context)
-        if model.vision:
-            self.encoder = SimulatedEncoder(model, self.layout.hidden, self.encoder_spent)
+        towers = AUDIO_TOWERS if model.audio else [open_sim_encoder] if model.vision else []
+        self.encoders = [SimulatedEncoder(model, self.layout.hidden, self.encoder_spent, tower) for tower in towers]
 
     def run(self, call: Call) -> None:
         with np.errstate(all="ignore"):  # like a device, pass NaN on without a word; the runner reports it

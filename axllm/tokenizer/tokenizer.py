@@ -31,7 +31,7 @@ def _any_of(texts: Collection[str]) -> str:
 
 class Tokenizer:
     def __init__(self, vocabulary: Vocabulary, reserved: Collection[str] = ()) -> None:
-        """`reserved` are the marks of pictures. Like control tokens, they stay plain in a user's text."""
+        """`reserved` are the marks of pictures or sound. Like control tokens, they stay plain in a user's text."""
         self._vocabulary, inner = vocabulary, vocabulary.inner
         self._added, self.base_size = vocabulary.added, vocabulary.base_size
         self.size = max(self.base_size, max(self._added, default=0) + 1)

@@ -42,6 +42,8 @@ def convert(path: Path, data: bytes, declared: str) -> Converted:
         tokens = _tokens(file)
         family = _family(path, declared or file.family, tokens)
         tokenizer = _tokenizer(file, tokens, family)
+        if family.omitted_tokens and tokens[-1] == family.tiktoken_added[-1]:  # else their ids would be others
+            conversion.add_control_tokens(tokenizer, family.omitted_tokens)
         prefix = [tokens[number] for number in file.prefix_ids]
         if family.bos_token and not prefix:
             prefix = [family.bos_token]

@@ -151,7 +151,7 @@ def test_too_small_a_budget_refuses_pictures_but_not_text(use_driver, load, heav
     driver["old_engine"] = kind == "old chip"
     llm = load(heavy, device_memory=budget, skip_check=True)
     loaded = driver["models"]
-    with pytest.raises(DeviceError, match=f"{budget} is too little for pictures.*needs {needed} MiB"):
+    with pytest.raises(DeviceError, match=f"{budget} is too little for the image encoder.*needs {needed} MiB"):
         encoder_of(llm).run(PIXELS)
     assert driver["models"] == loaded
     assert llm.generate(IDS, max_tokens=2).token_ids
