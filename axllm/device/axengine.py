@@ -7,14 +7,18 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from axllm.base.errors import DeviceError, InputError
 from axllm.base.tensors import Array
 from axllm.device.encoder import CompiledEncoder
 from axllm.device.host_stack import HostStack, read_signature
 from axllm.device.stack import POST, model_name
+from axllm.device.whisper import WhisperSessions, WhisperShape, check_tensors
 from axllm.model.axmodel import Tensors
 from axllm.model.description import Model, Progress
 from axllm.model.read_ahead import reading_ahead
+from axllm.model.speech import WhisperFiles
 
 _CARD = "AXCLRTExecutionProvider"
 _RELEASES = "https://github.com/AXERA-TECH/pyaxengine/releases"
@@ -85,11 +89,56 @@ class _Encoder(CompiledEncoder):
         self._session = None
 
 
-def open_axengine(model: Model, devices: Sequence[int], max_context: int | None, progress: Progress) -> HostStack:
+class AxengineWhisper(WhisperSessions):
+    """Its caches are on the host, and axengine sends them all for every token."""
+
+    backend, device = "axengine", "the device that axengine chose"
+
+    def __init__(self, files: WhisperFiles, devices: Sequence[int], progress: Progress) -> None:
+        super().__init__(WhisperShape.of(files))
+        card = devices[0] if _on_card(devices) else None
+        self._sessions: list[_Session] = []
+        for done, (path, wanted) in enumerate(zip(files.compiled, self.shape.tensors(), strict=True)):
+            progress(done, len(files.compiled))
+            self._sessions.append(_open_session(path, "Whisper", card))
+            check_tensors(path, read_signature(self._sessions[-1])[0], wanted)
+
+    def _encode(self, mel: Array) -> None:
+        self._cross = self._run(self._sessions[0], mel[None])
+        self._cache = np.zeros((2, self.shape.layers, 1, self.shape.context, self.shape.width), np.float32)
+
+    def _step(self, token: int, offset: int) -> Array:
+        tokens, offsets = np.array([[token]], np.int32), np.array([offset], np.int32)
+        mask = (np.arange(self.shape.context) >= offset).astype(np.int32)
+        logits, *rows = self._run(self._sessions[1], tokens, *self._cache, *self._cross, offsets, mask)
+        self._cache[:, :, :, offset : offset + 1] = rows
+        return logits.reshape(-1)
+
+    def _prefill(self, tokens: Sequence[int], offset: int) -> None:
+        for place, token in enumerate(tokens, offset):
+            self._step(token, place)
+
+    def _run(self, session: _Session, *inputs: Array) -> list[Array]:
+        feed = {node.name: array for node, array in zip(session.get_inputs(0), inputs, strict=True)}
+        try:
+            return [output.copy() for output in session.run(None, feed)]
+        except (RuntimeError, ValueError, AssertionError) as error:
+            raise DeviceError(f"Running Whisper failed: {error}") from error
+
+    def _release(self) -> None:
+        self._sessions.clear()
+
+
+def _on_card(devices: Sequence[int]) -> bool:
     axengine = import_axengine()
     on_card = _CARD in axengine.get_available_providers() if devices else False
     if list(devices) not in ([], [0]) and not on_card:
         raise InputError("--devices chooses among cards, and axengine finds no card driver.")
+    return on_card
+
+
+def open_axengine(model: Model, devices: Sequence[int], max_context: int | None, progress: Progress) -> HostStack:
+    on_card = _on_card(devices)
     sessions = []
     for done, path in enumerate(reading_ahead(model.compiled)):
         progress(done, len(model.compiled))

@@ -117,15 +117,18 @@ class MemoryPlan:
             )
 
     def _check_free(self, more: float, user: str = "the model") -> int | None:
-        """Returns the free bytes, where the driver tells."""
-        free = self._device.free_memory()
-        if free is not None and more + SPARE > free:
-            in_turn = "pass --device-memory MB to load layers in turn"
-            advice = in_turn if self._device.can_reload else "take a smaller model"
-            raise DeviceMemoryError(
-                f"Not enough device memory on {self._device.name}: {user} needs {math.ceil(more / MIB)} MiB "
-                f"more and the driver {SPARE // MIB} MiB spare, but {free // MIB} MiB are free.\n"
-                f"Stop other programs that use it, {advice}, or reboot if a killed program leaked memory.",
-                missing=more + SPARE - free,
-            )
-        return free
+        in_turn = "pass --device-memory MB to load layers in turn"
+        return check_free(self._device, more, user, in_turn if self._device.can_reload else "take a smaller model")
+
+
+def check_free(device: Device, more: float, user: str, advice: str) -> int | None:
+    """Returns the free bytes, where the driver tells."""
+    free = device.free_memory()
+    if free is not None and more + SPARE > free:
+        raise DeviceMemoryError(
+            f"Not enough device memory on {device.name}: {user} needs {math.ceil(more / MIB)} MiB "
+            f"more and the driver {SPARE // MIB} MiB spare, but {free // MIB} MiB are free.\n"
+            f"Stop other programs that use it, {advice}, or reboot if a killed program leaked memory.",
+            missing=more + SPARE - free,
+        )
+    return free

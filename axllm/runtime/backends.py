@@ -7,7 +7,9 @@ from axllm.device import drivers
 from axllm.device.contract import check_build, model_headers
 from axllm.device.encoder import Encoder
 from axllm.device.stack import Stack
+from axllm.device.whisper import DeviceWhisper, WhisperSessions, check_files
 from axllm.model.description import Model, Progress
+from axllm.model.speech import WhisperFiles
 
 
 def open_stack(
@@ -41,6 +43,35 @@ def open_stack(
     return DeviceStack(drivers.open_devices(devices), model, max_context, budget, progress)
 
 
+def open_whisper(
+    files: WhisperFiles,
+    backend: str = "auto",
+    *,
+    devices: Sequence[int] = (),
+    device_memory: float | None = None,
+    weights: str | None = None,
+    skip_check: bool = False,
+    progress: Progress = lambda done, total: None,
+) -> WhisperSessions:
+    """Whisper is never split: like an image encoder, it goes to the first of `devices`."""
+    backend = _resolve(files, backend)
+    if weights and (backend, weights) != ("sim", "f32"):
+        raise InputError(f"Whisper has no --weights {weights}: the simulator runs it in f32, and a build has its own.")
+    if backend != "native" and device_memory:
+        raise InputError(f"--device-memory needs the native backend, not {backend}.")
+    if backend == "sim":
+        from axllm.sim.whisper import SimWhisper
+
+        return SimWhisper(files.folder)
+    check_files(files, drivers.detect_chip(devices))
+    if backend == "axengine":
+        from axllm.device.axengine import AxengineWhisper
+
+        return AxengineWhisper(files, devices, progress)
+    budget = int(device_memory * (1 << 20)) if device_memory else None
+    return DeviceWhisper(drivers.open_devices(devices[:1])[0], files, budget, skip_check, progress)
+
+
 def open_encoder(model: Model, stack: Stack) -> Encoder:
     """The model's image encoder, which is not loaded until it runs. Raises if there is none that can."""
     if model.vision and model.vision.problem:
@@ -55,7 +86,7 @@ def computed_by(model: Model, weights: str | None) -> str:
     return "npu" if model.compiled else f"sim-{weights or 'f32'}"
 
 
-def _resolve(model: Model, backend: str) -> str:
+def _resolve(model: Model | WhisperFiles, backend: str) -> str:
     if not model.compiled:
         if backend not in ("auto", "sim"):
             raise ModelError(f"{model.name} is a checkpoint, not a compiled model. Use --backend sim.")

@@ -12,7 +12,13 @@ import numpy as np
 from axllm.base.errors import DeviceError
 from axllm.base.tensors import Array, as_bytes
 from axllm.device.drivers.library import CallList, DriverCall, Word
-from axllm.device.drivers.process import c_prints_to_stderr, check_not_inherited, device_lock, release_on_signal
+from axllm.device.drivers.process import (
+    c_prints_to_stderr,
+    check_not_inherited,
+    device_lock,
+    release_on_signal,
+    wait_for_turn,
+)
 from axllm.model.axmodel import Signature
 
 if TYPE_CHECKING:
@@ -93,6 +99,7 @@ class Device(ABC):
         Users of a card share one context of the driver, and nothing promises that threads may use it at once.
         """
         check_not_inherited(self._pid)
+        wait_for_turn(self._lock)
         return self._exclusive()
 
     @abstractmethod

@@ -36,6 +36,7 @@ class _Shared:
 
 _shared: dict[Hashable, _Shared] = {}
 _device_locks: dict[Hashable, AbstractContextManager[object]] = {}
+_turnstiles: dict[object, AbstractContextManager[object]] = {}  # by device lock
 process_lock = threading.RLock()  # a thread that needs a device's lock too takes that one first
 
 # Held during a fork, so that the child finds no start-up half done and no lock that nobody will release.
@@ -43,10 +44,22 @@ os.register_at_fork(
     before=process_lock.acquire, after_in_parent=process_lock.release, after_in_child=process_lock.release
 )
 os.register_at_fork(after_in_child=_device_locks.clear)
+os.register_at_fork(after_in_child=_turnstiles.clear)
 
 
 def device_lock(device: Hashable) -> AbstractContextManager[object]:
     return _device_locks.setdefault(device, threading.RLock())
+
+
+def wait_for_turn(lock: Any) -> None:
+    """Let a thread that already waits for this device lock go first.
+
+    Python's locks are not fair: a thread that lets go and asks again at once nearly always wins. So a waiter holds
+    a turnstile, which the other must pass. Both are plain locks in `with`, so that Ctrl-C cannot leave one held.
+    """
+    if not lock._is_owned():
+        with _turnstiles.setdefault(lock, threading.RLock()), lock:
+            pass
 
 
 def inside_driver() -> bool:
@@ -54,7 +67,7 @@ def inside_driver() -> bool:
 
     A finalizer or a signal handler has to ask: it can run at any point.
     """
-    locks: list[Any] = [process_lock, *_device_locks.values()]
+    locks: list[Any] = [process_lock, *_device_locks.values(), *_turnstiles.values()]
     return any(lock._is_owned() for lock in locks)
 
 
