@@ -65,7 +65,7 @@ class Engine:
         began, today = perf_counter(), settings.today()
         if embeds is False and not settings.final_norm:
             raise InputError("final_norm=False (--no-final-norm) is only for embeddings.")
-        self.model = model = _for_use(settings.locate(name), embeds)
+        self.model = model = _for_use(settings.locate(name, None if embeds is None else False), embeds)
         identifier = Identifier(model, computed_by(model, settings.weights))
         self.parallel = settings.parallel
         self.defaults = _default_options(model)

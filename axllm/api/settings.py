@@ -99,16 +99,17 @@ class Settings:
             raise InputError(f"devices must be different card numbers, like 0,1, not {given!r}.")
         return list(map(int, parts))
 
-    def locate(self, model: PathLike) -> "Model":
+    def locate(self, model: PathLike, wants_speech: bool | None = None) -> "Model":
         """A stack of layers: any model but Whisper."""
         from axllm.model.description import Model
 
-        found = self.find(model)
+        found = self.find(model, wants_speech)
         if not isinstance(found, Model):
             raise ModelError(f"{found.name} is a speech model. Use Transcriber, or 'axllm transcribe'.")
         return found
 
-    def find(self, model: PathLike) -> "Model | WhisperFiles":
+    def find(self, model: PathLike, wants_speech: bool | None = None) -> "Model | WhisperFiles":
+        """With `wants_speech`, a model of the other kind is refused."""
         from axllm.device.drivers import detect_chip
         from axllm.model.description import Model
         from axllm.model.encoder_files import with_size
@@ -126,6 +127,7 @@ class Settings:
             self.progress,
             self.encoder,
             self.final_norm,
+            wants_speech,
         )
         if size and isinstance(found, Model):
             found.vision = with_size(found.vision, size)

@@ -18,6 +18,8 @@ import numpy as np
 
 from axllm.api.llm import LLM
 from axllm.api.precompute import store_tokens
+from axllm.api.settings import Settings
+from axllm.api.transcriber import TRANSCRIBER_SETTINGS, Transcriber
 from axllm.base.errors import InputError, import_extra
 from axllm.base.files import naming_full_disk
 from axllm.base.results import Reply
@@ -29,7 +31,7 @@ from axllm.cli.flags import Flags, Prompting
 from axllm.cli.rows import Row, RowFile
 from axllm.device.memory import MIB
 from axllm.device.stack import ENCODER, model_name
-from axllm.model.description import Progress
+from axllm.model.description import Model, Progress
 
 _METRICS = (
     "queue_time",
@@ -48,11 +50,18 @@ _QUESTION = 16  # tokens of a prompt that are new when the rest is stored
 
 
 def bench(flags: Flags) -> None:
+    if flags.audio:
+        _bench_speech(flags)
+        return
     prompting = flags.prompting()
     _check_flags(flags, prompting)
     rows = list(RowFile(flags.dataset, flags.encoding).rows()) if flags.dataset else []
     if flags.dataset and not rows:
         raise InputError(f"{flags.dataset} has no requests.")
+    with terminal.progress_bar("Files") as progress:
+        model = Settings(**flags.settings(), progress=progress).find(flags.model)
+    if not isinstance(model, Model) or model.hears:
+        raise InputError(f"{model.name} is a speech model, so it is measured on a recording. Add --audio FILE.")
     with flags.load(prompting.pictures) as llm, terminal.progress_bar("Measuring") as progress:
         report = Bench(llm, flags, prompting, progress or (lambda done, total: None)).run(rows)
     if flags.plot:
@@ -61,6 +70,48 @@ def bench(flags: Flags) -> None:
         terminal.print_json(report)
     else:
         _print_report(report)
+
+
+def _bench_speech(flags: Flags) -> None:
+    """The time to transcribe one recording, with the decoding of its file."""
+    if others := flags.given() - {"model", "audio", "runs", "warmup", "json", *TRANSCRIBER_SETTINGS}:
+        raise InputError(f"--audio measures a speech model, which takes no --{min(others).replace('_', '-')}.")
+    began, seconds = perf_counter(), []
+    with flags.open_model(Transcriber) as ears, terminal.progress_bar("Measuring") as progress:
+        report: dict[str, Any] = {"model": ears.name, "backend": ears.backend, "load_time": perf_counter() - began}
+        for done in range(flags.warmup + flags.runs):
+            if progress:
+                progress(done, flags.warmup + flags.runs)
+            began = perf_counter()
+            heard = ears.transcribe(flags.audio)
+            seconds.append(perf_counter() - began)
+            if not heard.text:
+                raise InputError(f"No speech was heard in {flags.audio}, so there is nothing to measure.")
+    taken = median(seconds[flags.warmup :])
+    report |= {"duration": heard.duration, "transcription_time": taken, "real_time_factor": taken / heard.duration}
+    report |= {"peak_host_mib": _peak_host_mib(), "versions": versions(), "command": _command()}
+    if flags.json:
+        terminal.print_json(report)
+        return
+    facts = {
+        "model": report["model"],
+        "backend": report["backend"],
+        "command": report["command"],
+        "load": f"{report['load_time']:.2f} s",
+        "peak memory": f"host {report['peak_host_mib']} MiB",
+        "recording": f"{heard.duration:.1f} s",
+        "transcription": f"{taken:.2f} s, the median of {flags.runs}",
+        "real-time factor": f"{report['real_time_factor']:.3f}",
+    }
+    terminal.print_table(("", ""), facts.items())
+
+
+def _command() -> str:
+    return shlex.join(["axllm", *sys.argv[1:]])
+
+
+def _peak_host_mib() -> int:
+    return round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
 
 
 def _check_flags(flags: Flags, prompting: Prompting) -> None:
@@ -101,7 +152,7 @@ class Bench:
             "chip": engine.model.chip,
             "groups": group_tables(engine.layout),
             "versions": versions(),
-            "command": shlex.join(["axllm", *sys.argv[1:]]),
+            "command": _command(),
             "concurrency": flags.concurrency,
             "parallel": engine.parallel,
             "load_time": engine.load_time,
@@ -111,7 +162,7 @@ class Bench:
         else:  # the user's caches must neither help nor change
             with tempfile.TemporaryDirectory() as folder, engine.using_store(Store(Path(folder))):
                 report["results"] = [self._describe_pictures()] if self._prompting.pictures else self._lengths()
-        report["peak_host_mib"] = round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
+        report["peak_host_mib"] = _peak_host_mib()
         report["peak_device_mib"] = engine.device_memory and round(engine.device_memory / MIB, 1)
         return report
 

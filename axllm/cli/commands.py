@@ -17,15 +17,18 @@ if TYPE_CHECKING:
 
 
 class _ModelName(click.types.StringParamType):
+    def __init__(self, otherwise: str = "dir") -> None:
+        self._otherwise = otherwise
+
     def shell_complete(self, ctx: click.Context, param: click.Parameter, incomplete: str) -> list["CompletionItem"]:
-        """The models on this machine that begin like this. If there are none, the shell offers folders."""
+        """The models on this machine that begin like this. If there are none, the shell offers folders or files."""
         from click.shell_completion import CompletionItem
 
         from axllm.model.store import stored_models
 
         names = {name for model in stored_models() for name in model.names}
         matches = sorted(name for name in names if name.startswith(incomplete) and name.isprintable())
-        return [CompletionItem(name) for name in matches] or [CompletionItem(incomplete, type="dir")]
+        return [CompletionItem(name) for name in matches] or [CompletionItem(incomplete, type=self._otherwise)]
 
 
 class _File(click.Path):
@@ -224,6 +227,18 @@ _COMMANDS = [
         _EMBEDDING,
     ),
     _Command(
+        "transcribe",
+        "transcribe.transcribe",
+        "Write down what is said in recordings.\n\nWithout MODEL, whisper-tiny is fetched and runs on the simulator.",
+        Argument(["arguments"], metavar="[MODEL] FILE...", type=_ModelName("file"), nargs=-1, required=True),
+        Option(["--format"], type=click.Choice(["text", "json", "srt", "vtt"]), default="text", show_default=True),
+        Option(["-o", "--output-dir"], type=_FILE, help="Write a file for each recording into this folder."),
+        Option(["--language"], metavar="CODE", help="Such as en or zh. Without it, the language is detected."),
+        Option(["--prompt"], help="Names and other words to expect."),
+        Option(["--translate"], is_flag=True, help="Write English, whatever is spoken."),
+        *("backend", "build", "devices", "device_memory", "weights", "skip_check"),
+    ),
+    _Command(
         "serve",
         "serve.serve",
         "Serve models over HTTP. Several are loaded when asked for. Sampling flags set the defaults.",
@@ -280,6 +295,7 @@ _COMMANDS = [
         Option(["--prompt-tokens"], metavar="N,N", default="", help="Prompt lengths (32,128,512,1024)."),
         Option(["--output-tokens"], type=_COUNT, default=32, show_default=True, help="The reply's length."),
         Option(["--dataset"], type=_FILE, help="Measure the requests in a batch file instead."),
+        Option(["--audio"], type=_FILE, help="For a speech model: the recording to transcribe."),
         Option(["--runs"], type=_COUNT, default=5, show_default=True),
         Option(["--warmup"], type=click.IntRange(0), default=1, show_default=True),
         Option(["--concurrency"], type=_COUNT, default=1, show_default=True, help="How many clients send requests."),

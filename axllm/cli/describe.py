@@ -7,6 +7,7 @@ from contextlib import closing
 from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
+from textwrap import indent
 from typing import Any
 
 import axllm
@@ -26,6 +27,7 @@ from axllm.model.axmodel import Header, Tensor, read_axmodel
 from axllm.model.description import Model
 from axllm.model.embeddings import open_embeddings
 from axllm.model.encoder_files import VisionFiles
+from axllm.model.speech import QWEN3_ASR_ENCODERS, WhisperFiles
 
 
 def inspect(flags: Flags) -> None:
@@ -65,7 +67,7 @@ def describe_groups(tables: list[dict[str, Any]]) -> str:
 
 def _in_words(value: Any) -> str:
     if isinstance(value, dict):
-        return "\n".join(f"{key.replace('_', ' ')}: {_in_words(item)}" for key, item in value.items())
+        return "\n".join(_labelled(key, item) for key, item in value.items())
     if isinstance(value, list):
         if len(value) > 3 and isinstance(value[0], str):
             return f"{value[0]} … {value[-1]}"
@@ -73,6 +75,11 @@ def _in_words(value: Any) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
     return "none" if value is None else str(value)
+
+
+def _labelled(key: str, value: Any) -> str:
+    label, text = key.replace("_", " "), _in_words(value)
+    return f"{label}:\n{indent(text, '  ')}" if isinstance(value, dict) else f"{label}: {text}"
 
 
 def versions() -> dict[str, str]:
@@ -122,8 +129,14 @@ def _compiled(header: Header) -> dict[str, Any]:
 
 
 def _whole_model(name: str, settings: Settings) -> dict[str, Any]:
-    model = settings.locate(name)
+    model = settings.find(name)
+    if isinstance(model, WhisperFiles):
+        return _whisper(model)
     facts = _from_files(model)
+    if model.hears:
+        encoders = [model.folder / file for file in QWEN3_ASR_ENCODERS]
+        facts["speech"] = "qwen3-asr"
+        facts |= {path.stem: _one_file(path) for path in encoders if path.is_file()}
     headers = model_headers(model) if model.compiled else {}
     if model.vision:
         facts["vision"] = _vision(model, model.vision)
@@ -140,6 +153,25 @@ def _whole_model(name: str, settings: Settings) -> dict[str, Any]:
         if engine.device_memory:
             facts["memory_mib"]["device_total"] = _mib(engine.device_memory)
         return facts | {"backend": engine.backend, "device": engine.device} | _from_layout(model, layout)
+
+
+def _whisper(model: WhisperFiles) -> dict[str, Any]:
+    """From the files alone."""
+    facts: dict[str, Any] = {
+        "model": model.name,
+        "folder": str(model.folder),
+        "speech": "whisper",
+        "languages": " ".join(sorted(model.languages)) or "en",
+        "mel_bands": model.bands,
+        "layers": model.layers,
+        "hidden_size": model.width,
+        "vocabulary": model.vocab,
+        "context_limit": model.context,
+        "memory_mib": {"weights": _mib(sum(path.stat().st_size for path in (*model.compiled, *model.weights)))},
+    }
+    if model.encoder and model.decoder:
+        return facts | {"encoder": _one_file(model.encoder), "decoder": _one_file(model.decoder)}
+    return facts | {"files": {"checkpoint": [path.name for path in model.weights]}}
 
 
 def _vision(model: Model, vision: VisionFiles) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from axllm.base.errors import InputError
+from axllm.base.errors import InputError, ModelError
 from axllm.cli import terminal
 from axllm.cli.flags import Flags
 from axllm.model import store
@@ -33,14 +33,29 @@ def list_models(flags: Flags) -> None:
     for model in store.stored_models():
         store.remember(model.folder)
         size = _total_bytes(store.files_under(model.folder))
-        models.append({"name": model.name, "kind": model.kind, "bytes": size, "folder": str(model.folder)})
+        facts = {"name": model.name, "kind": model.kind, "speech": _speech_kind(model.folder)}
+        models.append(facts | {"bytes": size, "folder": str(model.folder)})
     if flags.json:
         terminal.print_json(models)
     elif models:
-        rows = ((x["name"], x["kind"] or "no weights", _mib(x["bytes"]), x["folder"]) for x in models)
+        rows = ((x["name"], _kind_in_words(x), _mib(x["bytes"]), x["folder"]) for x in models)
         terminal.print_table(("name", "kind", "size", "folder"), rows)
     else:
         terminal.note("There are no models yet. Download one with: axllm pull AXERA-TECH/Qwen3-0.6B")
+
+
+def _speech_kind(folder: Path) -> str | None:
+    from axllm.model.speech import speech_kind
+
+    try:
+        return speech_kind(folder)
+    except (ModelError, OSError):  # a damaged model is still listed, so that it can be removed
+        return None
+
+
+def _kind_in_words(model: dict[str, Any]) -> str:
+    kind: str = model["kind"] or "no weights"
+    return f"{kind}, speech" if model["speech"] else kind
 
 
 def rm(flags: Flags) -> int:

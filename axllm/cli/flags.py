@@ -12,6 +12,9 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import click
+from click.core import ParameterSource
+
 import axllm
 from axllm.base.errors import InputError
 from axllm.base.files import parse_json, read_json, read_prompt
@@ -55,6 +58,11 @@ class Prompting:
 class Flags(SimpleNamespace):
     """Each of the command's arguments and flags is an attribute."""
 
+    def given(self) -> set[str]:
+        """The names of those that the user typed."""
+        context = click.get_current_context()
+        return {name for name in vars(self) if context.get_parameter_source(name) is ParameterSource.COMMANDLINE}
+
     def settings(self) -> dict[str, Any]:
         from axllm.api.settings import SETTINGS
 
@@ -96,7 +104,7 @@ class Flags(SimpleNamespace):
         return writing(self.log_level or "info", self.log_json, self.log_file, self.log_error_text)
 
     def open_model(self, kind: Callable[..., _Loaded]) -> _Loaded:
-        """An LLM or an Embedder, loaded with a progress bar."""
+        """An LLM, an Embedder or a Transcriber, loaded with a progress bar."""
         with terminal.progress_bar("Loading") as progress:
             return kind(self.model, progress=progress, **self.settings())
 

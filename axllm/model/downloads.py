@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 from axllm.base.errors import AxllmError, ModelError
 from axllm.base.files import atomic_write, parse_json
 from axllm.base.tensors import MAX_HEADER, encode_header
-from axllm.model import encoder_files, store
+from axllm.model import encoder_files, speech, store
 from axllm.model.axmodel import read_axmodel
 from axllm.model.builds import Build, choose_build, find_builds, find_embeddings, other_format
 from axllm.model.checkpoint import COMPARED_ROWS
@@ -36,11 +36,13 @@ def pull(
     weights: bool = True,
     encoder: str | None = None,
     final_norm: bool = True,
+    wants_speech: bool | None = None,
 ) -> Path:
     """Download into a models folder if there is one, else into the hub's cache. Finished files are kept.
 
     A tokenizer without its `weights` is no model, so it always goes to the cache.
     With `final_norm`, an embedding model gets that from its original checkpoint, if the files lack it.
+    A model that is of no use, or not of the kind that `wants_speech` asks for, is refused before its weights.
     """
     with _hub_client(repo):
         from huggingface_hub import hf_hub_download
@@ -62,6 +64,9 @@ def pull(
 
         config = PurePosixPath("config.json")
         vendor = Config.read(fetch(config) / config) if config in files else Config()
+        if weights:
+            speech.refuse_other_speech(repo, files, vendor)
+            speech.check_use(repo, bool(speech.kind_of_files(files, vendor)), wants_speech)
         wanted = _needed(repo, files, vendor, build, chip, encoder) if weights else _settings(files, PurePosixPath())
         if not wanted:
             raise ModelError(f"{repo} holds no tokenizer files.")
@@ -138,8 +143,12 @@ def _needed(
         adapters = [f for f in files if "lora_mode" in vendor and f.suffix == ".bin" and "embed" not in f.name]
         per_layer = _per_layer_files(files, vendor, build.folder)
         vision = _encoder(repo, files, vendor, build, machine, encoder)
-        rest = [*adapters, *per_layer, vision, table, *build.layers.values(), build.post]
+        hears = speech.is_qwen3_asr(build, files)
+        audio = [build.folder / name for name in speech.QWEN3_ASR_ENCODERS] if hears else []
+        rest = [*adapters, *per_layer, vision, *audio, table, *build.layers.values(), build.post]
         return _settings(files, build.folder) + [file for file in rest if file and file in files]
+    if whispers := speech.find_whisper_builds(files):
+        return speech.whisper_parts(choose_build(whispers, wanted, chip()))
     shards = _shards(files)
     if not shards:
         advice = other_format(files) or "Name a model that is compiled for Axera chips."

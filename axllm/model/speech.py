@@ -145,9 +145,7 @@ def kind_of_files(files: Sequence[PurePosixPath], config: Config) -> SpeechKind 
     """In a folder or on the hub. A compiled Qwen3-ASR's config claims a chat model, so only its files tell."""
     if builds := find_builds(files):
         return "qwen3-asr" if all(is_qwen3_asr(build, files) for build in builds) else None
-    if "model_type" in config and any(
-        str(file).startswith("model") and file.suffix == ".safetensors" for file in files
-    ):
+    if "model_type" in config and any(file.suffix == ".safetensors" for file in files):
         return _CHECKPOINT_KINDS.get(config.value("model_type", ""))
     return "whisper" if find_whisper_builds(files) else None
 
@@ -156,12 +154,12 @@ def is_qwen3_asr(build: Build, files: Sequence[PurePosixPath]) -> bool:
     return build.prefix.startswith("qwen3_asr") or build.folder / QWEN3_ASR_ENCODERS[0] in files
 
 
-def check_use(name: str, kind: SpeechKind | None, wants_speech: bool | None) -> None:
+def check_use(name: str, is_speech: bool, wants_speech: bool | None) -> None:
     """Refuse a model that is made for the other job. None takes either."""
-    if kind and wants_speech is False:
-        raise ModelError(f"{name} is a speech model: it reads no text. Use Transcriber, or 'axllm transcribe'.")
-    if wants_speech and not kind:
-        raise ModelError(f"{name} is not a speech model. Name a Whisper or a Qwen3-ASR, such as openai/whisper-tiny.")
+    if is_speech and wants_speech is False:
+        raise ModelError(f"{name} is a speech model. Use Transcriber, or 'axllm transcribe'.")
+    if wants_speech and not is_speech:
+        raise ModelError(f"{name} is not a speech model that axllm runs. Name a Whisper or a Qwen3-ASR.")
 
 
 def refuse_other_speech(name: str, files: Sequence[PurePosixPath], config: Config) -> None:
@@ -291,9 +289,8 @@ def _read_ranks(path: Path) -> dict[int, bytes]:
 
 
 def _checkpoint_text(folder: Path, eot: int) -> WhisperText:
-    vocab = Config.read(folder / "vocab.json") or Config.read(folder / "tokenizer.json").section("model").section(
-        "vocab"
-    )
+    vocab = Config.read(folder / "vocab.json")
+    vocab = vocab or Config.read(folder / "tokenizer.json").section("model").section("vocab")
     if not vocab:
         raise ModelError(f"{folder} has neither vocab.json nor tokenizer.json. Download the whole checkpoint.")
     to_bytes = {ord(char): byte for byte, char in enumerate(BYTE_CHARS)}
