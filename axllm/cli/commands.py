@@ -248,6 +248,8 @@ _COMMANDS = [
         Option(["--api-key"], help="Require this bearer token. Also AXLLM_API_KEY."),
         Option(["--allow-host"], multiple=True, metavar="NAME", help="Answer to this host name. Can be repeated."),
         Option(["--allow-origin"], multiple=True, metavar="URL", help="Let this site's pages in. Can be repeated."),
+        Option(["--wyoming"], type=click.IntRange(0, 65535), metavar="PORT", help="Transcribe for Home Assistant too."),
+        Option(["--wyoming-allow"], multiple=True, metavar="ADDRESS", help="Who may use that port. Can be repeated."),
         "parallel",
         Option(["--max-queue"], type=click.IntRange(0), default=32, show_default=True, help="How many more may wait."),
         Option(["--lora"], multiple=True, metavar="NAME=FOLDER", help="Offer clients an adapter. Can be repeated."),

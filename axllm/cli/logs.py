@@ -131,7 +131,7 @@ class _Handler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         fields = getattr(record, "fields", {})
-        if "prompt_tokens" not in fields and not self._take_token(record.levelno):
+        if not fields.keys() & {"prompt_tokens", "audio_seconds"} and not self._take_token(record.levelno):
             self._left_out += 1
             return
         self.report_left_out()

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from contextlib import closing
+from contextlib import ExitStack, closing, nullcontext
 
 from axllm.base.errors import InputError, import_extra
 from axllm.cli import terminal
@@ -25,23 +25,40 @@ def serve(flags: Flags) -> None:
     flags.adapters = dict(item.split("=", 1) for item in flags.lora) or None
     host, api_key, prompting = flags.host, _api_key(flags.api_key), flags.prompting()
     access = Access(host, flags.allow_host, flags.allow_origin, has_key=bool(api_key))
-    with (
-        listen(host, flags.port) as socket,
-        flags.log(),
-        closing(Models(flags.models, flags.settings(), flags.max_queue)) as models,
-    ):
+    if flags.wyoming_allow and flags.wyoming is None:
+        raise InputError("--wyoming-allow needs --wyoming PORT.")
+    with ExitStack() as held:
+        socket, wyoming = held.enter_context(listen(host, flags.port)), None
+        address = f"[{host}]" if ":" in host else host
+        where = f"http://{address}:{socket.getsockname()[1]}/v1"
+        if flags.wyoming is not None:
+            import_extra("wyoming", "audio", "--wyoming")
+            from axllm.server.wyoming import Listener
+
+            if flags.wyoming == socket.getsockname()[1]:
+                raise InputError("--wyoming needs a port of its own, such as 10300.")
+            wyoming_socket = held.enter_context(listen(host, flags.wyoming, "--wyoming"))
+            wyoming = Listener(wyoming_socket, flags.wyoming_allow, has_key=bool(api_key))
+            where += f", and Wyoming at tcp://{address}:{wyoming_socket.getsockname()[1]}"
+        held.enter_context(flags.log())
+        models = held.enter_context(closing(Models(flags.models, flags.settings(), flags.max_queue)))
+        if models.take_speech:
+            for module in ("av", "python_multipart"):
+                import_extra(module, "audio", "Serving a speech model")
+        elif wyoming:
+            raise InputError("--wyoming needs a speech model. Serve one too, such as openai/whisper-tiny.")
 
         def announce() -> None:
-            served = ", ".join(model.name for model in models.served)
-            line = f"Serving {served} at http://{f'[{host}]' if ':' in host else host}:{socket.getsockname()[1]}/v1"
+            line = f"Serving {', '.join(model.name for model in models.served)} at {where}"
             log.info("%s", line)
             if flags.log_file:
                 terminal.note(line)
 
-        app = create_app(Service(models, prompting.options, prompting.system, prompting.pictures), api_key)
+        service = Service(models, prompting.options, prompting.system, prompting.pictures)
+        app = create_app(service, api_key)
         with terminal.progress_bar("Loading") as progress:
             models.load_if_alone(progress)
-        serve_forever(app, access, socket, announce)
+        serve_forever(app, access, socket, announce, wyoming.serving(service) if wyoming else nullcontext())
 
 
 def _api_key(flag: str | None) -> str | None:

@@ -99,6 +99,7 @@ class Outcome:
     reply: Reply | None = None
     error: ApiError | None = None
     prompt_tokens: int | None = None  # of texts to embed
+    audio_seconds: float | None = None  # of a recording that was transcribed
 
 
 def outcome_of(scope: Scope) -> Outcome:

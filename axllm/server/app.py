@@ -12,13 +12,13 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from axllm.base.errors import AxllmError
-from axllm.server import ollama, openai, responses
+from axllm.server import audio, ollama, openai, responses
 from axllm.server.answers import ApiError, error_response, json_response, outcome_of
 from axllm.server.guards import BodyBudget, behind_key
 from axllm.server.metrics import REGISTRY
 from axllm.server.service import Service
 
-_PROTOCOLS = [openai.PROTOCOL, responses.PROTOCOL, ollama.PROTOCOL]
+_PROTOCOLS = [openai.PROTOCOL, responses.PROTOCOL, audio.PROTOCOL, ollama.PROTOCOL]
 
 # Not from `mimetypes`, whose answers vary by system: a browser runs a module only if its type is right.
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -47,7 +47,7 @@ def create_app(service: Service, api_key: str | None) -> Starlette:
     routes = [behind_key(route, api_key) for route in guarded]
     routes += [Route("/health", _health), Route("/", _file), Route("/static/{name}", _file)]
     handled = (ApiError, AxllmError, HTTPException, ClientDisconnect, Exception)
-    budget = Middleware(BodyBudget, with_pictures=service.models.take_pictures)
+    budget = Middleware(BodyBudget, with_media=service.models.take_pictures or service.models.take_speech)
     app = Starlette(routes=routes, middleware=[budget], exception_handlers=dict.fromkeys(handled, _error))
     app.state.service = service
     return app

@@ -11,7 +11,7 @@ import logging
 import os
 import re
 import socket
-from collections.abc import Sequence
+from collections.abc import AsyncGenerator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from time import monotonic
 from typing import Any
@@ -37,9 +37,9 @@ _ORIGIN = re.compile(rf"[a-z][a-z0-9+.-]*://(?P<host>{_HOST.pattern})")
 _LOCAL_DOMAINS = ("local", "lan", "home.arpa", "internal", "localdomain")  # nobody can register a name in them
 
 MAX_TEXT = 2 << 20  # of a body, all that is not a picture; parsed JSON can take 25 times its size
-MAX_WITH_PICTURES = 32 << 20
+MAX_WITH_MEDIA = 32 << 20  # with pictures or a recording
 # The bodies of all unanswered requests together
-MAX_TEXT_IN_FLIGHT, MAX_PICTURES_IN_FLIGHT = 32 << 20, 128 << 20
+MAX_TEXT_IN_FLIGHT, MAX_MEDIA_IN_FLIGHT = 32 << 20, 128 << 20
 SMALL_BODY = 16 << 10  # such as a plain chat's. It never waits for larger ones, and is never refused for them.
 MAX_SILENCE = 20.0  # seconds without a byte, so that a camera that drops off the network gives its share back
 MIN_SPEED = 8 << 10  # bytes a second, on average, so that a trickle cannot keep its share either
@@ -150,11 +150,11 @@ class Access:
 
 
 class BodyBudget:
-    """Middleware that counts a body from its first byte to the end of its answer, since its pictures live as long."""
+    """Middleware that counts a body from its first byte to the end of its answer, since its media live as long."""
 
-    def __init__(self, app: ASGIApp, with_pictures: bool) -> None:
+    def __init__(self, app: ASGIApp, with_media: bool) -> None:
         self._app, self._in_flight, self._peak = app, 0, 0
-        self._limit = MAX_PICTURES_IN_FLIGHT if with_pictures else MAX_TEXT_IN_FLIGHT
+        self._limit = MAX_MEDIA_IN_FLIGHT if with_media else MAX_TEXT_IN_FLIGHT
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         received = 0
@@ -181,7 +181,9 @@ class BodyBudget:
 
 
 async def read_json(request: Request, with_pictures: bool) -> Any:
-    data = await _receive(request, MAX_WITH_PICTURES if with_pictures else MAX_TEXT)
+    data = bytearray()
+    async for part in body_parts(request, MAX_WITH_MEDIA if with_pictures else MAX_TEXT):
+        data += part
     return _parse(data) if len(data) <= SMALL_BODY else await asyncio.wrap_future(_parser.submit(_parse, data))
 
 
@@ -189,24 +191,24 @@ def _too_large(what: str, limit: int) -> ApiError:
     return ApiError(413, f"{what} is larger than the limit of {limit >> 20} MiB.", "request_too_large")
 
 
-async def _receive(request: Request, limit: int) -> bytearray:
+async def body_parts(request: Request, limit: int) -> AsyncGenerator[bytes, None]:
     if int(request.headers.get("content-length", 0)) > limit:
         raise _too_large("The body", limit)
-    data, parts = bytearray(), request.stream()
+    size, parts = 0, request.stream()
     began = monotonic()
 
     def patience() -> float:
-        behind = monotonic() - began - len(data) / MIN_SPEED
+        behind = monotonic() - began - size / MIN_SPEED
         return MAX_SILENCE - max(0.0, behind)
 
     try:
         while part := await asyncio.wait_for(anext(parts), patience()):  # the last part is empty
-            data += part
-            if len(data) > limit:
+            size += len(part)
+            if size > limit:
                 raise _too_large("The body", limit)
+            yield part
     except asyncio.TimeoutError as error:
         raise ApiError(408, "The body stopped arriving, or came too slowly.", "request_timeout") from error
-    return data
 
 
 def _parse(data: bytearray) -> Any:

@@ -9,7 +9,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from axllm.base.results import Reply
 from axllm.base.stats import Totals, log_fields
-from axllm.server.answers import is_cancelled, outcome_of
+from axllm.server.answers import Outcome, is_cancelled, outcome_of
 
 CLIENT_LEFT = 499  # nginx's status for it
 MAX_PATH = 100  # characters
@@ -33,6 +33,8 @@ CONNECTIONS = Gauge("connections", "Open connections.", **_OURS)
 DROPPED = Counter("dropped_connections", "Connections that the server closed.", ["reason"], **_OURS)
 _REFUSALS = Counter("refusals", "Refused requests.", ["status", "code"], **_OURS)
 _REPLIES = Counter("requests", "Replies.", ["finish_reason"], **_OURS)
+_TRANSCRIPTIONS = Counter("transcriptions", "Recordings that were turned into text.", **_OURS)
+_AUDIO = Counter("audio_seconds", "The length of those recordings.", **_OURS)
 _SUMS = {key: Counter(_IN_SECONDS.get(key, key), "A sum over all replies.", **_OURS) for key in Totals.KEYS}
 _TIMES = {
     name: Histogram(f"request_{name}_seconds", "The times of requests.", buckets=_BUCKETS, **_OURS)
@@ -84,40 +86,47 @@ class RequestLog:
         try:
             await self._app(scope, receive_watched, send_watched)
         finally:
-            error = outcome_of(scope).error  # a stream that fails has already begun with 200
-            self._report(scope, CLIENT_LEFT if left else error.status if error else status, perf_counter() - began)
+            outcome, client = outcome_of(scope), scope["client"][0] if scope["client"] else None
+            error = outcome.error  # a stream that fails has already begun with 200
+            status = CLIENT_LEFT if left else error.status if error else status
+            report(client, scope["method"], scope["path"], outcome, status, perf_counter() - began)
             # An open connection keeps its last scope, and with it the reply, or the body in an error's traceback.
             scope["state"].clear()
 
-    def _report(self, scope: Scope, status: int, seconds: float) -> None:
-        outcome = outcome_of(scope)
-        error = outcome.error if status != CLIENT_LEFT else None
-        code = error.code if error else None
-        refused = status >= 400 and status not in (CLIENT_LEFT, 500)
-        fields: dict[str, Any] = {
-            "client": scope["client"][0] if scope["client"] else None,
-            "method": scope["method"][:16],
-            "path": scope["path"][:MAX_PATH],  # without the query, where some clients put a key
-            "status": status,
-            "code": code,
-            "model": outcome.model,
-        }
-        if error and error.message != str(error):  # the client was referred to this log
-            fields["cause"] = str(error)
-        if refused:
-            _REFUSALS.labels(status, code or "other").inc()
-        if outcome.reply:
-            _count_reply(outcome.reply, seconds)
-            fields |= log_fields(outcome.reply.usage, outcome.reply.stats)
-        elif outcome.began_reply:
-            _REPLIES.labels("error").inc()
-        elif outcome.prompt_tokens is not None:
-            fields["prompt_tokens"] = outcome.prompt_tokens
-        fields["total_seconds"] = seconds
-        if status == 500:
-            level = logging.ERROR
-        elif refused:
-            level = logging.WARNING
-        else:  # an idle server that is only watched should write nothing to flash
-            level = logging.DEBUG if scope["path"] in _POLLED else logging.INFO
-        log.log(level, "Request", extra={"fields": fields, "error_text": error.message if error else None})
+
+def report(client: str | None, method: str, path: str, outcome: Outcome, status: int, seconds: float) -> None:
+    """Log and count a request that has ended."""
+    error = outcome.error if status != CLIENT_LEFT else None
+    code = error.code if error else None
+    refused = status >= 400 and status not in (CLIENT_LEFT, 500)
+    fields: dict[str, Any] = {
+        "client": client,
+        "method": method[:16],
+        "path": path[:MAX_PATH],  # without the query, where some clients put a key
+        "status": status,
+        "code": code,
+        "model": outcome.model,
+    }
+    if error and error.message != str(error):  # the client was referred to this log
+        fields["cause"] = str(error)
+    if refused:
+        _REFUSALS.labels(status, code or "other").inc()
+    if outcome.reply:
+        _count_reply(outcome.reply, seconds)
+        fields |= log_fields(outcome.reply.usage, outcome.reply.stats)
+    elif outcome.began_reply:
+        _REPLIES.labels("error").inc()
+    elif outcome.prompt_tokens is not None:
+        fields["prompt_tokens"] = outcome.prompt_tokens
+    elif outcome.audio_seconds is not None:
+        _TRANSCRIPTIONS.inc()
+        _AUDIO.inc(outcome.audio_seconds)
+        fields["audio_seconds"] = outcome.audio_seconds
+    fields["total_seconds"] = seconds
+    if status == 500:
+        level = logging.ERROR
+    elif refused:
+        level = logging.WARNING
+    else:  # an idle server that is only watched should write nothing to flash
+        level = logging.DEBUG if path in _POLLED else logging.INFO
+    log.log(level, "Request", extra={"fields": fields, "error_text": error.message if error else None})

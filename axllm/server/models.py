@@ -7,32 +7,38 @@ To make room, the least recently used idle model is unloaded. If none is idle, t
 import asyncio
 import logging
 import math
+import re
 import threading
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass
 from time import monotonic
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 from axllm.api.embedder import Embedder
 from axllm.api.llm import LLM
 from axllm.api.settings import EMBEDDER_SETTINGS, Settings
+from axllm.api.transcriber import TRANSCRIBER_SETTINGS, Transcriber
 from axllm.base.errors import AxllmError, DeviceError, DeviceMemoryError, InputError
 from axllm.base.tensors import return_free_memory
 from axllm.device.contract import check_build, model_headers
-from axllm.model.description import Progress
+from axllm.model.description import Model, Progress
 from axllm.server import metrics
 from axllm.server.answers import ApiError, shutting_down
 from axllm.vision.reader import input_modalities
 
-M = TypeVar("M", bound=LLM | Embedder)
+M = TypeVar("M", bound=LLM | Embedder | Transcriber)
+Kind = Literal["chat", "embedding", "speech"]
 
 # Seconds for which busy models still take new requests while another waits for room. Loads are slow, so requests
 # should share them. But without an end, a model that is never idle would keep the others out for ever.
 PATIENCE = 5.0
 
+_SETTINGS_OF: dict[type, tuple[str, ...]] = {Embedder: EMBEDDER_SETTINGS, Transcriber: TRANSCRIBER_SETTINGS}
 _OF_ONE_MODEL = {"adapters": "--lora", "tokenizer": "--tokenizer", "encoder": "--encoder"}
+# Clients that are made for OpenAI send these, and some cannot send another.
+_OPENAI_SPEECH = re.compile(r"whisper(-1)?|gpt(-4o)?(-mini)?-transcribe[-\d]*", re.IGNORECASE)
 
 log = logging.getLogger(__name__)
 
@@ -43,26 +49,49 @@ class Served:
     def __init__(self, source: str, settings: Mapping[str, Any]) -> None:
         """This downloads and checks the files, but does not touch the device."""
         self.source, self.settings = source, settings
-        self.model = model = Settings(**settings).locate(source)
-        self.name, self.is_embedding = model.name, model.embeds
-        self.adapters = [] if model.embeds else [*model.adapters, *(settings.get("adapters") or {})]
-        files = [*model.compiled, *model.weights, *filter(None, [model.embeddings])]
-        self.modified = model.folder.stat().st_mtime
-        self.size = sum(path.stat().st_size for path in files)
-        layout = check_build(model, model_headers(model), settings.get("max_context")) if model.compiled else None
-        self.input_modalities = input_modalities(model, layout)
-        self.max_context = layout.limit if layout else None  # the simulator's is known once it has been opened
+        self.model = model = Settings(**settings).find(source)
+        self.name, self.modified = model.name, model.folder.stat().st_mtime
         self.replier, self.embedder = Loadable(self, LLM), Loadable(self, Embedder)
-        self.main: Loadable[Any] = self.embedder if self.is_embedding else self.replier  # what it is made for
+        self.transcriber = Loadable(self, Transcriber)
+        self.kind: Kind = "speech"
+        self.main: Loadable[Any] = self.transcriber  # what it is made for
+        self.input_modalities = ["audio"]
+        self.adapters: list[str] = []
+        self.max_context: int | None = None  # the simulator's is known once it has been opened
+        files = [*model.compiled, *model.weights]
+        if isinstance(model, Model):
+            files += filter(None, [model.embeddings])
+            if not model.hears:
+                self._describe_text_model(model)
+        self.size = sum(path.stat().st_size for path in files)
+
+    def _describe_text_model(self, model: Model) -> None:
+        if model.embeds:
+            self.kind, self.main = "embedding", self.embedder
+        else:
+            self.kind, self.main = "chat", self.replier
+            self.adapters = [*model.adapters, *(self.settings.get("adapters") or {})]
+        layout = check_build(model, model_headers(model), self.settings.get("max_context")) if model.compiled else None
+        self.input_modalities = input_modalities(model, layout)
+        self.max_context = layout.limit if layout else None
+
+    @property
+    def languages(self) -> list[str]:
+        """Those that a speech model knows, without loading it."""
+        if isinstance(self.model, Model):
+            return []
+        return list(self.model.languages) or ["en"]
 
     @property
     def loaded(self) -> bool:
-        return bool(self.replier.opened or self.embedder.opened)
+        return bool(self.replier.opened or self.embedder.opened or self.transcriber.opened)
 
     @property
     def device_memory(self) -> int:
+        """A speech model's is taken to be the size of its compiled files."""
         both = (self.replier.opened, self.embedder.opened)
-        return sum(opened.engine.device_memory or 0 for opened in both if opened)
+        hearing = self.size if self.transcriber.opened and self.transcriber.opened.backend != "sim" else 0
+        return hearing + sum(opened.engine.device_memory or 0 for opened in both if opened)
 
 
 @dataclass(eq=False)
@@ -76,7 +105,7 @@ class Loadable(Generic[M]):
     def open(self, progress: Progress | None, check: Callable[[LLM], None]) -> None:
         """`check` raises if a chat model cannot take the server's own flags."""
         served = self.served
-        known = EMBEDDER_SETTINGS if self.kind is Embedder else served.settings.keys() - {"final_norm"}
+        known = _SETTINGS_OF.get(self.kind) or served.settings.keys() - {"final_norm"}
         settings = {name: value for name, value in served.settings.items() if name in known}
         with ExitStack() as on_failure:
             opened = self.kind(served.source, **settings, progress=progress)
@@ -84,7 +113,9 @@ class Loadable(Generic[M]):
             if isinstance(opened, LLM):
                 check(opened)
             on_failure.pop_all()
-        self.opened, served.max_context = opened, opened.max_context
+        self.opened = opened
+        if not isinstance(opened, Transcriber):
+            served.max_context = opened.max_context
 
     def close(self) -> None:
         opened, self.opened = self.opened, None
@@ -111,6 +142,7 @@ class Models:
         self.check: Callable[[LLM], None] = lambda llm: None  # of each chat model, as it is loaded
         self.served = [Served(source, settings) for source in sources]
         self.take_pictures = any("image" in served.input_modalities for served in self.served)
+        self.take_speech = any(served.kind == "speech" for served in self.served)
         names = [served.name for served in self.served]
         if twice := next((name for name in names if names.count(name) > 1), None):
             raise InputError(f"Two models are named '{twice}', so clients could not tell them apart. Rename a folder.")
@@ -123,12 +155,26 @@ class Models:
         self._loader = ThreadPoolExecutor(1, "axllm-load")
         metrics.IN_FLIGHT.set_function(lambda: len(self._requests))
 
-    def find(self, name: str | None, embedding: bool = False) -> Served:
+    def find(self, name: str | None, kind: Kind = "chat") -> Served:
         """A name is only ever compared, so a client cannot name a path. Without one, the first model of its kind."""
         if not (name := self.listed_name(name)):
-            return next((served for served in self.served if served.is_embedding == embedding), self.served[0])
+            return next((served for served in self.served if served.kind == kind), self._first_for_text())
         named = [served for served in self.served if served.name == name]
         return (named or [served for served in self.served if name in served.adapters])[0]
+
+    def _first_for_text(self) -> Served:
+        return next((served for served in self.served if served.kind != "speech"), self.served[0])
+
+    def find_speech(self, name: str | None) -> Served:
+        if not self.take_speech:
+            advice = "Start it with one, such as openai/whisper-tiny."
+            raise ApiError(404, f"This server has no speech model. {advice}", "model_not_found", "model")
+        is_listed = any(served.name.casefold() == (name or "").casefold() for served in self.served)
+        is_alias = not is_listed and _OPENAI_SPEECH.fullmatch(name or "")
+        served = self.find(None if is_alias else name, "speech")
+        if served.kind != "speech":
+            raise ApiError(400, f"{served.name} is not a speech model, so it cannot transcribe.", param="model")
+        return served
 
     def listed_name(self, name: str | None) -> str | None:
         """The model or adapter that a client means. None if it gave no name, or there is only one to choose from."""
@@ -191,6 +237,7 @@ class Models:
         for served in self.served:
             served.replier.close()
             served.embedder.close()
+            served.transcriber.close()
 
     def _waiting(self, model: Loadable[Any] | None = None) -> list[_Request]:
         """For this model, or for any."""

@@ -19,6 +19,7 @@ from axllm.base.errors import AxllmError
 from axllm.base.files import encode_json
 from axllm.base.results import Chunk, Reply
 from axllm.chat.loading import load_text
+from axllm.model.description import Model
 from axllm.server.answers import ApiError, Json, Protocol, Writer, ending_json, json_response, logprob_json, timings
 from axllm.server.fields import Body, EmbeddingBody, RawPrompt, Refused, ReplyBody
 from axllm.server.models import Served
@@ -204,6 +205,8 @@ async def _load_or_unload(request: Request, body: _OllamaBody | EmbedBody) -> tu
 async def tags(request: Request) -> Response:
     entries = []
     for served in service_of(request).models.served:
+        if served.kind == "speech":  # Ollama's clients offer every model in this list for chat
+            continue
         try:
             capabilities = await _read_capabilities(served)
         except AxllmError:  # one damaged model must not hide the others; a request for it gets the error
@@ -230,7 +233,9 @@ async def show(request: Request) -> Response:
     capabilities = await _read_capabilities(served)
     entry = _entry(served, served.name)
     family = entry["details"]["family"]
-    facts = {"general.architecture": family, f"{family}.block_count": len(served.model.layer_kinds)}
+    facts = {"general.architecture": family}
+    if isinstance(served.model, Model):
+        facts[f"{family}.block_count"] = len(served.model.layer_kinds)
     if served.max_context:
         facts[f"{family}.context_length"] = served.max_context
     shared = {key: entry[key] for key in ("details", "modified_at")}
@@ -252,7 +257,9 @@ async def refuse_management(request: Request) -> Response:
 
 def _entry(served: Served, name: str) -> Json:
     model, modified = served.model, served.modified
-    family = model.config.get("model_type", str) or model.tokenizer_family.lower() or "unknown"
+    family = "whisper"
+    if isinstance(model, Model):
+        family = model.config.get("model_type", str) or model.tokenizer_family.lower() or "unknown"
     details = {"format": "axmodel" if model.compiled else "safetensors", "family": family, "families": [family]}
     tagged = name if ":" in name else f"{name}:latest"  # Open WebUI adds this tag before it looks a name up
     return {
@@ -272,8 +279,9 @@ async def _read_capabilities(served: Served) -> list[str]:
 
 @cache
 def _capabilities(served: Served) -> list[str]:
-    if served.is_embedding:
-        return ["embedding"]
+    if served.kind != "chat":
+        return ["embedding" if served.kind == "embedding" else "transcription"]
+    assert isinstance(served.model, Model)
     _, template, _ = load_text(served.model, None, bool(served.settings.get("trust_remote_code")))
     abilities = {
         "completion": True,

@@ -101,7 +101,7 @@ async def _models(request: Request) -> Response:
             "object": "model",
             "created": _STARTED,
             "owned_by": "axllm",
-            "type": "embedding" if served.is_embedding else "chat",
+            "type": served.kind,
             "max_model_len": served.max_context,
             "input_modalities": served.input_modalities,
         }

@@ -4,6 +4,7 @@ import asyncio
 import signal
 import socket
 from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from functools import partial
 from types import FrameType
 from typing import Any, cast
@@ -22,7 +23,7 @@ _LAST_ANSWERS = 2.0  # seconds that clients have at shutdown to read what is lef
 _LAST_WORK = 60  # seconds for the device to end a pass, or the load of one file
 
 
-def listen(host: str, port: int) -> socket.socket:
+def listen(host: str, port: int, flag: str = "--port") -> socket.socket:
     """Bound before the model loads, so that a port in use is reported at once. It accepts only afterwards."""
     server = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
     try:
@@ -31,13 +32,19 @@ def listen(host: str, port: int) -> socket.socket:
         server.bind((host, port))
     except OSError as error:
         server.close()
-        raise InputError(f"Cannot listen on {host}:{port}: {error.strerror}. Try another --port or --host.") from error
+        raise InputError(f"Cannot listen on {host}:{port}: {error.strerror}. Try another {flag} or --host.") from error
     return server
 
 
-def serve_forever(app: Starlette, access: Access, server_socket: socket.socket, ready: Callable[[], None]) -> None:
-    """Returns after SIGTERM, SIGHUP or Ctrl-C, when no reply is running any more."""
-    service = app.state.service
+def serve_forever(
+    app: Starlette,
+    access: Access,
+    server_socket: socket.socket,
+    ready: Callable[[], None],
+    beside: AbstractAsyncContextManager[None],
+) -> None:
+    """Returns after SIGTERM, SIGHUP or Ctrl-C, when no reply is running any more. `beside` serves another port."""
+    service, other_port = app.state.service, AsyncExitStack()
     connections = Connections(service.models.parallel + service.models.max_queue)
 
     async def drop_stragglers() -> None:
@@ -50,6 +57,7 @@ def serve_forever(app: Starlette, access: Access, server_socket: socket.socket, 
         async def startup(self, sockets: list[socket.socket] | None = None) -> None:
             await super().startup(sockets)
             server_socket.listen(_BACKLOG)  # asyncio has only one number for this and for _ACCEPTED_AT_ONCE
+            await other_port.enter_async_context(beside)
             ready()
 
         def handle_exit(self, sig: int, frame: FrameType | None) -> None:
@@ -65,6 +73,7 @@ def serve_forever(app: Starlette, access: Access, server_socket: socket.socket, 
             dropping = asyncio.create_task(drop_stragglers())
             await super().shutdown(sockets)
             dropping.cancel()
+            await other_port.aclose()
 
     config = uvicorn.Config(
         RequestLog(with_protocol(access.protect(app))),

@@ -3,7 +3,7 @@
 import asyncio
 import threading
 from collections.abc import Awaitable, Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 from dataclasses import replace
 from functools import partial
@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
+from starlette.types import Receive
 
 from axllm.api.engine import Engine
 from axllm.api.llm import LLM
@@ -21,9 +22,10 @@ from axllm.base.errors import AxllmError, ContextOverflowError, ModelError
 from axllm.base.messages import Message, parse_messages, with_pictures, with_system
 from axllm.base.options import Options, with_defaults
 from axllm.base.pictures import Picture
+from axllm.base.results import Transcript
 from axllm.base.tensors import Array
 from axllm.scheduler.task import Request as Prepared
-from axllm.server.answers import Answer, ApiError, Json, Writer, outcome_of, shutting_down, until_client_leaves
+from axllm.server.answers import Answer, ApiError, Json, Outcome, Writer, outcome_of, shutting_down, until_client_leaves
 from axllm.server.fields import Body, EmbeddingBody, RawPrompt, ReplyBody
 from axllm.server.guards import SMALL_BODY, read_json
 from axllm.server.models import Models, Served
@@ -52,6 +54,7 @@ class Service:
         self._light, self._heavy = (ThreadPoolExecutor(1, f"axllm-{lane}") for lane in ("light", "heavy"))
         self._with_pictures = ThreadPoolExecutor(_PICTURE_THREADS, "axllm-pictures")
         self._embedding = ThreadPoolExecutor(models.parallel, "axllm-embed")
+        self._hearing = ThreadPoolExecutor(models.parallel, "axllm-transcribe")
         models.check = self._check_flags
 
     def _check_flags(self, llm: LLM) -> None:
@@ -67,8 +70,9 @@ class Service:
         """Bad input raises here, before anything is sent."""
         served = self.models.find(body.model)
         outcome_of(request.scope).model = served.name
-        if served.is_embedding:
-            raise ApiError(400, f"{served.name} is an embedding model, so it cannot reply.", param="model")
+        if served.kind != "chat":
+            kind = "an embedding" if served.kind == "embedding" else "a speech"
+            raise ApiError(400, f"{served.name} is {kind} model, so it cannot reply.", param="model")
         name = self.models.listed_name(body.model) or served.name
         asked = ({"adapter": name} if name != served.name else {}) | body.options()
         # To the library an adapter may be any folder; a client may only choose among the names offered.
@@ -88,9 +92,9 @@ class Service:
             return engine.submit(prepared, cancel=stopped, waited=waited)
 
         async with AsyncExitStack() as held:
-            llm = await _wait_for_model(request, held, self.models.use(served.replier, stopped))
+            llm = await _wait_for_model(request.receive, held, self.models.use(served.replier, stopped))
             preparing = self._lane(request, chat, self._defaults | asked).submit(submit, llm.engine)
-            stream = await _unless_client_leaves(request, asyncio.wrap_future(preparing), preparing.cancel)
+            stream = await _unless_client_leaves(request.receive, asyncio.wrap_future(preparing), preparing.cancel)
             held.callback(stream.cancel)
             return Answer(stream, body.stream, make_writer(name), held.pop_all())
 
@@ -111,35 +115,40 @@ class Service:
         return with_system(with_pictures(messages, self._pictures), self._system)
 
     async def embed(self, request: Request, body: EmbeddingBody, texts: Sequence[Any]) -> Embedded:
-        served, outcome = self.models.find(body.model, embedding=True), outcome_of(request.scope)
+        served, outcome = self.models.find(body.model, "embedding"), outcome_of(request.scope)
         outcome.model = served.name
+        if served.kind == "speech":
+            raise ApiError(400, f"{served.name} is a speech model, so it gives no vectors.", param="model")
         if self.models.listed_name(body.model) not in (None, served.name):
             raise ApiError(400, f"Adapters do not apply to vectors. Ask for {served.name}.", param="model")
         if len(texts) > MAX_TEXTS:
             raise ApiError(400, f"One request may have {MAX_TEXTS} texts, not {len(texts)}.", param="input")
         options = body.model_dump(include={"dimensions", "truncate", "instruction"})
         stopped = threading.Event()
-
-        def cancel() -> None:
-            stopped.set()
-            encoding.cancel()
-
         async with AsyncExitStack() as held:
-            embedder = await _wait_for_model(request, held, self.models.use(served.embedder, stopped))
+            embedder = await _wait_for_model(request.receive, held, self.models.use(served.embedder, stopped))
             began = perf_counter()
             encoding = self._embedding.submit(embedder.encode_with_counts, texts, cancel=stopped, **options)
-            try:
-                vectors, counts = await _unless_client_leaves(request, asyncio.wrap_future(encoding), cancel)
-            except AxllmError as error:
-                if stopped.is_set():
-                    raise shutting_down() from error
-                raise
+            vectors, counts = await _unless_stopped(request.receive, encoding, stopped)
         outcome.prompt_tokens = tokens = int(counts.sum())
         return Embedded(served.name, vectors, tokens, perf_counter() - began)
 
+    async def transcribe(
+        self, receive: Receive, outcome: Outcome, model: str | None, recording: bytes, options: Json
+    ) -> Transcript:
+        """`receive` tells when the client has left."""
+        served, stopped = self.models.find_speech(model), threading.Event()
+        outcome.model = served.name
+        async with AsyncExitStack() as held:
+            transcriber = await _wait_for_model(receive, held, self.models.use(served.transcriber, stopped))
+            hearing = self._hearing.submit(transcriber.transcribe, recording, cancel=stopped, **options)
+            heard = await _unless_stopped(receive, hearing, stopped)
+        outcome.audio_seconds = heard.duration
+        return heard
+
     async def preload(self, request: Request, served: Served) -> None:
         async with AsyncExitStack() as held:
-            await _wait_for_model(request, held, self.models.use(served.main, threading.Event()))
+            await _wait_for_model(request.receive, held, self.models.use(served.main, threading.Event()))
 
     def close(self) -> None:
         """Once the event loop has ended."""
@@ -148,6 +157,7 @@ class Service:
             lane.shutdown()
         self.models.close()
         self._embedding.shutdown()
+        self._hearing.shutdown()
 
 
 def service_of(request: Request) -> Service:
@@ -165,18 +175,33 @@ def reply_route(path: str, kind: type[R], make_writer: Callable[[R, str], Writer
     return Route(path, endpoint, methods=["POST"])
 
 
-async def _wait_for_model(request: Request, held: AsyncExitStack, turn: AbstractAsyncContextManager[T]) -> T:
+async def _wait_for_model(receive: Receive, held: AsyncExitStack, turn: AbstractAsyncContextManager[T]) -> T:
     waiting = asyncio.ensure_future(held.enter_async_context(turn))
-    return await _unless_client_leaves(request, waiting, waiting.cancel)
+    return await _unless_client_leaves(receive, waiting, waiting.cancel)
 
 
-async def _unless_client_leaves(request: Request, work: Awaitable[T], cancel: Callable[[], Any]) -> T:
+async def _unless_client_leaves(receive: Receive, work: Awaitable[T], cancel: Callable[[], Any]) -> T:
     """A client that leaves gives up its place at once, if `cancel` can still stop its work."""
-    async with until_client_leaves(request.receive, cancel):
+    async with until_client_leaves(receive, cancel):
         try:
             return await work
         except asyncio.CancelledError:
             raise ClientDisconnect from None
+
+
+async def _unless_stopped(receive: Receive, work: Future[T], stopped: threading.Event) -> T:
+    """For work that watches `stopped`, and raises when it is set. Until then it keeps its model."""
+
+    def cancel() -> None:
+        stopped.set()
+        work.cancel()
+
+    try:
+        return await _unless_client_leaves(receive, asyncio.wrap_future(work), cancel)
+    except AxllmError as error:
+        if stopped.is_set():
+            raise shutting_down() from error
+        raise
 
 
 def _has_pictures(message: Any) -> bool:

@@ -51,7 +51,7 @@ def test_a_full_budget_admits_small_bodies_and_its_memory_is_given_back(monkeypa
             if len((await receive())["body"]) > len(LARGE):
                 await may_end.wait()
 
-        budget = guards.BodyBudget(app, with_pictures=False)
+        budget = guards.BodyBudget(app, with_media=False)
         holder = asyncio.create_task(budget({}, sending(bytes(guards.MAX_TEXT_IN_FLIGHT)), None))
         await asyncio.sleep(0)
         await budget({}, sending(b"{}"), None)

@@ -26,6 +26,7 @@ class Server:
     def __init__(self, process):
         self.process, line = process, process.stderr.readline()
         self.port = int(re.search(r"http://127\.0\.0\.1:(\d+)/v1", line)[1])
+        self.wyoming_port = int(line.rpartition(":")[2]) if "Wyoming" in line else None
         self.client = openai.OpenAI(base_url=f"http://127.0.0.1:{self.port}/v1", api_key="key", max_retries=0)
 
     def chat(self, text="Hello", **given):

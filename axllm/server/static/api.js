@@ -8,9 +8,15 @@ export class ApiError extends Error {
   }
 }
 
-export async function chatModels(key) {
-  const { data } = await (await request("v1/models", key)).json();
-  return data.filter((model) => model.type !== "embedding");
+export async function listModels(key) {
+  return (await (await request("v1/models", key)).json()).data;
+}
+
+// With the server's first speech model.
+export async function transcribe(key, recording) {
+  const body = new FormData();
+  body.append("file", recording);
+  return (await (await request("v1/audio/transcriptions", key, { method: "POST", body })).json()).text;
 }
 
 // Yields the events of a streamed reply.
@@ -29,7 +35,7 @@ export async function* streamChat(key, model, messages, signal) {
 }
 
 async function request(path, key, options = {}) {
-  const headers = { "Content-Type": "application/json" };
+  const headers = options.body instanceof FormData ? {} : { "Content-Type": "application/json" };
   // A header holds bytes, so a key goes as its UTF-8.
   if (key) headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`;
   const response = await fetch(path, { ...options, headers }).catch(() => {

@@ -1,8 +1,9 @@
 // The page's state: the key, the models, the chat so far, and the reply that is running.
 
-import { chatModels, streamChat } from "./api.js";
+import { listModels, streamChat, transcribe } from "./api.js";
 import * as composer from "./composer.js";
 import { element } from "./dom.js";
+import * as microphone from "./microphone.js";
 import { Remembered } from "./storage.js";
 import { addEvent, newTurn, questionMessage, replyMessage, TurnView } from "./turn.js";
 
@@ -33,11 +34,13 @@ function askForKey(problem) {
 }
 
 async function loadModels() {
-  models = await chatModels(key.value);
+  const served = await listModels(key.value);
+  models = served.filter(({ type }) => type === "chat");
+  microphone.offer(served.some(({ type }) => type === "speech"));
   const select = byId("model");
   select.replaceChildren(...models.map(({ id }) => element("option", { value: id }, [id])));
   select.hidden = !models.length;
-  if (!models.length) throw new Error("This server has only embedding models, which cannot chat.");
+  if (!models.length) throw new Error("This server has no model that can chat.");
   if (models.some(({ id }) => id === lastModel.value)) select.value = lastModel.value;
   offerPictures();
 }
@@ -112,7 +115,14 @@ async function ask(draft, signal) {
   }
 }
 
+async function dictate(recording) {
+  const text = recording.size ? await transcribe(key.value, recording) : "";
+  showProblem(text ? "" : "No speech was heard.");
+  composer.addText(text);
+}
+
 composer.listen({ onSend: send, onStop: () => running?.abort(), onProblem: showProblem });
+microphone.listen({ onRecording: dictate, onError: showError });
 
 byId("new-chat").addEventListener("click", () => {
   running?.abort();

@@ -64,6 +64,12 @@ export function giveBack({ text, pictures }) {
   fitHeight();
 }
 
+export function addText(text) {
+  message.value = [message.value.trimEnd(), text].filter(Boolean).join(" ");
+  fitHeight();
+  focus();
+}
+
 export function allowPictures(allowed) {
   attach.hidden = !allowed;
 }
