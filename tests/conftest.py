@@ -92,6 +92,14 @@ def smol(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def whisper_tiny(tmp_path_factory):
+    """The real whisper-tiny, downloaded once."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path_factory.getbasetemp())
+        return locate("openai/whisper-tiny", None, None, lambda: None).folder
+
+
+@pytest.fixture(scope="session")
 def drivers(tmp_path_factory):
     """By kind, "chip" or "card". Each is compiled when a test first asks for it."""
 

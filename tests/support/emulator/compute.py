@@ -179,7 +179,9 @@ def whisper_decoder_program(recipe):
     source = whisper_network(recipe["checkpoint"])
 
     def split_heads(cache):
-        return cache.reshape(len(cache), cache.shape[2], source.heads, -1).transpose(0, 2, 1, 3)
+        return cache.reshape(len(cache), cache.shape[2], source.heads, cache.shape[3] // source.heads).transpose(
+            0, 2, 1, 3
+        )
 
     def run(feed, group):
         tokens, self_k, self_v, cross_k, cross_v, offset, mask = feed.values()
