@@ -33,8 +33,8 @@ _Opener = Callable[[], AbstractContextManager[IO[bytes]]]
 _ONLY_DECODE = {"format_whitelist": "wav,w64,aiff,caf,flac,mp3,aac,mov,ogg,matroska,amr", "protocol_whitelist": "none"}
 _READABLE = "WAV, MP3, M4A, Ogg, WebM or FLAC"
 _STATES_ITS_LENGTH = {"wav", "flac", "mov", "ogg"}  # for the others FFmpeg has a guess, or nothing
-_MAX_MISSING_SECONDS = 0.5  # of the stated length: encoders pad
-_MAX_BAD_PACKETS = 2  # a tag between two joined MP3 files makes one, and so does a recorder that is stopped
+_MAX_MISSING_SECONDS = 0.5  # encoders pad, and round their times
+_MAX_LOST_BYTES = 2048  # a frame is lost where two MP3 files were joined
 
 
 @dataclass(frozen=True)
@@ -234,14 +234,26 @@ def _decode_file(opener: _Opener) -> Iterator[Array]:
 
 
 def _decode_packets(stream: Any) -> Iterator[Any]:
-    bad = 0
+    """FFmpeg passes over what it cannot read, and words would be missing without a sign. So count what is lost."""
+    lost, previous = 0, None
     for packet in stream.container.demux(stream):
+        if packet.size and lost > _MAX_LOST_BYTES:  # what follows the last sound is a tag, and no loss
+            raise InputError("It is damaged: a part of its sound cannot be decoded.")
+        if previous is not None and len(stream.container.streams) == 1:
+            lost += _bytes_skipped(previous, packet)
         try:
             yield from packet.decode()
         except _av().InvalidDataError:
-            bad += 1
-            if bad > _MAX_BAD_PACKETS:
-                raise
+            lost += packet.size
+        previous = packet
+
+
+def _bytes_skipped(before: Any, after: Any) -> int:
+    """Between two packets whose times do not join. A recorder that was paused leaves no bytes there."""
+    if None in (before.pts, before.pos, after.pts, after.pos):
+        return 0
+    gap = (after.pts - before.pts - (before.duration or 0)) * after.time_base
+    return max(int(after.pos - before.pos - before.size), 0) if gap > _MAX_MISSING_SECONDS else 0
 
 
 def log_mel(samples: Array, bands: int) -> Array:
@@ -274,10 +286,10 @@ def _mel_filters(bands: int) -> Array:
     return filters
 
 
-_VOICE_BINS, _VOICE_BANDS = slice(4, 100), 12  # 160 Hz to 4 kHz
+_VOICE_BINS, _VOICE_BANDS = slice(4, 100), 6  # 160 Hz to 4 kHz; in narrower bands, noise would swell by chance
 _QUIETEST_POWER = 1e-7  # a little over the rounding noise of 16-bit samples
 _SMOOTHING, _SYLLABLE, _STEADY = 5, 9, 101  # frames
-_MIN_RISE_DB = 6
+_MIN_RISE_DB = 5.5  # steady noise reaches about 4.5
 
 
 def has_speech(samples: Array) -> bool:
@@ -285,14 +297,14 @@ def has_speech(samples: Array) -> bool:
 
     Silence, hum, steady noise and clicks do not. Music does, so the model has the last word.
     """
-    if len(samples) < _SYLLABLE * HOP:
+    if len(samples) < (_SMOOTHING + _SYLLABLE + 1) * HOP:
         return False
-    power = _power(samples)[:, _VOICE_BINS]
+    power = _power(samples)[1:-1, _VOICE_BINS]  # the outer frames are partly padding
     bands = power.reshape(len(power), _VOICE_BANDS, -1).mean(axis=2)
-    level = 10 * np.log10(_around(bands, _SMOOTHING).mean(axis=2) + _QUIETEST_POWER)
+    level = 10 * np.log10(sliding_window_view(bands, _SMOOTHING, axis=0).mean(axis=2) + _QUIETEST_POWER)
     # The level that is held for a whole second is the background. It follows a fan that is switched on.
     background = _around(_around(level, _STEADY).min(axis=2), _STEADY).max(axis=2)
-    held_rise = _around(level - background, _SYLLABLE).min(axis=2)
+    held_rise = sliding_window_view(level - background, _SYLLABLE, axis=0).min(axis=2)
     return bool(held_rise.max() > _MIN_RISE_DB)
 
 

@@ -5,10 +5,12 @@ import sys
 import threading
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
-from tests.support import ROOT, smolvlm
+from tests.support import ROOT, recordings, smolvlm
 
 VOICE = runpy.run_path(str(ROOT / "examples/voice.py"))
 
@@ -24,36 +26,6 @@ def test_kiosk(checkpoint):
         assert int(total) - 12 < int(reused) < int(total)
 
 
-def test_voice(scripted, monkeypatch, capsys):
-    llm, speaking, spoken = scripted("Red is red."), threading.Event(), []
-
-    def microphone():
-        yield "Tell me a long story.\n"
-        assert speaking.wait(30)
-        yield from ("Why is the...\n", "Why is the sky blue?\n")
-
-    def speak(sentence, interrupted):
-        if not speaking.is_set():  # the first sentence lasts until the user speaks again
-            speaking.set()
-            assert interrupted.wait(30)
-            sentence = "Red is"
-        spoken.append(sentence)
-        return sentence
-
-    talks, conversation = [], llm.conversation
-    monkeypatch.setattr(
-        llm, "conversation", lambda *x, **options: talks.append(conversation(*x, **options)) or talks[0]
-    )
-    monkeypatch.setattr(sys, "stdin", microphone())
-    for name, value in {"LLM": lambda model: llm, "speak": speak, "clock": lambda: "Noon."}.items():
-        monkeypatch.setitem(VOICE["main"].__globals__, name, value)
-    VOICE["main"]("model")
-    assert capsys.readouterr().out == "[interrupted]\n"
-    assert spoken == ["Red is", "Red is red."]
-    history = [message["content"] for message in talks[0].messages[1:]]
-    assert history == ["Noon.\n\nTell me a long story.", "Red is", "Noon.\n\nWhy is the sky blue?", "Red is red."]
-
-
 @pytest.mark.parametrize("step", [1, 3, 1000])
 def test_voice_splits_only_whole_sentences(step):
     whole = ["Dr. J. Lee pays 3.5 at 5 p.m. today.", '"Really?!"', "So do I.", "1. It is 42.", "好。", "Bye"]
@@ -61,30 +33,93 @@ def test_voice_splits_only_whole_sentences(step):
     assert list(VOICE["sentences"](text[at : at + step] for at in range(0, len(text), step))) == whole
 
 
-def test_voice_generates_while_it_speaks_and_keeps_what_was_played(scripted, monkeypatch):
-    talk, interrupted = scripted("Red is red. " + "blue " * 60).conversation(), threading.Event()
+class Voice:
+    """Its sound is the sentence itself. `play` is given that and the event, and returns the share that it played."""
 
-    def speak(sentence, interrupted):
-        if interrupted.is_set():
-            return ""
+    def __init__(self, play=lambda sound, interrupted: 1):
+        self.synthesize, self.play = str, play
+
+
+def heard_in(*parts):
+    """What the example's listener gives, when a transcript is the seconds of sound that it was made from."""
+    sound = np.concatenate([np.zeros(int(x * 16000)) if isinstance(x, float) else recordings.samples(x) for x in parts])
+    sound += np.random.default_rng(0).normal(0, 0.003, len(sound))
+    blocks = (sound[at : at + 1600] for at in range(0, len(sound), 1600))
+    return list(VOICE["listen"](blocks, lambda turn: SimpleNamespace(text=len(turn) / 16000)))
+
+
+def test_voice_transcribes_at_a_pause_and_has_the_words_when_the_turn_ends():
+    assert heard_in(9.0) == []
+    heard = heard_in(9.0, "yes", "light", 3.0, "question", 1.0)
+    assert [is_final for _, is_final in heard] == [False, False, True, False, True]
+    yes, both, first_turn, question, second_turn = (seconds for seconds, _ in heard)
+    assert yes < 2.5 and 3.5 < both < 5 and 2.2 < question < 4
+    assert (first_turn, second_turn) == (both, question)
+
+
+def test_voice_ends_a_turn_that_would_not_fit_a_window():
+    assert next(seconds for seconds, is_final in heard_in("story") if is_final) == pytest.approx(29, abs=0.6)
+
+
+def test_voice_works_ahead_and_is_interrupted_by_words(scripted, capsys):
+    talk, speaking = scripted("Red is red.").conversation(), threading.Event()
+
+    def play(sound, interrupted):
+        if speaking.is_set():
+            return 1
+        speaking.set()
+        assert interrupted.wait(30)  # the first sentence lasts until the user speaks again
+        return 0.7
+
+    read_ahead, prefill = [], talk.prefill
+    talk.prefill = lambda words: read_ahead.append(words) or prefill(words)
+    assistant = VOICE["Assistant"](talk, Voice(play))
+    assistant.hear("Tell me a long story.", True)
+    assert speaking.wait(30)
+    assistant.hear("", True)
+    assert assistant.is_answering()
+    assistant.hear("Why is the", False)
+    assistant.hear("Why is the sky blue?", True)
+    assistant.wait()
+    assert read_ahead == ["Why is the"] and capsys.readouterr().out.count("(interrupted)") == 1
+    history = [message["content"] for message in talk.messages]
+    assert history == ["Tell me a long story.", "Red is", "Why is the sky blue?", "Red is red."]
+
+
+def test_voice_generates_while_it_speaks_and_keeps_what_was_played(scripted):
+    talk = scripted("Red is red. " + "blue " * 60).conversation()
+
+    def play(sound, interrupted):
         deadline = time.monotonic() + 30
         while not talk.messages:  # the whole reply is written during the first sentence
             assert time.monotonic() < deadline
             time.sleep(0.01)
         interrupted.set()
-        return "Red is"
+        return 0.7
 
-    monkeypatch.setitem(VOICE["answer"].__globals__, "speak", speak)
-    VOICE["answer"](talk, "Hello", interrupted)
+    VOICE["answer"](talk, Voice(play), "Hello", threading.Event())
     assert [message["content"] for message in talk.messages] == ["Hello", "Red is"]
 
 
-def test_voice_keeps_a_sentence_that_the_next_one_interrupts(scripted, monkeypatch):
+def test_voice_speaks_before_the_rest_is_written():
+    spoken = threading.Event()
+
+    def send(*_, **options):
+        yield SimpleNamespace(text="One. Tw")
+        assert spoken.wait(30)
+        yield SimpleNamespace(text="o.")
+
+    played = []
+    voice = Voice(lambda sound, interrupted: played.append(sound) or spoken.set() or 1)
+    VOICE["answer"](SimpleNamespace(send=send), voice, "Count.", threading.Event())
+    assert played == ["One.", "Two."]
+
+
+def test_voice_keeps_a_sentence_that_the_next_one_interrupts(scripted):
     talk, interrupted = scripted("red").conversation(), threading.Event()
-    monkeypatch.setitem(VOICE["answer"].__globals__, "SECONDS_PER_WORD", 0)
     interrupted.set()
-    VOICE["answer"](talk, "Set a timer.", interrupted)
-    VOICE["answer"](talk, "Ten minutes.", threading.Event())
+    VOICE["answer"](talk, Voice(), "Set a timer.", interrupted)
+    VOICE["answer"](talk, Voice(), "Ten minutes.", threading.Event())
     assert [message["content"] for message in talk.messages] == ["Set a timer.", "Ten minutes.", "red"]
 
 
