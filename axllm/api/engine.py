@@ -26,6 +26,7 @@ from axllm.base.files import user_path
 from axllm.base.messages import Message
 from axllm.base.options import Options, check_options
 from axllm.base.pictures import Picture
+from axllm.base.results import Reply
 from axllm.cache.disk import DiskCache
 from axllm.cache.file import Entry
 from axllm.cache.identity import Identifier
@@ -43,6 +44,7 @@ from axllm.runtime.backends import computed_by, open_stack
 from axllm.runtime.checks import check_at_load, kind_checks, take_sound_shortcuts
 from axllm.runtime.logits import settle_soft_cap
 from axllm.runtime.runner import Runner
+from axllm.runtime.slot import Prompt
 from axllm.scheduler.scheduler import Scheduler, Worker
 from axllm.scheduler.task import AnyTask, FunctionCall, Progressed, Request, Task, WorkAhead
 
@@ -60,12 +62,14 @@ logging.getLogger("axllm").addHandler(logging.NullHandler())  # silent until the
 class Engine:
     """Loads the parts of a model, checks them against each other, and starts the thread that runs it."""
 
-    def __init__(self, name: PathLike, settings: Settings, embeds: bool | None = False) -> None:
+    def __init__(self, name: PathLike | Model, settings: Settings, embeds: bool | None = False) -> None:
         """With `embeds`, the model gives hidden rows for an `Embedder`, and no logits. With None, its files decide."""
         began, today = perf_counter(), settings.today()
         if embeds is False and not settings.final_norm:
             raise InputError("final_norm=False (--no-final-norm) is only for embeddings.")
-        self.model = model = _for_use(settings.locate(name, None if embeds is None else False), embeds)
+        wants_speech = None if embeds is None else False
+        found = name if isinstance(name, Model) else settings.locate(name, wants_speech)
+        self.model = model = _for_use(found, embeds)
         identifier = Identifier(model, computed_by(model, settings.weights))
         self.parallel = settings.parallel
         self.defaults = _default_options(model)
@@ -235,6 +239,14 @@ class Engine:
     ) -> Stream:
         """The reply, which begins when it is first read. `waited` is the seconds it has spent in a caller's queue."""
         return Stream(self, request, progress, cancel, waited, turn)
+
+    def complete(self, prompt: Prompt, given: Mapping[str, Any], is_unwanted: Callable[[], bool]) -> Reply:
+        """The whole reply to a prompt that is ready. It is cancelled at the next token once it `is_unwanted`."""
+        with self.submit(self.prepare_text(prompt, self.options(given))) as stream:
+            for _ in stream:
+                if is_unwanted():
+                    stream.cancel()
+            return stream.result()
 
     def start(self, streams: Sequence[Stream]) -> None:
         """Have new streams begin in the same pass, and run to their end unread. Collect each with `result`."""

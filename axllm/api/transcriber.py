@@ -14,11 +14,12 @@ import numpy as np
 from typing_extensions import Self, Unpack
 
 from axllm.api.settings import PathLike, Settings, read_settings
-from axllm.base.errors import AxllmError, InputError, ModelError
+from axllm.base.errors import AxllmError, InputError
 from axllm.base.options import Parameter, read_switch
 from axllm.base.results import Transcript, TranscriptSegment
 from axllm.base.tensors import Array
 from axllm.device.drivers.process import inside_driver
+from axllm.model.description import Model
 
 _CLOSED = "This model is closed."
 
@@ -27,6 +28,7 @@ class TranscriberSettings(TypedDict, total=False):
     """The keywords of `Transcriber`. None means the default."""
 
     backend: Literal["auto", "native", "axengine", "sim"] | None
+    tokenizer: PathLike | None
     build: str | None
     devices: Sequence[int] | str | int | None
     device_memory: float | None
@@ -180,7 +182,19 @@ class Transcriber:
 
 
 def _open_recognizer(model: PathLike, settings: Settings) -> Recognizer:
-    raise ModelError(f"{model} is not a speech model.")
+    return _open_qwen3_asr(settings.locate(model, wants_speech=True), settings)
+
+
+def _open_qwen3_asr(model: Model, settings: Settings) -> Recognizer:
+    from axllm.api.engine import Engine
+    from axllm.speech.qwen3_asr import Qwen3Asr
+
+    engine = Engine(model, replace(settings, cache_memory=0), embeds=None)  # an old window is not worth a copy
+    try:
+        return Qwen3Asr(model, engine.tokenizer, engine.runner.stack, engine.complete, engine.close)
+    except BaseException:
+        engine.close()
+        raise
 
 
 def _fill(waiting: Array, blocks: Iterator[Array], window: int) -> Array:

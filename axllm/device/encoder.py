@@ -60,7 +60,7 @@ class Encoder(ABC):
     @cached_property
     def tensors(self) -> Tensors:
         """For pictures: one input, and outputs that are rows of the model's width. Any thread may ask."""
-        tensors = self._declared_tensors() or self._load_once()
+        tensors = self._declared_tensors() or self.load()
         if vision := self._model.vision:
             _check_tensors(tensors, self._hidden, self._model.name)
             if vision.size and vision.size_is_required:
@@ -73,7 +73,7 @@ class Encoder(ABC):
         for wanted, given in zip(self.tensors.inputs, inputs, strict=True):
             if (given.shape, given.dtype) != (wanted.shape, wanted.dtype):
                 raise InputError(f"The encoder takes {tensor_text(wanted)}, not {given.dtype} {list(given.shape)}.")
-        names = [tensor.name for tensor in self._load_once().outputs]
+        names = [tensor.name for tensor in self.load().outputs]
         start = perf_counter()
         try:
             results = dict(zip(names, self._run([np.ascontiguousarray(x) for x in inputs]), strict=True))
@@ -90,7 +90,8 @@ class Encoder(ABC):
         self._closed = True
         self._unload()
 
-    def _load_once(self) -> Tensors:
+    def load(self) -> Tensors:
+        """Only the first call loads it."""
         with self._load_lock:
             self._check_open()
             if self._loaded is None:

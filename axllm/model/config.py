@@ -14,7 +14,7 @@ from axllm.model.families import Family
 T = TypeVar("T")
 P = TypeVar("P", bound=PurePath)
 
-QWEN3_ASR = "qwen3_asr"  # its model_type, and the start of its layers' file names
+QWEN3_ASR = "qwen3_asr"  # its model_type
 
 
 class Config:

@@ -37,15 +37,19 @@ class Model:
     adapters: dict[str, list[Path]] = field(default_factory=dict)  # the vendor's packed files, per layer
     default_adapter: str | None = None
     vision: VisionFiles | None = None  # None for a model that reads only text
-    audio: AudioFiles | None = None  # Qwen3-ASR's. Such a model writes transcripts, and no replies.
+    audio: AudioFiles | None = None  # Qwen3-ASR's
     embeds: bool = False  # it gives vectors instead of replies, and needs no `post`
-    hears: bool = False  # Qwen3-ASR: it writes down speech instead of replying
     end_token: str = ""  # follows every text to embed, even if the tokenizer does not add it
 
     @property
     def windows(self) -> list[int]:
         """Per layer; 0 is full attention."""
         return [kind.window for kind in self.layer_kinds]
+
+    @property
+    def hears(self) -> bool:
+        """Whether it writes down speech instead of replying."""
+        return self.audio is not None
 
     @property
     def encoders(self) -> list[Path]:

@@ -12,12 +12,12 @@ from typing import NamedTuple, TypeVar
 from axllm.base.errors import InputError, ModelError
 from axllm.model.builds import for_chip, is_text_model
 from axllm.model.config import QWEN3_ASR, Config, thinker_config
+from axllm.model.speech import QWEN3_ASR_ENCODERS
 
 P = TypeVar("P", bound=PurePath)
 
 # The vendor's key, its earlier spelling, and M5Stack's.
 ENCODER_KEYS = ("filename_image_encoder_axmodel", "filename_image_encoder_axmodedl", "filename_vpm_resampler_axmodedl")
-AUDIO_ENCODERS = ("conv_frontend.axmodel", "encoder.axmodel")  # Qwen3-ASR's, in the order that they run
 _ENCODER = re.compile(r"vision|visual|image|vpm|resampler|(?<![a-z])vit(?![a-z])", re.IGNORECASE)
 
 
@@ -227,11 +227,8 @@ def checkpoint_audio(config: Config) -> AudioFiles | None:
     return AudioFiles(config=thinker_config(config).section("audio_config"))
 
 
-def build_audio(folder: Path, prefix: str) -> AudioFiles | None:
-    """Only the files' names tell: the vendor's config calls the model Qwen3."""
-    encoders = [folder / name for name in AUDIO_ENCODERS]
-    if prefix != QWEN3_ASR and not encoders[0].exists():
-        return None
+def build_audio(folder: Path) -> AudioFiles:
+    encoders = [folder / name for name in QWEN3_ASR_ENCODERS]
     for path in encoders:
         if not path.is_file():
             raise ModelError(f"The audio encoder {path} is missing. Download or copy it again.")

@@ -114,7 +114,6 @@ def _describe_checkpoint(folder: Path, name: str, tokenizer: Path, weights: list
         host_steps=host_steps(text, Config(), family),
         weights=weights,
         embeds=is_headless(weights),
-        hears=config.value("model_type", "") == "qwen3_asr",
         vision=checkpoint_vision(config, folder),
         audio=audio,
     )
@@ -199,7 +198,7 @@ def _describe_build(files: BuildFiles, name: str, tokenizer: Path | None, chip: 
     vendor, prefix = files.vendor, files.build.prefix
     configs.refuse_unsupported(vendor, prefix)
 
-    audio = build_audio(files.places[0], prefix)
+    audio = build_audio(files.places[0]) if speech.is_qwen3_asr(files.build, list_files(files.folder)) else None
     tokenizer_type = QWEN3_ASR if audio else str(vendor.values.get("tokenizer_type") or "")
     tokenizer = tokenizer or _find_tokenizer(files.places, vendor, chip, find_family(tokenizer_type, prefix))
     if tokenizer.suffix == ".tiktoken":  # such a file does not name its family
@@ -234,7 +233,6 @@ def _describe_build(files: BuildFiles, name: str, tokenizer: Path | None, chip: 
         embeddings=embeddings,
         host_steps=host_steps(text_config, vendor, family, files.places),
         embeds=embeds,
-        hears=speech.is_qwen3_asr(files.build, list_files(files.folder)),
         end_token=family.embedding_end if embeds and family else "",
         chip=chip,
         system_prompt=vendor.get("system_prompt", str) or None,

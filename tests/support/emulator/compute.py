@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from axllm.model.folder import describe
-from axllm.sim.encoders import open_sim_encoder
+from axllm.sim.encoders import AUDIO_TOWERS, open_sim_encoder
 from axllm.sim.families import open_layer, open_network
 from axllm.sim.sessions import PostSession
 from axllm.sim.whisper import WhisperNetwork
@@ -138,6 +138,27 @@ def encoder_program(recipe):
     return run
 
 
+def audio_encoder_program(recipe):
+    """One of Qwen3-ASR's two models. A shorter build, which has its bands first and no mask, is padded to the usual."""
+    tower = AUDIO_TOWERS[recipe["stage"]](describe(Path(recipe["checkpoint"]), "", None, None, lambda: None))
+    encode, usual, rows = tower.load(), tower.tensors.inputs[0].shape, recipe["shape"][1]
+
+    def run(feed, group):
+        x, *masks = feed.values()
+        if x.shape != usual:
+            x, masks = (x, [np.arange(usual[1]) < rows]) if recipe["stage"] else (x.swapaxes(1, 2), [])
+            x = np.pad(x, ((0, 0), (0, usual[1] - x.shape[1]), (0, 0)))
+        return {recipe["output"]: encode(x, *masks)[0][:, :rows]}
+
+    return run
+
+
+def scripted_encoder_program(recipe):
+    """Every row is one token's, so that a scripted model can read it."""
+    row = _scripted["embeddings"](recipe["token"] + 1, recipe["shape"][-1])[-1]
+    return lambda feed, group: {recipe["output"]: row}
+
+
 def table_encoder_program(recipe):
     """See `write_encoder`."""
 
@@ -210,6 +231,8 @@ PROGRAMS = {
     "faulty shared layer": faulty_shared_layer_program,
     "post": post_program,
     "encoder": encoder_program,
+    "audio encoder": audio_encoder_program,
+    "scripted encoder": scripted_encoder_program,
     "table encoder": table_encoder_program,
     "whisper encoder": whisper_encoder_program,
     "whisper decoder": whisper_decoder_program,
