@@ -20,8 +20,10 @@ from axllm.base.results import Transcript, TranscriptSegment
 from axllm.base.tensors import Array
 from axllm.device.drivers.process import inside_driver
 from axllm.model.description import Model
-
-_CLOSED = "This model is closed."
+from axllm.model.speech import WhisperFiles
+from axllm.runtime.backends import open_whisper
+from axllm.speech.audio import RATE, AudioSource, has_speech, open_recording
+from axllm.speech.whisper import Whisper
 
 
 class TranscriberSettings(TypedDict, total=False):
@@ -105,23 +107,21 @@ class Transcriber:
 
     def transcribe(
         self,
-        audio: PathLike | bytes | Array,
+        audio: AudioSource,
         *,
         sample_rate: int | None = None,
         language: str | None = None,
         prompt: str | None = None,
         translate: bool = False,
         temperature: float | None = None,
-        on_progress: Callable[[float, float | None], None] | None = None,
+        on_progress: Callable[[float, float], None] | None = None,
         cancel: threading.Event | None = None,
     ) -> Transcript:
         """What is said in a file, in a file's bytes, or in an array of samples at `sample_rate`.
 
         The language is detected unless it is given. `prompt` has words to expect, and `translate` writes English.
-        `on_progress` gets the seconds that are done, and the recording's length if that is known.
+        `on_progress` gets the seconds that are done, and the recording's length.
         """
-        from axllm.speech.audio import RATE, has_speech, open_recording
-
         self._worker.check_usable()
         if not (on_progress is None or callable(on_progress)) or not (cancel is None or hasattr(cancel, "is_set")):
             raise InputError("on_progress must be a function of (done, total), and cancel a threading.Event.")
@@ -140,23 +140,23 @@ class Transcriber:
         texts: list[str] = []
         segments: list[TranscriptSegment] = []
         while len(waiting := _fill(waiting, blocks, window)):
-            length = len(waiting) if len(waiting) <= window else _quietest(waiting, window * 2 // 3, window, RATE // 4)
-            if has_speech(waiting[:length]):
-                heard = self._worker.run(partial(hear, waiting[:length], language=language), cancel)
+            samples = waiting[:window]
+            if len(waiting) > window:
+                samples = samples[: _pause(samples, near=window, reach=window // 3, width=RATE // 4)]
+            if has_speech(samples):
+                heard = self._worker.run(partial(hear, samples, language=language), cancel)
                 if heard.segments:
                     language = heard.language
                     texts.append(heard.text)
                     segments += [_shifted(segment, done / RATE) for segment in heard.segments]
-                if (reached := round(heard.duration * RATE)) < length:
+                if (reached := round(heard.duration * RATE)) < len(samples):
                     # A model's times are rough, so go on from the pause that it meant.
-                    length = _quietest(
-                        waiting, max(reached - RATE // 2, 1), min(reached + RATE // 2, length), RATE // 8
-                    )
+                    samples = samples[: _pause(samples, near=reached, reach=RATE // 2, width=RATE // 8)]
             if cancel and cancel.is_set():
                 raise AxllmError(f"The transcription was cancelled after {done / RATE:.0f} seconds of the recording.")
-            waiting, done = waiting[length:], done + length
+            waiting, done = waiting[len(samples) :], done + len(samples)
             if on_progress and len(waiting):
-                on_progress(done / RATE, recording.duration and max(recording.duration, done / RATE))
+                on_progress(done / RATE, max(recording.duration, done / RATE))
         if on_progress:
             on_progress(done / RATE, done / RATE)
         return Transcript("".join(texts).strip(), language, done / RATE, segments)
@@ -182,7 +182,19 @@ class Transcriber:
 
 
 def _open_recognizer(model: PathLike, settings: Settings) -> Recognizer:
-    return _open_qwen3_asr(settings.locate(model, wants_speech=True), settings)
+    found = settings.find(model, wants_speech=True)
+    if not isinstance(found, WhisperFiles):
+        return _open_qwen3_asr(found, settings)
+    sessions = open_whisper(
+        found,
+        settings.backend,
+        devices=settings.cards(),
+        device_memory=settings.device_memory,
+        weights=settings.weights,
+        skip_check=settings.skip_check,
+        progress=settings.progress or (lambda done, total: None),
+    )
+    return Whisper(found, sessions)
 
 
 def _open_qwen3_asr(model: Model, settings: Settings) -> Recognizer:
@@ -206,14 +218,17 @@ def _fill(waiting: Array, blocks: Iterator[Array], window: int) -> Array:
     return np.concatenate(parts) if len(parts) > 1 else waiting
 
 
-def _quietest(samples: Array, start: int, end: int, width: int) -> int:
-    """The middle of the quietest stretch of `width` samples between two places: a cut there splits no word."""
-    if end - start <= width:
-        return end
-    part = samples[start:end]
+def _pause(samples: Array, near: int, reach: int, width: int) -> int:
+    """Where a cut splits no word: the middle of the quietest `width` samples within `reach` of a place."""
+    start = max(near - reach, 0)
+    part = samples[start : near + reach]
+    if len(part) <= width:
+        return len(samples)
     energy = np.cumsum(np.square(part - part.mean(), dtype=np.float64))
     stretches = energy[width:] - energy[:-width]
-    return end - width // 2 - int(stretches[::-1].argmin())  # of equals, the last
+    # Of pauses that are about as quiet, the nearest.
+    middles = start + width // 2 + np.flatnonzero(stretches <= 1.5 * stretches.min() + 0.003 * stretches.mean())
+    return int(middles[np.abs(middles - near).argmin()])
 
 
 def _shifted(segment: TranscriptSegment, seconds: float) -> TranscriptSegment:
@@ -237,7 +252,7 @@ class _Worker:
         if os.getpid() != self._process:
             raise AxllmError("This model was loaded before the process forked. Load it in the child instead.")
         if self._closed:
-            raise AxllmError(_CLOSED)
+            raise AxllmError("This model is closed.")
 
     def run(self, hear: Callable[..., Transcript], cancel: threading.Event | None) -> Transcript:
         """Wait for a window's turn, and for its transcript."""
