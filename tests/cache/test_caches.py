@@ -61,7 +61,7 @@ def test_the_file_is_plain_safetensors(sim):
 
 
 def test_a_version_1_file_still_opens_and_hits(load, tmp_path, cold):
-    """tests/data/cache-v1 was written by the first release. It must never be made again."""
+    """tests/data/cache-v1 holds a cache of format 1, as 89b9b51 wrote it. It must never be made again."""
     folder = shutil.copytree(Path(__file__).parents[1] / "data/cache-v1", tmp_path / "v1")
     llm = load(folder / "model", cache_dir=folder)
     messages = chat("the old ferry and the river")

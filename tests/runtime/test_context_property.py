@@ -2,10 +2,12 @@
 
 import pytest
 
+from tests.support import runs_on
 from tests.support.emulator import MASK_FAULTS
 from tests.support.walks import walk
 
 
+@runs_on("backend", ["sim", "chip", "card"], when_slow=["axengine"])
 def test_every_request_equals_its_own_run_alone(backend, drivers, cold, tmp_path, request):
     walk(backend, drivers.get(request.node.callspec.params["backend"]), cold, tmp_path, examples=8)
 

@@ -24,12 +24,14 @@ def test_small_checkpoints(backend, reference, family, tmp_path):
 
 
 @runs_on("backend", ["sim"], when_slow=["chip", "card", "axengine"])
-def test_the_real_model(backend, reference, smol):
+@pytest.mark.parametrize("longest", [641, pytest.param(2180, marks=slow)])
+def test_the_real_model(backend, reference, smol, longest):
     llm, ids = backend(smol, QWEN3_GROUPS), reference["smol"]["prose"] * 3
     for length, recorded in reference["smol"]["top"].items():
         if int(length) <= 129:
             llm.reset()
-        assert_matches(llm.logits(ids[: int(length)]), recorded)
+        if int(length) <= longest:
+            assert_matches(llm.logits(ids[: int(length)]), recorded)
 
 
 @slow

@@ -31,7 +31,7 @@ slow = pytest.mark.skipif("AXLLM_SLOW_TESTS" not in os.environ, reason="AXLLM_SL
 
 
 def runs_on(fixture, always, when_slow):
-    """For a real model, which costs many seconds on each backend. The small models run on all of them."""
+    """For a test that costs many seconds on each backend."""
     return pytest.mark.parametrize(fixture, [*always, *(pytest.param(x, marks=slow) for x in when_slow)], indirect=True)
 
 

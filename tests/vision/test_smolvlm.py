@@ -8,7 +8,7 @@ import pytest
 from axllm import ModelError
 from axllm.model.folder import describe
 from axllm.sim.encoders import open_sim_encoder
-from tests.support import ROOT, runs_on, slow, smolvlm
+from tests.support import ROOT, slow, smolvlm
 from tests.support.emulator.models import compile_model
 from tests.support.sharing import with_cheap_chunks
 
@@ -78,7 +78,7 @@ def test_small_checkpoints(backend, small, family):
     check_together(llm, family, replies, ["one picture", "across a chunk edge", "text alone"], 0.1)
 
 
-@runs_on("driver", ["card"], when_slow=["chip"])
+@slow
 def test_the_real_model(driver, load, tmp_path):
     llm = load(compile_model(smolvlm.download("SmolVLM"), tmp_path / "build", GROUPS, prefix="llama"))
     replies = RECORDED["SmolVLM"]["replies"]
