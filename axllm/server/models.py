@@ -134,15 +134,17 @@ class Models:
     """After the start, only the event loop uses it."""
 
     def __init__(self, sources: Sequence[str], settings: Mapping[str, Any], max_queue: int) -> None:
-        for name, flag in _OF_ONE_MODEL.items():
-            if len(sources) > 1 and settings.get(name):
-                raise InputError(f"{flag} belongs to one model. Serve that model alone.")
+        of_one_model = [flag for name, flag in _OF_ONE_MODEL.items() if settings.get(name)]
+        if of_one_model and len(sources) > 1:
+            raise InputError(f"{of_one_model[0]} belongs to one model. Serve that model alone.")
         self.settings = settings
         self.parallel, self.max_queue = Settings(**settings).parallel, max_queue
         self.check: Callable[[LLM], None] = lambda llm: None  # of each chat model, as it is loaded
         self.served = [Served(source, settings) for source in sources]
         self.take_pictures = any("image" in served.input_modalities for served in self.served)
         self.take_speech = any(served.kind == "speech" for served in self.served)
+        if of_one_model and self.take_speech:
+            raise InputError(f"{of_one_model[0]} does not apply to a speech model.")
         names = [served.name for served in self.served]
         if twice := next((name for name in names if names.count(name) > 1), None):
             raise InputError(f"Two models are named '{twice}', so clients could not tell them apart. Rename a folder.")

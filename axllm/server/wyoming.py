@@ -30,6 +30,7 @@ MAX_CONNECTIONS = 32
 MAX_EVENT = 1 << 20  # bytes, of an event's data or of its audio
 MAX_RECORDING, MAX_RECORDINGS = 16 << 20, 64 << 20  # bytes, of one and of all in progress
 PATIENCE = 60.0  # seconds for a client to send its next event, or to read ours
+_LAST_WORDS = 15.0  # seconds for which a client may go on sending after an error
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +61,7 @@ class _Reader(asyncio.StreamReader):
 
     def __init__(self) -> None:
         super().__init__()
-        self._left = asyncio.Event()
+        self.left = asyncio.Event()
 
     async def readexactly(self, n: int) -> bytes:
         if n > MAX_EVENT:
@@ -69,15 +70,15 @@ class _Reader(asyncio.StreamReader):
 
     def feed_eof(self) -> None:
         super().feed_eof()
-        self._left.set()
+        self.left.set()
 
     def set_exception(self, exc: Exception) -> None:
         super().set_exception(exc)
-        self._left.set()
+        self.left.set()
 
     async def until_closed(self) -> Message:
         """In the words of an HTTP request's `receive`."""
-        await self._left.wait()
+        await self.left.wait()
         return {"type": "http.disconnect"}
 
 
@@ -154,14 +155,23 @@ class _Client:
             self._outcome.error = problem = ApiError.of(error)
             if problem.status == 500:
                 log.error("A request failed.", exc_info=error)
-            self._report(metrics.CLIENT_LEFT if problem.status == 503 and self._reader.at_eof() else problem.status)
-            with suppress(ConnectionError, ClientDisconnect):
+            self._report(metrics.CLIENT_LEFT if problem.status == 503 and self._reader.left.is_set() else problem.status)
+            with suppress(OSError, ClientDisconnect, asyncio.TimeoutError):
                 await self._write(Error(problem.message, problem.code).event())
+                if not refusal:
+                    await asyncio.wait_for(self._let_finish(), _LAST_WORDS)
         finally:
             self._every.discard(self)
             self._pcm = bytearray()
             self._writer.transport.abort()  # close() would wait until the client has read everything
             self._ended.set()
+
+    async def _let_finish(self) -> None:
+        """A client reads only once it has sent its recording. If it were cut off, it would never see the error."""
+        self._pcm = bytearray()
+        self._writer.write_eof()
+        while await self._reader.read(MAX_EVENT):
+            pass
 
     async def hang_up(self) -> None:
         self._writer.transport.abort()
