@@ -79,7 +79,9 @@ class Served:
     def languages(self) -> list[str]:
         """Those that a speech model knows, without loading it."""
         if isinstance(self.model, Model):
-            return []
+            from axllm.speech.qwen3_asr import LANGUAGES
+
+            return list(LANGUAGES)
         return list(self.model.languages) or ["en"]
 
     @property

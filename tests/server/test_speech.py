@@ -68,7 +68,7 @@ def test_the_other_formats(server):
 
 def test_a_translation(server):
     create = server.client.audio.translations.create
-    heard = create(model="whisper-1", file=recordings.wav(), response_format="verbose_json")
+    heard = create(model="whisper", file=recordings.wav(), response_format="verbose_json")
     assert heard.task == "translate" and "kitchen" in heard.text
 
 
