@@ -1,5 +1,6 @@
 """OpenAI's transcriptions and translations: a recording in a multipart form, and its text in one of five formats."""
 
+import logging
 from functools import partial
 from typing import Literal
 
@@ -20,6 +21,9 @@ from axllm.server.service import service_of
 _MAX_FIELDS = 256
 _LISTS = ("keywords", "timestamp_granularities")
 _OFF = (*EMPTY, "false", "False", "0")  # a form has only text
+
+# It would print a line of its own for a broken form, outside our log and its limits.
+logging.getLogger("python_multipart").addHandler(logging.NullHandler())
 
 
 class AudioBody(Body):

@@ -155,7 +155,9 @@ class _Client:
             self._outcome.error = problem = ApiError.of(error)
             if problem.status == 500:
                 log.error("A request failed.", exc_info=error)
-            self._report(metrics.CLIENT_LEFT if problem.status == 503 and self._reader.left.is_set() else problem.status)
+            self._report(
+                metrics.CLIENT_LEFT if problem.status == 503 and self._reader.left.is_set() else problem.status
+            )
             with suppress(OSError, ClientDisconnect, asyncio.TimeoutError):
                 await self._write(Error(problem.message, problem.code).event())
                 if not refusal:

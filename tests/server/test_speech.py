@@ -15,7 +15,7 @@ from wyoming.client import AsyncTcpClient
 from wyoming.error import Error
 from wyoming.info import Describe, Info
 
-from tests.support import COMMAND, recordings
+from tests.support import COMMAND, recordings, tiny_qwen3_asr
 from tests.support.browser import Page, start_chromium
 from tests.support.servers import serving
 
@@ -238,9 +238,19 @@ def test_wyoming_admits_only_the_addresses_given(whisper_tiny, tmp_path):
     connection.close()  # only now, since an open connection must not keep the server from stopping
 
 
+def test_qwen3_asr_on_a_card(drivers, tmp_path):
+    source = tiny_qwen3_asr.write_checkpoint(tmp_path / "source")
+    replies = {"assistant\n": "language English<asr_text>Hello"}
+    build = tiny_qwen3_asr.write_build(source, tmp_path / "asr", replies=replies)
+    with serving(build, tmp_path, "--wyoming", "0", "--skip-check", env=drivers["card"].environment()) as alone:
+        assert transcribe(alone, model="any name").text == "Hello"
+        assert "yue" in Info.from_event(*converse(alone, [Describe()])).asr[0].models[0].languages
+        with pytest.raises(openai.BadRequestError, match="is a speech model"):
+            alone.chat()
+
+
 @pytest.mark.parametrize(
-    ("flags", "cause"),
-    [(["--host", "0.0.0.0", "--api-key", "key"], "--wyoming-allow"), ([], "needs a speech model")],
+    ("flags", "cause"), [(["--host", "0.0.0.0", "--api-key", "key"], "--wyoming-allow"), ([], "needs a speech model")]
 )
 def test_wyoming_does_not_start(checkpoint, flags, cause):
     command = [*COMMAND, "serve", checkpoint, "--port", "0", "--wyoming", "0", *flags]
