@@ -18,7 +18,7 @@ class CompileHook(BuildHookInterface):
         library.unlink(missing_ok=True)  # it may be from older sources
         try:
             compiler = shlex.split(os.environ.get("CC") or "cc")
-            subprocess.run([*compiler, "-O3", "-shared", "-fPIC", "-o", library, *sources], check=True)
+            subprocess.run([*compiler, "-O3", "-shared", "-fPIC", "-o", library, *sources, "-lm"], check=True)
             # A compiler for another machine succeeds too.
             subprocess.run([sys.executable, "-c", "import ctypes, sys; ctypes.CDLL(sys.argv[1])", library], check=True)
         except (OSError, ValueError, subprocess.CalledProcessError) as error:

@@ -57,8 +57,8 @@ VECTORISED static int floor_of_best(const int16_t *peaks, int width, int count, 
 }
 
 /* Fills in the ids that reach that floor, ascending. Returns how many they are: none if the floor is not positive. */
-int axllm_shortlist(const int16_t *bits, int length, const int16_t *peaks, int width, int count,
-                    const intptr_t *changed, int changes, intptr_t *ids) {
+int axllm_shortlist(const int16_t *bits, int length, const int16_t *peaks, int width, intptr_t *ids,
+                    int count, const intptr_t *changed, int changes) {
     int floor = floor_of_best(peaks, width, count, changed, changes);
     if (!floor)
         return 0;

@@ -3,8 +3,9 @@
 Positive bf16 numbers have the same order as their bits do, read as int16, and numpy scans integers very quickly.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 
 import numpy as np
 
@@ -89,23 +90,29 @@ class Logits:
     """For one position. Like the stack's output, it is valid until the stack's next use, unless it is copied."""
 
     def __init__(self, output: Array, vocab: int, soft_cap: SoftCap | None = None, for_shortlist: bool = False) -> None:
-        """`vocab` is the number of real tokens. Logits past it are padding.
+        """`vocab` is the number of real tokens. Logits past it are padding."""
+        self.output, self._real, self._soft_cap = output, output[:vocab], soft_cap
+        suits_c = output.dtype == BF16 and output.flags.c_contiguous and _DEPTH <= vocab <= _MOST_IN_C
+        self._in_c = _FoldedInC(self._real.view(np.int16)) if suits_c and compiled("axllm_fold") else None
+        self.scan(for_shortlist)
+
+    def scan(self, for_shortlist: bool) -> None:
+        """Look at what the output holds now. A device writes every token's logits to the same array.
 
         The scan for NaN also finds the best token. With `for_shortlist` it prepares `shortlist` instead.
         That only changes the speed: either result is worked out later if it is needed.
         """
-        self._output, self._real, self._soft_cap = output, output[:vocab], soft_cap
         self._bits: Array | None = None  # where their order finds the best
-        self._folded: _Folded | _FoldedInC | None = None
-        if output.dtype == BF16 and _DEPTH <= vocab <= _MOST_IN_C and compiled("axllm_fold"):
-            bits = np.ascontiguousarray(self._real).view(np.int16)
-            self._folded = _FoldedInC(bits)
-            if self._folded.best >= 0:
-                self._bits, self.best, self.is_finite = bits, self._folded.best, True
+        self._folded: _Folded | _FoldedInC | None = self._in_c
+        if self._in_c:
+            self.best = self._in_c.fold()
+            if self.best >= 0:
+                self._bits, self.is_finite = self._in_c.bits, True
                 return
-        elif output.dtype == BF16:
+        elif self.output.dtype == BF16:
+            vars(self).pop("best", None)  # that of the scan before
             bits = self._real.view(np.int16)
-            if for_shortlist and vocab >= _DEPTH:
+            if for_shortlist and len(bits) >= _DEPTH:
                 self._folded = _Folded(bits)
                 highest = self._folded.highest
             else:
@@ -127,11 +134,11 @@ class Logits:
         return len(self._real)
 
     def copy(self) -> "Logits":
-        return Logits(self._output.copy(), len(self), self._soft_cap)
+        return Logits(self.output.copy(), len(self), self._soft_cap)
 
     def dense(self, *, padded: bool = False) -> Array:
         """A new float32 array, with one value for each real token unless `padded`."""
-        return self._convert(self._output if padded else self._real)
+        return self._convert(self.output if padded else self._real)
 
     def of(self, ids: Array) -> Array:
         return self._convert(self._real[ids])
@@ -211,21 +218,22 @@ class _FoldedInC:
     """The same by logits.c, which keeps the GIL. A busy thread would take that for 5 ms at each of numpy's scans."""
 
     def __init__(self, bits: Array) -> None:
-        self._bits, self._peaks = bits, np.empty(len(bits) // _DEPTH, np.int16)
-        self._folded = pointer(bits), len(bits), pointer(self._peaks), len(self._peaks)
-        self.best = _call_c("axllm_fold", *self._folded)  # negative if the bits cannot tell
+        self.bits, self._peaks = bits, np.empty(len(bits) // _DEPTH, np.int16)
+        self._ids = np.empty(len(bits), np.intp)  # only the pages that are written take memory
+        folded = pointer(bits), len(bits), pointer(self._peaks), len(self._peaks)
+        self.fold = _bind("axllm_fold", *folded)  # returns the best token, or -1 if the bits cannot tell
+        self._shortlist = _bind("axllm_shortlist", *folded, pointer(self._ids))
 
     def shortlist(self, count: int, changed: Array | None) -> Array | None:
-        ids = np.empty(len(self._bits), np.intp)  # only the pages that are written take memory
         lowered = b"" if changed is None else changed.astype(np.intp, copy=False).tobytes()
-        found = _call_c("axllm_shortlist", *self._folded, count, lowered, len(lowered) // ids.itemsize, pointer(ids))
-        return ids[:found] if found else None
+        found = self._shortlist(count, lowered, len(lowered) // self._ids.itemsize)
+        return self._ids[:found].copy() if found else None
 
 
-def _call_c(name: str, *arguments: object) -> int:
+def _bind(name: str, *arguments: object) -> Callable[..., int]:
     function = compiled(name, keeps_gil=True)
     assert function
-    return function(*arguments)
+    return partial(function, *arguments)
 
 
 @lru_cache(maxsize=4)

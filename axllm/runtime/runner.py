@@ -37,6 +37,7 @@ class Runner:
         self._adapter_is_whole = True
         self._real_rows = 0  # of the last pass
         self._hidden: Array | None = None  # its output, once that has been read
+        self._logits: Logits | None = None  # the last
 
     def new_slot(self, adapter: Adapter | None = None) -> Slot:
         return Slot(self.layout.limit, adapter)
@@ -96,7 +97,7 @@ class Runner:
         if not self.stack.has_posted:
             self.costs.record(None, perf_counter() - began)
         if self.layout.head is OutputHead.LOGITS:
-            logits, problem = Logits(output, self.vocab, self.soft_cap, for_shortlist), "NaN or infinite logits"
+            logits, problem = self._scan(output, for_shortlist), "NaN or infinite logits"
         else:
             scores = np.full(self.vocab, -np.inf, np.float32)
             scores[output[(output >= 0) & (output < self.vocab)][:1]] = 0
@@ -104,6 +105,13 @@ class Runner:
         if not logits.is_finite:
             raise CorruptCacheError(f"The model computed {problem}. 'axllm doctor MODEL' looks for the cause.")
         return logits
+
+    def _scan(self, output: Array, for_shortlist: bool) -> Logits:
+        if self._logits is not None and self._logits.output is output:  # setting up costs more than the scan
+            self._logits.scan(for_shortlist)
+        else:
+            self._logits = Logits(output, self.vocab, self.soft_cap, for_shortlist)
+        return self._logits
 
     def logits(self, row: int = -1, *, padded: bool = False) -> Array:
         """`post`, as a float32 array."""

@@ -1,7 +1,8 @@
-/* What sampling.py's `_draw_by_weight` does, for a caller that keeps the GIL.
+/* What sampling.py's `_draw_by_weight` and `_draw_by_rank` do, in one call that keeps the GIL.
  *
  * Weights are never negative, so they have the same order as their bits do.
  */
+#include <math.h>
 #include <stdint.h>
 #include <string.h>
 
@@ -73,11 +74,11 @@ static double sum_of(const float *weights, int length) {
 int axllm_draw(const float *weights, int length, double top_p, float least, double uniform, int32_t *ids) {
     double whole = sum_of(weights, length);
     /* Weights under this cannot add up to the part that is left out. It is halved to be safe from rounding. */
-    float floor = (1 - top_p) * whole / length / 2;
+    float lightest = (1 - top_p) * whole / length / 2;
     int count = 0;
     for (int id = 0; id < length; id++) {
         ids[count] = id;
-        count += (weights[id] > floor) & (weights[id] >= least); /* the nucleus's mass is still of the whole */
+        count += (weights[id] > lightest) & (weights[id] >= least); /* the nucleus's mass is still of the whole */
     }
     if (top_p < 1)
         count = keep_nucleus(weights, ids, count, top_p * whole);
@@ -90,4 +91,22 @@ int axllm_draw(const float *weights, int length, double top_p, float least, doub
     while (number < count - 1 && (left -= weights[ids[number]]) >= 0)
         number++;
     return ids[number];
+}
+
+/* The same for a shortlist of scores, after top-k. Returns -1 if they rule out every token. */
+int axllm_draw_by_rank(const float *scores, int length, int top_k, float temperature, double top_p, float min_p,
+                       double uniform) {
+    float weights[length], best = -INFINITY;
+    int32_t ids[length];
+    for (int id = 0; id < length; id++)
+        best = scores[id] > best ? scores[id] : best;
+    if (best == -INFINITY)
+        return -1;
+    for (int id = 0; id < length; id++) {
+        int rank = 0;
+        for (int other = 0; other < length; other++)
+            rank += (scores[other] > scores[id]) | ((scores[other] == scores[id]) & (other < id));
+        weights[id] = rank < top_k ? expf((scores[id] - best) / temperature) : 0;
+    }
+    return axllm_draw(weights, length, top_p, min_p, uniform, ids);
 }

@@ -68,6 +68,12 @@ def draw(scores: Array, options: Options, uniform: float) -> int:
 
 def _draw_by_rank(scores: Array, options: Options, uniform: float) -> int:
     """For a shortlist, sorting it all is quickest. One order then serves top-k and top-p."""
+    if len(scores) <= _FEW and (in_c := compiled("axllm_draw_by_rank", keeps_gil=True)):
+        filters = c_float(options.temperature), c_double(options.top_p), c_float(options.min_p)
+        data, top_k = scores.astype(np.float32, copy=False).tobytes(), min(options.top_k, _FEW)
+        if (index := in_c(data, len(scores), top_k, *filters, c_double(uniform))) < 0:
+            raise InputError(NO_TOKEN_LEFT)
+        return index
     order = (-scores).argsort(kind="stable")
     if (best := scores.item(order.item(0))) == -np.inf:
         raise InputError(NO_TOKEN_LEFT)
@@ -197,7 +203,7 @@ class Sampler:
             self.adjust(by_id, reply, may_hold_back_end=True)
             scores = by_id[ids]
         if has_top_k or not self._random:
-            return int(ids[self.choose(scores)])
+            return int(ids.item(self.choose(scores)))
         best = _best_of(scores)
         weights, reference = logits.weights(scores.item(best), options.temperature)
         if changed is not None:

@@ -99,6 +99,20 @@ def test_a_shortlist_has_the_best_wherever_they_lie(changed):
         assert {*places, *(changed or ())} <= set(ids)
 
 
+@pytest.mark.parametrize("for_shortlist", [False, True])
+def test_a_new_scan_keeps_nothing_of_the_last(for_shortlist):
+    output = np.ones(9000, BF16)
+    logits = Logits(output, 9000)
+    for seed, level in enumerate([0, 0, -20, np.nan, 0]):
+        output[:] = np.random.RandomState(seed).normal(0, 2, 9000) + level
+        logits.scan(for_shortlist)
+        assert logits.is_finite == np.isfinite(level)
+        if logits.is_finite:
+            assert logits.best == output.astype("f").argmax()
+        if level == 0:
+            assert {*np.argsort(-output.astype("f"))[:5]} <= {*logits.shortlist(5, None)}
+
+
 @pytest.mark.parametrize("values", [[-3, -1, -2, -1], [-0.0, 0.0, -1], [1, 5, 5, -np.inf], [-np.inf, -7]])
 def test_the_best_token_is_the_first_of_the_highest(values):
     assert Logits(np.array(values, BF16), len(values)).best == np.argmax(values)

@@ -114,7 +114,7 @@ def compile_axllm(folder):
     """What an install makes of the package's C files. Set `library.COMPILED` to the result."""
     path = Path(folder) / library.COMPILED.name
     flags = ["-O3", "-shared", "-fPIC", "-Wall", "-Wextra", "-Werror"]
-    subprocess.run([os.environ.get("CC", "cc"), *flags, "-o", path, *C_FILES], check=True)
+    subprocess.run([os.environ.get("CC", "cc"), *flags, "-o", path, *C_FILES, "-lm"], check=True)
     return path
 
 
