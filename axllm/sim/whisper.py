@@ -14,6 +14,7 @@ from axllm.base.tensors import Array, to_float32
 from axllm.device.whisper import AUDIO_ROWS, WhisperSessions, WhisperShape
 from axllm.model.checkpoint import checked_tensor, read_tensors, weight_files
 from axllm.model.config import Config
+from axllm.sim import kernels
 from axllm.sim.kernels import Step, gelu, layer_norm
 
 _QUERIES = 256  # that attend at a time, so that their scores stay in the CPU's cache
@@ -47,8 +48,10 @@ class _Weights:
 
 
 def _affine(matrix: Array, bias: Array) -> Step:
+    product = kernels.matrix(matrix)
+
     def apply(x: Array) -> Array:
-        y: Array = x @ matrix.T
+        y = product(x)
         y += bias
         return y
 
@@ -131,7 +134,8 @@ class WhisperNetwork:
         self._encoder = [_Layer(weights, config, "encoder", index) for index in range(config.size("encoder_layers"))]
         self._encoder_norm = weights.norm("encoder.layer_norm")
 
-        self._embeddings = weights.read("decoder.embed_tokens.weight", shape.vocab, shape.width)
+        # A column for each token: BLAS multiplies by so narrow a table much faster that way.
+        self._embeddings = weights.read("decoder.embed_tokens.weight", shape.vocab, shape.width).T.copy()
         self._text_positions = weights.read("decoder.embed_positions.weight", shape.context, shape.width)
         self._decoder = [_Layer(weights, config, "decoder", index) for index in range(shape.layers)]
         self._decoder_norm = weights.norm("decoder.layer_norm")
@@ -155,7 +159,7 @@ class WhisperNetwork:
 
     def decode(self, tokens: Sequence[int], offset: int, cache: Array, cross: Sequence[Array] | Array) -> Array:
         """The tokens see all of `cache`, and fill its last rows. Returns the last token's hidden state."""
-        x: Array = self._embeddings[list(tokens)] + self._text_positions[offset : offset + len(tokens)]
+        x: Array = self._text_positions[offset : offset + len(tokens)] + self._embeddings[:, list(tokens)].T
         for layer, own, heard in zip(self._decoder, cache, cross, strict=True):
             normed = layer.attention.norm(x)
             own[:, :, -len(x) :] = layer.attention.keys_and_values(normed)
@@ -165,7 +169,8 @@ class WhisperNetwork:
         return x[-1:]
 
     def logits(self, hidden: Array) -> Array:
-        return self._embeddings @ self._decoder_norm(hidden)[0]
+        logits: Array = self._decoder_norm(hidden)[0] @ self._embeddings
+        return logits
 
 
 class SimWhisper(WhisperSessions):
