@@ -27,7 +27,7 @@ from axllm.model.axmodel import Header, Tensor, read_axmodel
 from axllm.model.description import Model
 from axllm.model.embeddings import open_embeddings
 from axllm.model.encoder_files import VisionFiles
-from axllm.model.speech import QWEN3_ASR_ENCODERS, WhisperFiles
+from axllm.model.speech import WhisperFiles
 
 
 def inspect(flags: Flags) -> None:
@@ -134,9 +134,8 @@ def _whole_model(name: str, settings: Settings) -> dict[str, Any]:
         return _whisper(model)
     facts = _from_files(model)
     if model.hears:
-        encoders = [model.folder / file for file in QWEN3_ASR_ENCODERS]
         facts["speech"] = "qwen3-asr"
-        facts |= {path.stem: _one_file(path) for path in encoders if path.is_file()}
+        facts |= {path.stem: _one_file(path) for path in model.encoders}
     headers = model_headers(model) if model.compiled else {}
     if model.vision:
         facts["vision"] = _vision(model, model.vision)

@@ -8,24 +8,38 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import asdict, replace
 from importlib.util import find_spec
+from time import perf_counter
 
 import numpy as np
 
 from axllm.api.engine import Engine
 from axllm.api.settings import Settings
+from axllm.api.transcriber import TRANSCRIBER_SETTINGS, Transcriber
 from axllm.base.errors import InputError
 from axllm.cli import terminal
 from axllm.cli.describe import versions
-from axllm.cli.doctor_checks import Finding, agreement, check_drivers, check_reference, guarded, judged
+from axllm.cli.doctor_checks import (
+    Finding,
+    agreement,
+    check_audio_encoders,
+    check_drivers,
+    check_reference,
+    check_whisper,
+    check_whisper_reference,
+    guarded,
+    judged,
+)
 from axllm.cli.doctor_host import check_host
 from axllm.cli.flags import Flags
 from axllm.device.drivers import find_drivers
 from axllm.device.drivers.library import compiled
 from axllm.device.layout import Layout, OutputHead, PassShape
 from axllm.device.stack import Shortcut
+from axllm.model.speech import WhisperFiles
 from axllm.runtime import checks
 from axllm.runtime.checks import AGREES, kind_checks, similarity
 from axllm.runtime.runner import Runner
+from axllm.speech.whisper import Whisper
 
 _THROUGH_AXENGINE = """
 import ast, sys, numpy, axllm
@@ -37,7 +51,7 @@ except axllm.AxllmError as error:
     sys.exit(str(error).replace("\\n", " "))
 """
 
-
+_ON_SIMULATOR = Finding("simulator", "note", "this is a checkpoint, so it runs on the CPU and not on an NPU")
 _SHORTCUTS = {
     Shortcut.ROWS_IN_PLACE: (
         "a decode step writes K and V straight into the cache",
@@ -83,6 +97,9 @@ def _pass_loop() -> Finding:
 
 
 def _model(name: str, settings: Settings, reference: str | None) -> Iterator[Finding]:
+    if isinstance(settings.find(name), WhisperFiles):
+        yield from _whisper(name, settings, reference)
+        return
     engine = Engine(name, settings, embeds=None)
     runner, stack = engine.runner, engine.runner.stack  # no request is ever submitted, so the cache is ours
     ids, logits = engine.sample_ids(min(24, runner.layout.limit)), None
@@ -90,7 +107,7 @@ def _model(name: str, settings: Settings, reference: str | None) -> Iterator[Fin
         where = f"{stack.device} ({stack.backend})"
         yield Finding("load", "ok", f"{runner.layout.layers} layers on {where} in {engine.load_time:.1f} s")
         if not engine.model.compiled:
-            yield Finding("simulator", "note", "this is a checkpoint, so it runs on the CPU and not on an NPU")
+            yield _ON_SIMULATOR
         yield _limits(runner.layout)
         yield from guarded("layer kinds", lambda: _layer_kinds(runner, ids[:4]))
         if stack.needs_check:
@@ -99,14 +116,30 @@ def _model(name: str, settings: Settings, reference: str | None) -> Iterator[Fin
         yield from guarded("masks", lambda: _masks(runner))
         if cap := runner.soft_cap:
             yield Finding("soft cap", "ok", f"the {cap.applied_by} caps the logits at {cap.limit:g}")
+        if engine.model.hears:
+            yield from guarded("speech", lambda: check_audio_encoders(engine))
         yield from _times(runner)
         if reference:
             yield from guarded("reference", lambda: check_reference(engine, Settings().locate(reference)))
         if stack.needs_check and runner.layout.head is OutputHead.LOGITS:
             runner.fill(runner.new_slot(), ids)
             logits = runner.logits(padded=True)
-    if stack.needs_check:
+    if stack.needs_check and not engine.model.hears:
         yield _against_axengine(name, settings, ids, logits)
+
+
+def _whisper(name: str, settings: Settings, reference: str | None) -> Iterator[Finding]:
+    began = perf_counter()
+    with Transcriber(name, **{key: getattr(settings, key) for key in TRANSCRIBER_SETTINGS}) as ears:
+        assert isinstance(ears.recognizer, Whisper)
+        files, sessions = ears.recognizer.files, ears.recognizer.sessions  # nothing is transcribed, so they are ours
+        where = f"{sessions.device} ({sessions.backend})"
+        yield Finding("load", "ok", f"Whisper on {where} in {perf_counter() - began:.1f} s")
+        if not files.compiled:
+            yield _ON_SIMULATOR
+        yield from guarded("speech", lambda: check_whisper(files, sessions))
+        if reference:
+            yield from guarded("reference", lambda: check_whisper_reference(files, sessions, reference))
 
 
 def _limits(layout: Layout) -> Finding:
@@ -224,7 +257,8 @@ def conclusion(findings: Sequence[Finding]) -> str:
     if "simulator" in checked:
         return "The model works on the simulator, which uses the CPU. To test an NPU, name a compiled model."
     if "load" in checked:
-        return "Ready. The model passed every check that was run on this device. Next: axllm chat MODEL"
+        command = "transcribe MODEL FILE" if "speech" in checked else "chat MODEL"
+        return f"Ready. The model passed every check that was run on this device. Next: axllm {command}"
     if "memory" in checked:
         return "The driver works. No model was tested. Next: axllm doctor MODEL"
     return "No NPU can be used here, since no driver was found. Hugging Face checkpoints still run on the simulator."

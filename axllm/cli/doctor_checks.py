@@ -4,20 +4,25 @@ import signal
 import subprocess
 import sys
 from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
+from time import perf_counter
 
 import numpy as np
 
 from axllm.api.engine import Engine
-from axllm.base.errors import AxllmError, ModelError
+from axllm.api.settings import Settings
+from axllm.base.errors import AxllmError, InputError, ModelError
 from axllm.base.tensors import BF16, Array, to_float32
 from axllm.device import drivers
 from axllm.device.drivers.base import Device
 from axllm.device.layout import Group, Layout, OutputHead
 from axllm.device.memory import MIB
+from axllm.device.whisper import WhisperSessions
 from axllm.model.description import Model
 from axllm.model.embeddings import open_embeddings
+from axllm.model.speech import WhisperFiles
 from axllm.runtime.checks import layer_outputs, similarity
 from axllm.runtime.inputs import build_mask, recurrent_mask
 from axllm.runtime.logits import SoftCap
@@ -26,6 +31,8 @@ from axllm.runtime.slot import Segment
 from axllm.sim.families import open_layer, open_network
 from axllm.sim.network import Network
 from axllm.sim.sessions import PostSession
+from axllm.speech.audio import RATE, log_mel
+from axllm.speech.qwen3_asr import AudioEncoder
 
 
 @dataclass
@@ -213,3 +220,61 @@ def _score_layer(runner: Runner, network: Network, index: int, feed: dict[str, A
     if width:
         scores += map(similarity, (keys, values), runner.stack.read_rows(index, 0, count))
     return min(scores)
+
+
+def _hum(seconds: int, pitch: float, bands: int) -> Array:
+    """The features of a tone that swells and fades. A pitch of 0 is silence."""
+    time = np.arange(seconds * RATE) / RATE
+    return log_mel((0.3 * np.sin(2 * np.pi * pitch * time) * np.sin(np.pi * time)).astype(np.float32), bands)
+
+
+def _opening(files: WhisperFiles, sessions: WhisperSessions) -> Array:
+    """The logits after each of a transcript's first tokens."""
+    task = [next(iter(files.languages.values())), files.transcribe] if files.languages else []
+    tokens = [files.sot, *task, files.no_timestamps]
+    return np.stack([sessions.step(token, offset) for offset, token in enumerate(tokens)])
+
+
+def check_whisper(files: WhisperFiles, sessions: WhisperSessions) -> Iterator[Finding]:
+    """A tone, silence, and the tone again."""
+    results = []
+    for pitch in (440, 0, 440):
+        mel, began = _hum(30, pitch, files.bands), perf_counter()
+        sessions.encode(mel)
+        encoded = perf_counter()
+        results.append(_opening(files, sessions))
+        step_time = (perf_counter() - encoded) / len(results[-1])
+    tone, silence, again = results
+    opens = all(np.isfinite(logits).all() and logits[0].argmax() > files.eot for logits in results)
+    yield judged("speech", opens, f"a transcript {'opens' if opens else 'does not open'} with a control token")
+    differs = not np.array_equal(tone, silence)
+    yield judged("hand-over", differs, f"the decoder {'tells' if differs else 'cannot tell'} a tone from silence")
+    yield agreement("a later window", "the same sound heard first", similarity(tone, again), 0.999)
+    yield Finding("call time", "note", f"encoder, once a window: {1000 * (encoded - began):.1f} ms")
+    yield Finding("call time", "note", f"decoder, once a token: {1000 * step_time:.1f} ms")
+
+
+def check_whisper_reference(files: WhisperFiles, sessions: WhisperSessions, name: str) -> Iterator[Finding]:
+    from axllm.sim.whisper import SimWhisper
+
+    original = Settings().find(name, wants_speech=True)
+    sizes = (files.vocab, files.width, files.layers)
+    if not (isinstance(original, WhisperFiles) and original.weights):
+        raise InputError(f"{name} is not a Whisper checkpoint.")
+    if (original.vocab, original.width, original.layers) != sizes:
+        raise InputError(f"{name} is a Whisper of another size.")
+    mel = _hum(30, 440, files.bands)
+    with closing(SimWhisper(original.folder)) as simulator:
+        sessions.encode(mel)
+        simulator.encode(mel)
+        score = similarity(_opening(files, sessions), _opening(files, simulator))
+    yield agreement("reference", "the checkpoint", score, 0.9)  # a build's weights are rounded to 8 or 16 bits
+
+
+def check_audio_encoders(engine: Engine) -> Iterator[Finding]:
+    """Qwen3-ASR's. A tone, silence, and the tone again."""
+    encoder = AudioEncoder(engine.runner.stack, engine.model)
+    tone, silence, again = (encoder.encode(_hum(1, pitch, 128)).astype(np.float32) for pitch in (440, 0, 440))
+    differs = bool(np.isfinite(tone).all()) and not np.array_equal(tone, silence)
+    yield judged("speech", differs, f"the audio encoders {'tell' if differs else 'cannot tell'} a tone from silence")
+    yield agreement("a later window", "the same sound heard first", similarity(tone, again), 0.999)

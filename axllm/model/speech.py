@@ -93,7 +93,7 @@ class WhisperFiles:
     eot: int  # ends it. The ids below it are text
     no_timestamps: int
     languages: Mapping[str, int]  # by code. Empty if it knows only English: then no language or task follows `sot`
-    non_speech: tuple[int, ...]  # symbols that note sounds or speakers
+    non_speech: tuple[int, ...]  # never written: symbols that note sounds or speakers
     text: WhisperText
     encoder: Path | None = None
     decoder: Path | None = None
@@ -121,16 +121,6 @@ class WhisperFiles:
     def timestamp_begin(self) -> int:
         """The token of 0.00 s. Each later id is 0.02 s more."""
         return self.no_timestamps + 1
-
-    @cached_property
-    def blank(self) -> int:
-        """A space. Neither it nor `eot` may start a transcript."""
-        return self.text.encode(" ")[0]
-
-    @property
-    def suppressed(self) -> list[int]:
-        """The tokens that are never written."""
-        return sorted({*self.non_speech, self.sot, *range(self.translate, self.no_timestamps)})
 
     @property
     def compiled(self) -> list[Path]:
@@ -261,7 +251,7 @@ def _checked(whisper: WhisperFiles, declared: Mapping[str, int | None]) -> Whisp
     for key, token in declared.items():
         if token not in (None, getattr(whisper, key)):
             raise ModelError(f"In {whisper.folder}, the token '{key}' is {token}, which is not its place in Whisper.")
-    tokens = [whisper.eot, whisper.timestamp_begin, *whisper.languages.values(), *whisper.suppressed]
+    tokens = [whisper.sot, whisper.eot, whisper.timestamp_begin, *whisper.languages.values(), *whisper.non_speech]
     if not all(0 <= token < whisper.vocab for token in tokens):
         raise ModelError(f"The config in {whisper.folder} names tokens beyond its vocabulary of {whisper.vocab}.")
     return whisper

@@ -289,3 +289,53 @@ def test_names_complete_in_bash_without_slow_imports(leave):
     assert complete("chat", "ti") == ["tidy", "tiny"]
     leave()
     assert complete("rm", "l") == complete("cache", "build", "l") == ["lab/tiny"]
+
+
+def publish(hub, tmp_path, names):
+    """A repository of empty files."""
+    folder = hub.repos["maker/speech"] = tmp_path / "published"
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).touch()
+    return folder
+
+
+def fetched(hub):
+    return {path.split("/", 5)[5] for path in hub.requests if "/resolve/" in path}
+
+
+def test_one_size_of_whisper_is_downloaded_for_this_chip(hub, card, tmp_path):
+    parts = ("_config.json", "-tokens.txt", "-encoder.axmodel", "-decoder.axmodel")
+    places = [f"models-{chip}/{size}/{size}" for chip in ("ax650", "ax630c") for size in ("tiny", "small")]
+    publish(hub, tmp_path, [place + part for place in places for part in parts] + ["models-onnx/tiny-decoder.onnx"])
+    assert "models-ax650/small, models-ax650/tiny. Choose" in axllm("pull", "maker/speech", status=1).stderr
+    assert "axllm transcribe" in axllm("chat", "maker/speech", "--build", "tiny", status=1).stderr
+    assert not fetched(hub)
+    axllm("pull", "maker/speech", "--build", "small")
+    assert fetched(hub) == {f"models-ax650/small/small{part}" for part in parts}
+    assert [(model["kind"], model["speech"]) for model in listed()] == [("compiled", "whisper")]
+
+
+def test_qwen3_asr_is_downloaded_with_its_encoders(hub, tmp_path):
+    names = {"conv_frontend.axmodel", "encoder.axmodel", "qwen3_asr_p64_l0_together.axmodel", "qwen3_asr_post.axmodel"}
+    names |= {"tokenizer/tokenizer_config.json", "qwen3_tokenizer.txt", "model.embed_tokens.weight.bfloat16.bin"}
+    publish(hub, tmp_path, [*names, "demo.wav"])
+    pull("maker/speech")
+    assert fetched(hub) == names
+    assert "compiled, speech" in axllm("list").stdout
+
+
+@pytest.mark.parametrize(
+    ("name", "files"),
+    [
+        ("SenseVoice", ["ax650/sensevoice.axmodel", "am.mvn", "tokens.txt"]),
+        ("Whisper's older form", ["tiny-encoder.axmodel", "tiny-decoder-main.axmodel", "tiny-decoder-loop.axmodel"]),
+        ("CosyVoice", ["qwen2_p128_l0_together.axmodel", "llm.speech_embedding.float16.bin"]),
+        ("Qwen3-TTS", ["talker/qwen3_tts_talker_p128_l0_together.axmodel"]),
+    ],
+)
+def test_other_speech_models_are_refused_by_name_before_a_download(name, files, hub, tmp_path):
+    folder = publish(hub, tmp_path, files)
+    assert f"is {name}" in axllm("pull", "maker/speech", status=1).stderr
+    assert not fetched(hub)
+    assert f"is {name}" in support.axllm("chat", folder, status=1).stderr
