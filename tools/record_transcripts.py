@@ -17,7 +17,7 @@ CASES = [
     ("light", {"language": "de", "translate": True}),
     ("story", {}),
 ]
-SECONDS = 8.5  # of the story: enough for several phrases
+SECONDS = 8.2  # of the story: up to the pause after its second sentence
 
 
 def record(model, processor, name, options):

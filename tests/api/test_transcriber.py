@@ -12,6 +12,7 @@ import pytest
 
 from axllm import AxllmError, InputError, ModelError, Transcriber, Transcript, TranscriptSegment
 from tests.support import ROOT, recordings
+from tests.support.emulator.whisper import compile_whisper
 from tests.support.recordings import RATE
 
 RECORDED = json.loads((ROOT / "tests/data/transcripts.json").read_text())
@@ -31,6 +32,12 @@ def test_the_greedy_text_and_times_are_those_of_transformers(ears, case):
     assert heard.language == case["options"].get("language", "en")
     expected = [(start, min(end, round(heard.duration, 3)), text) for start, end, text in case["segments"]]
     assert [(segment.start, segment.end, segment.text) for segment in heard.segments] == expected
+
+
+def test_the_emulated_card_hears_the_same(card, whisper_tiny, tmp_path):
+    with Transcriber(compile_whisper(whisper_tiny, tmp_path / "build")) as transcriber:
+        assert transcriber.backend == "native"
+        assert transcriber.transcribe(recordings.path("light")).text == RECORDED[0]["segments"][0][2]
 
 
 def test_a_long_file_keeps_every_word(ears):
@@ -72,6 +79,8 @@ def test_other_models_and_settings_are_refused(whisper_tiny, checkpoint):
         Transcriber(checkpoint)
     with pytest.raises(InputError, match="cache_dir"):
         Transcriber(whisper_tiny, cache_dir="kv")
+    with pytest.raises(InputError, match="tokenizer"):
+        Transcriber(whisper_tiny, tokenizer=checkpoint)
     with pytest.raises(InputError, match="weights"):
         Transcriber(whisper_tiny, weights="s8")
 
