@@ -145,7 +145,7 @@ def _resample(frames: Iterable[Any]) -> Iterator[Array]:
     """A resampler takes one kind of frame, and joined files may change the kind midway."""
     for (rate, _, _), run in itertools.groupby(frames, lambda x: (x.sample_rate, x.format.name, x.layout.name)):
         _check_rate(rate)
-        resampler = _av().AudioResampler(format="flt", rate=RATE)
+        resampler = _av().AudioResampler(format="flt", rate=RATE, frame_size=RATE)
         for frame in itertools.chain(run, [None]):  # None flushes it
             for resampled in resampler.resample(frame):
                 # The mean keeps the level. FFmpeg's own mix is louder, and needs to know where each speaker stands.
@@ -252,7 +252,7 @@ def _bytes_skipped(before: Any, after: Any) -> int:
     """Between two packets whose times do not join. A recorder that was paused leaves no bytes there."""
     if None in (before.pts, before.pos, after.pts, after.pos):
         return 0
-    gap = (after.pts - before.pts - (before.duration or 0)) * after.time_base
+    gap = (after.pts - before.pts - (before.duration or 0)) * float(after.time_base)
     return max(int(after.pos - before.pos - before.size), 0) if gap > _MAX_MISSING_SECONDS else 0
 
 
