@@ -114,8 +114,6 @@ def main(size="tiny"):
                 f"{errors.wer:.1%}: {errors.substitutions} changed, {errors.deletions} lost, {errors.insertions} added",
                 flush=True,
             )
-            if name == "axllm":
-                print(text, flush=True)
 
 
 if __name__ == "__main__":

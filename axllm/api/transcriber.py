@@ -185,8 +185,6 @@ def _open_recognizer(model: PathLike, settings: Settings) -> Recognizer:
     found = settings.find(model, wants_speech=True)
     if not isinstance(found, WhisperFiles):
         return _open_qwen3_asr(found, settings)
-    if settings.tokenizer:
-        raise InputError(f"{found.name} takes no tokenizer: Whisper's tokens are among its own files.")
     sessions = open_whisper(
         found,
         settings.backend,

@@ -79,7 +79,7 @@ def test_other_models_and_settings_are_refused(whisper_tiny, checkpoint):
         Transcriber(checkpoint)
     with pytest.raises(InputError, match="cache_dir"):
         Transcriber(whisper_tiny, cache_dir="kv")
-    with pytest.raises(InputError, match="tokenizer"):
+    with pytest.raises(ModelError, match="tokenizer"):
         Transcriber(whisper_tiny, tokenizer=checkpoint)
     with pytest.raises(InputError, match="weights"):
         Transcriber(whisper_tiny, weights="s8")
