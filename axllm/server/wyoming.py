@@ -140,7 +140,7 @@ class _Client:
     def _begin_request(self) -> None:
         self._asked, self._outcome, self._began = _Asked(), Outcome(), perf_counter()
         self._format: _Format | None = None
-        self._pcm = bytearray()
+        self.pcm = bytearray()
 
     async def serve(self, refusal: ApiError | None) -> None:
         try:
@@ -164,13 +164,13 @@ class _Client:
                     await asyncio.wait_for(self._let_finish(), _LAST_WORDS)
         finally:
             self._every.discard(self)
-            self._pcm = bytearray()
+            self.pcm = bytearray()
             self._writer.transport.abort()  # close() would wait until the client has read everything
             self._ended.set()
 
     async def _let_finish(self) -> None:
         """A client reads only once it has sent its recording. If it were cut off, it would never see the error."""
-        self._pcm = bytearray()
+        self.pcm = bytearray()
         self._writer.write_eof()
         while await self._reader.read(MAX_EVENT):
             pass
@@ -210,7 +210,7 @@ class _Client:
                 case "transcribe":
                     self._asked = _Asked.model_validate(event.data)
                 case "audio-start":
-                    self._format, self._pcm = None, bytearray()
+                    self._format, self.pcm = None, bytearray()
                 case "audio-chunk":
                     self._add_audio(_Format.model_validate(event.data), event.payload or b"")
                 case "audio-stop":
@@ -222,20 +222,20 @@ class _Client:
     def _add_audio(self, pcm_format: _Format, pcm: bytes) -> None:
         if self._format not in (None, pcm_format):
             raise ApiError(400, "The rate, width or channels changed within a recording.", "invalid_event")
-        if len(self._pcm) + len(pcm) > MAX_RECORDING:
+        if len(self.pcm) + len(pcm) > MAX_RECORDING:
             limit = f"{MAX_RECORDING >> 20} MiB"
             raise ApiError(413, f"The recording is larger than the limit of {limit}.", "request_too_large")
-        if sum(len(client._pcm) for client in self._every) + len(pcm) > MAX_RECORDINGS:
+        if sum(len(client.pcm) for client in self._every) + len(pcm) > MAX_RECORDINGS:
             limit = f"{MAX_RECORDINGS >> 20} MiB of recordings in progress"
             raise ApiError(429, f"The server is at its limit of {limit}. Try again shortly.", "queue_full")
         self._format = pcm_format
-        self._pcm += pcm
+        self.pcm += pcm
 
     async def _transcribe(self) -> None:
         self._began = perf_counter()  # the time that the person spoke is not the server's
         answer = Transcript("")
-        if self._format and self._pcm:
-            recording, asked = _as_wav(self._format, self._pcm), self._asked
+        if self._format and self.pcm:
+            recording, asked = _as_wav(self._format, self.pcm), self._asked
             receive = self._reader.until_closed
             heard = await self._service.transcribe(receive, self._outcome, asked.name, recording, asked.options())
             answer = Transcript(heard.text, language=heard.language)
