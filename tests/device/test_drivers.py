@@ -1,5 +1,6 @@
 """The bindings against the real libraries' habits: missing types, split NPUs, prints, and one start per process."""
 
+import base64
 import json
 import signal
 from contextlib import closing
@@ -27,6 +28,23 @@ def test_an_emulated_file_is_sparse_onnx_with_numbered_names(tmp_path):
     assert (model.producer_name, [node.op_type for node in model.graph.node]) == ("Pulsar2", ["neu mode"] * 2)
     assert [x.name for x in model.graph.output] == ["features", "features_1"]
     assert 512 * stat.st_blocks < len(model.graph.initializer[0].raw_data) < stat.st_size == 4 << 20
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [(b"pixels_1", b"pixels_2"), (b"_1\x28\x01", b"_1\x28\x00"), (b"_b1_", b"_b2_"), (b"0_params", b"9_params")],
+    ids=["a tensor", "its group", "the code", "the weights"],
+)
+def test_a_file_does_not_load_if_its_extra_data_misnames(driver, tmp_path, old, new):
+    """On such files the vendor's engine crashes, or takes all groups for one."""
+    group = Group([Tensor("pixels", (1, 8), BF16)], [Tensor("features", (1, 4), BF16)])
+    write_model(path := tmp_path / "a.axmodel", [group, group], {}, HOLLOW_LAYER)
+    extra = onnx.load(path, format="protobuf").metadata_props[0].value.encode()
+    with closing(open_devices([])[0]) as device:
+        assert len(device.load(path).signature) == 2
+        path.write_bytes(path.read_bytes().replace(extra, base64.b64encode(base64.b64decode(extra).replace(old, new))))
+        with pytest.raises(DeviceError):
+            device.load(path)
 
 
 @pytest.mark.parametrize("reports_bf16", [False, True])
