@@ -3,6 +3,7 @@
 The wording is what these models were trained on, so it cannot change.
 """
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -218,6 +219,24 @@ def smolvlm(messages: list[Turn], add_generation_prompt: bool, **unused: Any) ->
     return text + "Assistant:" if add_generation_prompt else text
 
 
+_PADDLE_PICTURE = re.compile(r"<\|IMAGE_START\|>.*?<\|IMAGE_END\|>")
+
+
+def paddleocr(messages: list[Turn], add_generation_prompt: bool, **unused: Any) -> str:
+    """A turn's pictures come before its text, which names the task."""
+    text = "<|begin_of_sentence|>"
+    for message in messages:
+        content = message["content"]
+        if message["role"] == "system":
+            text += f"{content}\n"
+        elif message["role"] == "assistant":
+            text += f"Assistant:\n{content}</s>"
+        else:
+            pictures = "".join(_PADDLE_PICTURE.findall(content))
+            text += f"User: {pictures}{_PADDLE_PICTURE.sub('', content)}\n"
+    return text + "Assistant:\n" if add_generation_prompt else text
+
+
 # Each takes the variables of a Jinja chat template. One that names no `tools` gets them inlined, in Qwen's format.
 CHAT_FORMATS: dict[str, Callable[..., str]] = {
     "chatml": plain_chatml,
@@ -226,6 +245,7 @@ CHAT_FORMATS: dict[str, Callable[..., str]] = {
     "gemma4": gemma4.render,
     "hunyuan": hunyuan,
     "minicpm5": minicpm5,
+    "paddleocr": paddleocr,
     "qwen3_5": qwen3_5,
     "smolvlm": smolvlm,
 }

@@ -49,7 +49,8 @@ class ChatTemplate:
 
         A chat that the template refuses, or renders only in part, is rewritten until all of it shows, or refused.
         Which rewrites that takes depends on the chat's outline alone, so they are sought only for a new outline.
-        `marks` has the text that stands for an "image" and a "video", where the template does not write its own.
+        `marks` has the text that stands for an "image" and a "video", and "between" a message's parts, where the
+        template does not write its own.
         """
 
         def write(turns: list[Turn], listings: list[Listing]) -> str:
@@ -133,7 +134,7 @@ class ChatTemplate:
         turn = message.as_dict()
         if message.media:
             parts = [self._part(part, marks) for part in turn["content"]]
-            content = parts if self.input.takes_parts else "".join(part["text"] for part in parts)
+            content = parts if self.input.takes_parts else marks.get("between", "").join(x["text"] for x in parts)
         else:  # an assistant's earlier turns may hold the tags that the model itself writes
             content = self._escape(message.content, REPLY_TAGS if message.role == "assistant" else ())
         return {key: content if key == "content" else self._escape(value) for key, value in turn.items()}

@@ -46,10 +46,10 @@ _NAMES = (
     VisionNames("SmolVLM2", ("smolvlm2", "5"), ("smolvlm",), r"smolvlm2(?!\d)", usual_encoder="nhwc", download=True),
     VisionNames("SmolVLM", ("smolvlm",), ("idefics3",), r"smolvlm", usual_encoder="nhwc", download=True),
     VisionNames("InternVL2.5", (), (), r"internvl.?2"),
-    VisionNames("FastVLM", ("fastvlm", "4"), ("llava_qwen2", "fast_vlm"), r"fastvlm|llava_qwen2"),
-    VisionNames("PaddleOCR-VL", ("paddleocrvl", "6"), ("paddleocr_vl",), r"paddleocr"),
+    VisionNames("FastVLM", ("fastvlm", "4"), ("llava_qwen2", "fast_vlm"), r"fastvlm|llava_qwen2", download=True),
+    VisionNames("PaddleOCR-VL", ("paddleocrvl", "6"), ("paddleocr_vl",), r"paddleocr", download=True),
     VisionNames("Gemma 4", ("gemma4vl", "7"), ("gemma4",), r"gemma.?4(?!b)"),
-    VisionNames("MiniCPM-V 4.6", ("minicpmv46vl", "8"), ("minicpmv4_6",), r"minicpm.?v.?4.?6"),
+    VisionNames("MiniCPM-V 4.6", ("minicpmv46vl", "8"), ("minicpmv4_6",), r"minicpm.?v.?4.?6", download=True),
     VisionNames("Qwen3-Omni", ("qwen3omni", "9"), ("qwen3_omni_moe",), r"qwen3.?omni"),
     VisionNames("LocateAnything", ("locateanythingvl", "10"), (), r"locateanything"),
 )

@@ -19,12 +19,15 @@ class Family(NamedTuple):
 
 _GEMMA = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256}
 _GEMMA_3 = _GEMMA | {"query_pre_attn_scalar": 256.0, "rope_theta": 1e6, "rope_local_base_freq": 1e4}
+_PADDLE_OCR = {"head_dim": 128, "num_key_value_heads": 2, "rms_norm_eps": 1e-5, "rope_theta": 5e5}
 
 FAMILIES = {  # by model_type
     "llama": Family(),
     "qwen2": Family(),
     "qwen2_5_vl": Family(Qwen25VLArchitecture),  # as published, without a text_config
     "qwen2_5_vl_text": Family(Qwen25VLArchitecture),
+    "paddleocr_vl": Family(Qwen25VLArchitecture, _PADDLE_OCR),  # as published, without a text_config
+    "paddleocr_vl_text": Family(Qwen25VLArchitecture, _PADDLE_OCR),
     "qwen3": Family(defaults={"head_dim": 128}),
     "qwen3_vl_text": Family(Qwen3VLArchitecture, {"head_dim": 128}),
     "qwen3_5_text": Family(Qwen35Architecture, {"head_dim": 256, "partial_rotary_factor": 0.25}),

@@ -1,12 +1,13 @@
 """How each family takes pictures: their wording in a prompt, as it was trained on, and its encoder's input.
 
-A family is a row of `FAMILIES` and a function for each of images and videos. A row in `model/encoder_files.py`
-tells how to recognise it.
+A family is a row of `FAMILIES`, a function for its wording, and an `InputForm` if its encoder orders pixels in a new
+way. A row in `model/encoder_files.py` tells how to recognise it.
 """
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from functools import cache, partial
 
@@ -68,6 +69,108 @@ class Video:
     positions_per_second: float  # the model's `tokens_per_second`
 
 
+Size = tuple[int, int]  # width and height
+_MERGE = 2  # the families with mRoPE make one token of 2 x 2 patches
+
+
+class InputForm(ABC):
+    """The order in which an encoder takes a picture's pixels."""
+
+    expected: str  # its tensor, for an error message
+
+    @abstractmethod
+    def measure(self, pixels: Tensor, tokens: int, stated_size: Size | None) -> tuple[Size, int] | None:
+        """The picture's size and the side of a patch, or None if the tensor is not of this form."""
+
+    @abstractmethod
+    def arrange(self, frames: Array, patch: int) -> Array:
+        """Put (1 or 2, height, width, 3) in the tensor's order."""
+
+
+class _WholePicture(InputForm):
+    expected = "uint8 (1, height, width, 3) or float (1, 3, height, width)"
+
+    def measure(self, pixels: Tensor, tokens: int, stated_size: Size | None) -> tuple[Size, int] | None:
+        match pixels.dtype == np.uint8, pixels.shape:
+            case (True, (1, height, width, 3)) | (False, (1, 3, height, width)):
+                return (width, height), 0
+        return None
+
+    def arrange(self, frames: Array, patch: int) -> Array:
+        return frames if frames.dtype == np.uint8 else frames.transpose(0, 3, 1, 2)
+
+
+class _QwenPatches(InputForm):
+    """Token by token, each of its patches as (frame, y, x, colour). A still fills both frames."""
+
+    expected = "uint8 (1, patches, pixels in a patch of two frames, 3), with four patches for each output row"
+
+    def measure(self, pixels: Tensor, tokens: int, stated_size: Size | None) -> tuple[Size, int] | None:
+        match pixels.shape:
+            case (1, patches, pair_area, 3) if pixels.dtype == np.uint8 and patches == _MERGE**2 * tokens:
+                patch = math.isqrt(pair_area // 2)
+                if pair_area == 2 * patch**2:
+                    return _size_of_grid(tokens, _MERGE * patch, stated_size), patch
+        return None
+
+    def arrange(self, frames: Array, patch: int) -> Array:
+        both = np.broadcast_to(frames, (2, *frames.shape[1:]))
+        split = both.reshape(2, -1, _MERGE, patch, frames.shape[2] // (_MERGE * patch), _MERGE, patch, 3)
+        return split.transpose(1, 4, 2, 5, 0, 3, 6, 7)
+
+
+class _PaddlePatches(InputForm):
+    """Patch by patch in reading order, each as (colour, y, x)."""
+
+    expected = "float (1, patches, 3, side, side), with four patches for each output row"
+    _VENDORS_SIZE = (756, 588)  # of the file that is named 576x768
+
+    def measure(self, pixels: Tensor, tokens: int, stated_size: Size | None) -> tuple[Size, int] | None:
+        if pixels.dtype == np.uint8 or pixels.shape != (1, _MERGE**2 * tokens, 3, *pixels.shape[-1:] * 2):
+            return None
+        patch = pixels.shape[-1]
+        return _size_of_grid(tokens, _MERGE * patch, stated_size, self._VENDORS_SIZE), patch
+
+    def arrange(self, frames: Array, patch: int) -> Array:
+        return _patches(frames, patch).transpose(0, 3, 1, 2)
+
+
+class _MiniCpmStrip(InputForm):
+    """One strip, a patch high, of all the patches in reading order."""
+
+    expected = "float (1, 3, side of a patch, patches * side)"
+
+    def measure(self, pixels: Tensor, tokens: int, stated_size: Size | None) -> tuple[Size, int] | None:
+        match pixels.shape:
+            case (1, 3, patch, length) if pixels.dtype != np.uint8 and 0 < patch < length and length % patch == 0:
+                return _size_of_grid(length // patch, patch, stated_size), patch
+        return None
+
+    def arrange(self, frames: Array, patch: int) -> Array:
+        return _patches(frames, patch).transpose(3, 1, 0, 2)
+
+
+def _patches(frames: Array, patch: int) -> Array:
+    """One frame as (patches in reading order, y, x, colour)."""
+    _, height, width, _ = frames.shape
+    split = frames.reshape(height // patch, patch, width // patch, patch, 3)
+    return split.swapaxes(1, 2).reshape(-1, patch, patch, 3)
+
+
+def _size_of_grid(cells: int, cell_side: int, *likely_sizes: Size | None) -> Size:
+    """The first of the likely sizes that has so many cells, or else a square."""
+    for width, height in filter(None, likely_sizes):
+        if width * height == cells * cell_side**2 and width % cell_side == height % cell_side == 0:
+            return width, height
+    side = math.isqrt(cells)
+    if side**2 != cells:
+        raise ModelError(
+            f"The image encoder takes {cells * cell_side**2} pixels, which is no square. "
+            "Give its size as vision_width and vision_height in config.json."
+        )
+    return side * cell_side, side * cell_side
+
+
 @dataclass(frozen=True)
 class VisionFamily:
     name: str  # as `VisionFiles.family` has it
@@ -79,10 +182,12 @@ class VisionFamily:
     video_token: str
     wrappers: tuple[str, ...]  # the other tokens that only a picture may bring into a prompt
     after_mark: str = ""
+    between_parts: str = ""  # of a message, where the template takes only text
+    label: str = ""  # goes before each image or video, with the count of earlier ones in place of {}
     resample: int = BICUBIC
     mean: tuple[float, float, float] = (0.5, 0.5, 0.5)  # for an encoder that takes floats
     std: tuple[float, float, float] = (0.5, 0.5, 0.5)
-    takes_patches: bool = False  # Qwen's order of patches, two frames at a time
+    form: InputForm = field(default_factory=_WholePicture)
     mrope: bool = False
 
     @property
@@ -130,6 +235,25 @@ def _internvl_video(video: Video, tiler: Tiler) -> Pieces:
     for number, frame in enumerate(video.frames, 1):
         pieces += ["\n", f"Frame{number}: ", *_internvl_image(frame, tiler)]
     return pieces[1:]
+
+
+_PADDLE_START, _PADDLE_END = "<|IMAGE_START|>", "<|IMAGE_END|>"
+
+
+def _paddle_image(picture: Picture, tiler: Tiler) -> Pieces:
+    return [_PADDLE_START, tiler.whole(picture), _PADDLE_END]
+
+
+def _minicpm_image(picture: Picture, tiler: Tiler) -> Pieces:
+    return ["<image>", tiler.whole(picture), "</image>"]
+
+
+def _fastvlm_image(picture: Picture, tiler: Tiler) -> Pieces:
+    return [tiler.whole(picture)]
+
+
+def _frame_by_frame(image: Callable[[Picture, Tiler], Pieces], between: str, video: Video, tiler: Tiler) -> Pieces:
+    return [piece for frame in video.frames for piece in (between, *image(frame, tiler))][1:]
 
 
 _SMOL_AROUND, _SMOL_GLOBAL = "<fake_token_around_image>", "<global-img>"
@@ -211,7 +335,7 @@ _QWEN3_VL = VisionFamily(
     image_token="<|image_pad|>",
     video_token="<|video_pad|>",
     wrappers=(_QWEN_START, _QWEN_END),
-    takes_patches=True,
+    form=_QwenPatches(),
     mrope=True,
 )
 FAMILIES = (
@@ -233,10 +357,45 @@ FAMILIES = (
         mean=(0.485, 0.456, 0.406),
         std=(0.229, 0.224, 0.225),
     ),
+    VisionFamily(
+        "MiniCPM-V 4.6",
+        image=_minicpm_image,
+        video=partial(_frame_by_frame, _minicpm_image, ""),
+        image_marks=("<|image_pad|>",),
+        video_mark="<|video_pad|>",
+        image_token="<|image_pad|>",
+        video_token="<|video_pad|>",
+        wrappers=("<image>", "</image>", "<image_id>", "</image_id>", "<slice>", "</slice>"),
+        between_parts="\n",
+        label="<image_id>{}</image_id>",
+        form=_MiniCpmStrip(),
+    ),
+    VisionFamily(
+        "PaddleOCR-VL",
+        image=_paddle_image,
+        video=partial(_frame_by_frame, _paddle_image, ""),
+        image_marks=(f"{_PADDLE_START}<|IMAGE_PLACEHOLDER|>{_PADDLE_END}",),
+        video_mark=f"{_PADDLE_START}<|video_pad|>{_PADDLE_END}",
+        image_token="<|IMAGE_PLACEHOLDER|>",
+        video_token="<|IMAGE_PLACEHOLDER|>",
+        wrappers=(_PADDLE_START, _PADDLE_END),
+        form=_PaddlePatches(),
+        mrope=True,
+    ),
+    VisionFamily(
+        "FastVLM",
+        image=_fastvlm_image,
+        video=partial(_frame_by_frame, _fastvlm_image, "\n"),
+        image_marks=("<image>",),
+        video_mark="<video>",
+        image_token="<image>",
+        video_token="<image>",
+        wrappers=(),
+        after_mark="\n",
+        mean=(0.0, 0.0, 0.0),
+        std=(1.0, 1.0, 1.0),
+    ),
 )
-
-
-_MERGE = 2  # Qwen makes one token of 2 x 2 patches
 
 
 @dataclass(frozen=True)
@@ -248,51 +407,30 @@ class Geometry:
     width: int
     height: int
     tokens: int  # from one call
-    patch: int = 0  # the side of Qwen's patches
+    patch: int  # the side of a patch, or 0 if the picture goes in whole
 
     @property
     def grid(self) -> tuple[int, int]:
-        """The rows and columns of Qwen's tokens."""
+        """The rows and columns of the tokens, for mRoPE."""
         return self.height // (_MERGE * self.patch), self.width // (_MERGE * self.patch)
 
     def encoder_input(self, frames: Array) -> Array:
-        """From (1 or 2, height, width, 3) uint8."""
-        if self.patch:
-            return self._patches(frames)
-        if self.input.shape[1] != 3:
-            return np.ascontiguousarray(frames)
-        mean, std = np.array(self.family.mean, np.float32), np.array(self.family.std, np.float32)
-        normalised = (frames.astype(np.float32) / 255 - mean) / std
-        return np.ascontiguousarray(normalised.transpose(0, 3, 1, 2))
-
-    def _patches(self, frames: Array) -> Array:
-        """Token by token, each of its patches as (frame, y, x, colour). A still fills both frames."""
-        (rows, columns), patch = self.grid, self.patch
-        both = np.broadcast_to(frames, (2, self.height, self.width, 3))
-        split = both.reshape(2, rows, _MERGE, patch, columns, _MERGE, patch, 3)
-        return split.transpose(1, 4, 2, 5, 0, 3, 6, 7).reshape(self.input.shape)
+        """From (1 or 2, height, width, 3) uint8. An encoder that takes bytes normalises them itself."""
+        if self.input.dtype != np.uint8:
+            mean, std = np.array(self.family.mean, np.float32), np.array(self.family.std, np.float32)
+            frames = (frames.astype(np.float32) / 255 - mean) / std
+        return np.ascontiguousarray(self.family.form.arrange(frames, self.patch)).reshape(self.input.shape)
 
 
-def read_geometry(family: VisionFamily, tensors: Tensors, stated_size: tuple[int, int] | None) -> Geometry:
-    """`stated_size` is the config's width and height. Only Qwen needs it, whose input shows just the area."""
-    if len(tensors.inputs[0].shape) != 4 or tensors.inputs[0].shape[0] != 1:
-        raise _unknown_input(family, tensors)
-    pixels = tensors.inputs[0]
-    tokens = _count_tokens(tensors.outputs)
-    is_bytes = pixels.dtype == np.uint8
-    if family.takes_patches:
-        _, patches, pair_area, colours = pixels.shape
-        patch = math.isqrt(pair_area // 2)
-        if not is_bytes or (patches, pair_area, colours) != (_MERGE**2 * tokens, 2 * patch**2, 3):
-            raise _unknown_input(family, tensors)
-        return Geometry(family, pixels, *_size_of_grid(tokens, _MERGE * patch, stated_size), tokens, patch)
-    if pixels.shape[1] == 3 and not is_bytes:
-        height, width = pixels.shape[2:]
-    elif pixels.shape[3] == 3 and is_bytes:
-        height, width = pixels.shape[1:3]
-    else:
-        raise _unknown_input(family, tensors)
-    return Geometry(family, pixels, width, height, tokens)
+def read_geometry(family: VisionFamily, tensors: Tensors, stated_size: Size | None) -> Geometry:
+    """`stated_size` is the config's width and height. An input of patches needs it, since it shows just the area."""
+    pixels, tokens = tensors.inputs[0], _count_tokens(tensors.outputs)
+    if not (measures := family.form.measure(pixels, tokens, stated_size)):
+        raise ModelError(
+            f"The image encoder takes {_listed(tensors.inputs)}. For {family.name} it must take {family.form.expected}."
+        )
+    (width, height), patch = measures
+    return Geometry(family, pixels, width, height, tokens, patch)
 
 
 def _count_tokens(outputs: list[Tensor]) -> int:
@@ -300,26 +438,6 @@ def _count_tokens(outputs: list[Tensor]) -> int:
     if len(counts) != 1:
         raise ModelError(f"The image encoder's outputs must all have as many rows, but they are {_listed(outputs)}.")
     return counts.pop()
-
-
-def _size_of_grid(tokens: int, token_side: int, stated_size: tuple[int, int] | None) -> tuple[int, int]:
-    width, height = stated_size or (0, 0)
-    if width * height == tokens * token_side**2 and width % token_side == height % token_side == 0:
-        return width, height
-    side = math.isqrt(tokens)
-    if side**2 != tokens:
-        raise ModelError(
-            f"The image encoder takes {tokens * token_side**2} pixels, which is no square. "
-            "Give its size as vision_width and vision_height in config.json."
-        )
-    return side * token_side, side * token_side
-
-
-def _unknown_input(family: VisionFamily, tensors: Tensors) -> ModelError:
-    expected = "uint8 (1, height, width, 3) or float (1, 3, height, width)"
-    if family.takes_patches:
-        expected = "uint8 (1, patches, pixels in a patch of two frames, 3), with four patches for each output row"
-    return ModelError(f"The image encoder takes {_listed(tensors.inputs)}. For {family.name} it must take {expected}.")
 
 
 def _listed(tensors: list[Tensor]) -> str:

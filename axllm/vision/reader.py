@@ -11,6 +11,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, cached_property, partial
+from itertools import count
 
 import numpy as np
 import xxhash
@@ -103,10 +104,11 @@ class PictureReader:
         assert model.vision and family
         self._files, self._family, self._tokenizer = model.vision, family, tokenizer
         self._open_encoder, self._layout = partial(open_encoder, model, stack), stack.layout
-        # What a template that takes only text is given in place of each kind of part.
+        # What a template that takes only text is given in place of each kind of part, and between parts.
         self.marks = {
             "image": family.image_marks[0] + family.after_mark,
             "video": family.video_mark + family.after_mark,
+            "between": family.between_parts,
         }
 
     def expand(self, text: str, parts: Sequence[Part]) -> tuple[str, list[Tile]]:
@@ -121,8 +123,9 @@ class PictureReader:
                 "Put them in user messages, or point --tokenizer at this model's original checkpoint."
             )
         expanded, tiles = [before], []
-        for part, text_after in zip(parts, texts_after, strict=True):
-            pieces = self._pieces(part)
+        numbers = {"image": count(), "video": count()}
+        for part, mark, text_after in zip(parts, marks, texts_after, strict=True):
+            pieces = [family.label.format(next(numbers[kind_of[mark]])), *self._pieces(part)]
             placeholder = family.video_token if isinstance(part, Clip) else family.image_token
             tiles += [piece for piece in pieces if isinstance(piece, Tile)]
             expanded += [placeholder if isinstance(piece, Tile) else piece for piece in pieces]

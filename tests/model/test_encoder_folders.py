@@ -190,7 +190,7 @@ def test_text_works_whatever_is_wrong_with_vision(card, load, publish, cold, con
 
 
 def test_an_encoder_that_we_cannot_use_is_not_downloaded(card, publish, pull):
-    config = {"vlm_type": "FastVLM", "filename_image_encoder_axmodel": "image_encoder_512x512.axmodel"}
-    folder = pull(publish("m", "llava_qwen2", ["image_encoder_512x512.axmodel"], config))
+    config = {"vlm_type": "LocateAnythingVL", "filename_image_encoder_axmodel": "image_encoder_512x512.axmodel"}
+    folder = pull(publish("m", "qwen2", ["image_encoder_512x512.axmodel"], config))
     assert not list(folder.glob("image_encoder*"))
-    assert vision_of(folder).family == "FastVLM"
+    assert vision_of(folder).family == "LocateAnything"
