@@ -6,7 +6,11 @@ import sys
 from types import ModuleType
 
 # Where the module's name does not say it
-_PACKAGES = {"serve": "starlette uvicorn prometheus_client", "vision": "pillow", "audio": "av python-multipart wyoming"}
+_PACKAGES = {
+    "serve": "starlette uvicorn prometheus_client",
+    "vision": "pillow pi-heif",
+    "audio": "av python-multipart wyoming",
+}
 
 
 class AxllmError(Exception):

@@ -52,19 +52,25 @@ _DECODERS = {
     rb"GIF8[79]a": "Gif",
     rb"BM": "Bmp",
     rb"II\*\x00|MM\x00\*": "Tiff",
+    rb"....ftyp(....){0,7}avi[fs]": "Avif",  # among its first brands, since some begin with HEIC's "mif1"
+    rb"....ftyp(he[iv].|m[is]f1)": "Heif",
 }
-_READABLE = "JPEG, PNG, WebP, GIF, BMP or TIFF"
+_READABLE = "JPEG, PNG, WebP, HEIC, AVIF, GIF, BMP or TIFF"
 _REFUSALS = {
-    rb"....ftypavi[fs]": f"It is an AVIF file, which cannot be read. Convert it to {_READABLE}.",
-    rb"....ftyp(he[iv].|m[is]f1)": (
-        "It is a HEIC file, which cannot be read. Convert it to JPEG, or set the phone's camera to save JPEG."
-    ),
-    rb"....ftyp|\x1aE\xdf\xa3|RIFF....AVI ": "It is a video file, which cannot be read. Give its frames as a list.",
+    rb"....ftyp|\x1aE\xdf\xa3|RIFF....AVI ": "It is a video file, which cannot be read. Give its frames as a list."
 }
 
 # Millions of pixels. Each keeps decoding within about 350 MB, which a board with 1 GB can spare.
 # A plain JPEG is decoded at a reduced size, a progressive one is held whole first, and WebP's decoder makes copies.
-_MAX_MEGAPIXELS = {"JPEG": 65, "progressive JPEG": 33, "WEBP": 14, "decoded": 65}
+# So do those of HEIC and AVIF, of up to 16 bits, and transparency adds more.
+_MAX_MEGAPIXELS = {
+    "JPEG": 65,
+    "progressive JPEG": 33,
+    "WEBP": 14,
+    "transparent HEIF": 14,
+    "transparent AVIF": 14,
+    "decoded": 65,
+}
 MAX_DECODED_MEGAPIXELS = 25  # of the other formats, and of a JPEG once it is reduced
 MAX_SIDE = 65_535
 
@@ -289,7 +295,7 @@ def _check_size(width: int, height: int, kind: str = "decoded") -> None:
     limit = _MAX_MEGAPIXELS.get(kind, MAX_DECODED_MEGAPIXELS)
     if width * height > limit * 10**6 or max(width, height) > MAX_SIDE:
         raise InputError(
-            f"It is too large: it has {width} x {height} pixels, and for a {kind} picture "
+            f"It is too large: it has {width} x {height} pixels, and for {kind} pictures "
             f"the limit is {limit} million, or {MAX_SIDE} a side. Make it smaller."
         )
 
@@ -300,14 +306,28 @@ def _open_file(data: bytes) -> "Image":
     if decoder is None:
         problem = f"It is not a {_READABLE} file." if data else "It is empty."
         raise InputError(_look_up(_REFUSALS, data) or problem)
-    image_file = getattr(_pillow(f"{decoder}ImagePlugin"), f"{decoder}ImageFile")
+    image_file = getattr(_plugin(decoder), f"{decoder}ImageFile")
     with _reporting_damage():
         if decoder == "WebP":  # to open one, Pillow already reserves the memory for its pixels
             _check_size(*_webp_size(data), "WEBP")
         image: Image = image_file(io.BytesIO(data))
-    is_progressive = image.format == "JPEG" and "progressive" in image.info
-    _check_size(image.width, image.height, "progressive JPEG" if is_progressive else str(image.format))
+    _check_size(image.width, image.height, _kind(image))
     return image
+
+
+def _plugin(decoder: str) -> ModuleType:
+    if decoder == "Heif":  # pillow-heif without its encoder, whose licence is the GPL
+        return import_extra("pi_heif", "vision", "Reading a HEIC file")
+    return _pillow(f"{decoder}ImagePlugin")
+
+
+def _kind(image: "Image") -> str:
+    """Its format, and what else decides how much memory it takes to decode."""
+    if image.format == "JPEG" and "progressive" in image.info:
+        return "progressive JPEG"
+    if image.format in ("HEIF", "AVIF") and image.has_transparency_data:
+        return f"transparent {image.format}"
+    return str(image.format)
 
 
 def _webp_size(data: bytes) -> tuple[int, int]:

@@ -13,7 +13,9 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import Mock
 
+import av
 import numpy as np
+import pillow_heif
 import pytest
 from PIL import Image, ImageDraw, ImageFile, ImageOps, JpegImagePlugin
 
@@ -31,8 +33,11 @@ def noise(width=48, height=32, seed=0):
 
 
 def saved(image, kind="PNG", **options):
-    file = io.BytesIO()
-    (Image.fromarray(image) if isinstance(image, np.ndarray) else image).save(file, kind, **options)
+    file, image = io.BytesIO(), Image.fromarray(image) if isinstance(image, np.ndarray) else image
+    if kind == "HEIF":  # as a Pillow plugin, it would be there for our code too
+        pillow_heif.from_pillow(image).save(file, **options)
+    else:
+        image.save(file, kind, **options)
     return file.getvalue()
 
 
@@ -60,6 +65,11 @@ def png_claiming(width, height):
 
 def jpeg_claiming(width, height, **options):
     return saved(noise(), "JPEG", **options).replace(struct.pack(">HH", 32, 48), struct.pack(">HH", height, width), 1)
+
+
+def phone_file_claiming(kind, width, height, mode="RGB"):
+    data = saved(Image.new(mode, (64, 64)), kind)
+    return data.replace(b"ispe" + struct.pack(">III", 0, 64, 64), b"ispe" + struct.pack(">III", 0, width, height))
 
 
 def webp_claiming(kind, header):
@@ -113,6 +123,37 @@ def test_exif_rotation(kind, orientation):
     assert np.array_equal(whole(Image.open(io.BytesIO(data))), expected)
 
 
+def quarters():
+    return np.array([[RED, GREEN], [BLUE, WHITE]], np.uint8).repeat(32, axis=0).repeat(48, axis=1)
+
+
+@pytest.mark.parametrize("kind", ["HEIF", "AVIF"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_phones_file_is_turned_once_though_its_container_and_its_exif_both_say_so(kind, orientation):
+    data = saved(quarters(), kind, exif=exif(orientation).tobytes())
+    assert (b"irot" in data or b"imir" in data) == (orientation > 1)
+    expected = np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(saved(quarters(), exif=exif(orientation))))))
+    for source in (data, in_base64(data), open_picture(data).data_url()):
+        assert np.abs(whole(source) - expected.astype(int)).mean() < 4
+
+
+@pytest.mark.parametrize("mode", ["RGB;16", "I;16"])
+def test_a_heic_file_of_ten_bits(mode):
+    expected = quarters() if mode == "RGB;16" else quarters()[:, :, :1]
+    pillow_heif.from_bytes(mode, (96, 64), (expected.astype("<u2") * 257).tobytes()).save("deep.heic")
+    assert pillow_heif.open_heif("deep.heic").info["bit_depth"] == 10
+    assert np.abs(whole("deep.heic") - expected.astype(int)).mean() < 4
+
+
+def test_an_avif_file_of_ten_bits_whichever_brand_comes_first():
+    with av.open("deep.avif", "w") as file:
+        stream = file.add_stream("libsvtav1", width=96, height=64, pix_fmt="yuv420p10le")
+        file.mux([*stream.encode(av.VideoFrame.from_ndarray(quarters())), *stream.encode()])
+    data = Path("deep.avif").read_bytes()
+    for source in (data, data.replace(b"ftypavif", b"ftypmif1")):
+        assert np.abs(whole(source) - quarters().astype(int)).mean() < 6
+
+
 def test_broken_exif_is_ignored():
     assert whole(saved(noise(), "JPEG", exif=b"Exif\0\0nonsense")).shape == (32, 48, 3)
 
@@ -134,6 +175,8 @@ def plain(colour, mode="RGB"):
         (saved(plain((*RED, 0), "RGBA")), WHITE),
         (saved(plain((0, 128), "LA")), (127, 127, 127)),
         (saved(plain((0, 0, 0, 128), "RGBA"), "WEBP", lossless=True), (127, 127, 127)),
+        (saved(plain((0, 0, 0, 128), "RGBA"), "HEIF", quality=-1), (127, 127, 127)),
+        (saved(plain((0, 0, 0, 128), "RGBA"), "AVIF", quality=100), (127, 127, 127)),
         (saved(plain(GREEN).quantize()), GREEN),
         (saved(plain(GREEN).quantize(), transparency=0), WHITE),
         (saved(plain(BLUE), "GIF", save_all=True, append_images=[plain(RED)]), BLUE),
@@ -175,13 +218,16 @@ print(peak() - before)"""
         pytest.param("WEBP", "RGBA", (4300, 3250), {"lossless": True, "method": 0}, marks=slow),
         pytest.param("JPEG", "CMYK", (65_000, 1000), {}, marks=slow),
         pytest.param("JPEG", "CMYK", (6600, 5000), {"progressive": True}, marks=slow),
+        pytest.param("HEIF", "RGB", (5712, 4284), {"chroma": 444}, marks=slow),  # a phone's "24 megapixels"
+        pytest.param("AVIF", "RGB", (5712, 4284), {"subsampling": "4:4:4", "speed": 10}, marks=slow),
+        pytest.param("AVIF", "RGBA", (4300, 3250), {"subsampling": "4:4:4", "speed": 10}, marks=slow),
         pytest.param("PNG", "LA", (5000, 5000), {}, marks=slow),
         pytest.param("TIFF", "I", (5000, 5000), {"compression": "tiff_lzw"}, marks=slow),
     ],
 )
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_pictures_at_the_limit_fit_a_small_board_also_from_several_threads(kind, mode, size, options):
-    Image.new(mode, size).save("large", kind, exif=exif(6), **options)
+    Path("large").write_bytes(saved(Image.new(mode, size), kind, exif=exif(6).tobytes(), **options))
     assert int(subprocess.check_output([sys.executable, "-c", PEAK, "large"])) < 400e6
 
 
@@ -213,8 +259,12 @@ def test_a_large_jpeg_is_decoded_small_and_once(monkeypatch):
     ("source", "cause"),
     [
         (b"", "empty"),
-        (b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", "HEIC"),
-        (in_base64(b"\0\0\0\x18ftypheic\0\0\0\0mif1heic"), "HEIC"),
+        (b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", "damaged"),
+        (phone_file_claiming("HEIF", 8064, 6048), "too large.*HEIF.*25 million"),
+        (phone_file_claiming("AVIF", 8064, 6048), "too large.*AVIF.*25 million"),
+        (phone_file_claiming("HEIF", 4000, 4000, "RGBA"), "transparent HEIF.*14 million"),
+        (phone_file_claiming("AVIF", 4000, 4000, "RGBA"), "transparent AVIF.*14 million"),
+        (in_base64(b"\0\0\0\x18ftypheic\0\0\0\0mif1heic"), "damaged"),
         (b"\0\0\0\x18ftypisom\0\0\0\0", "video file"),
         (saved(noise(), "EPS"), "not a JPEG, PNG"),
         (saved(noise(), "JPEG")[:30], "damaged"),
@@ -260,7 +310,7 @@ def test_limits_of_bytes_and_count():
         parse_messages(first + user({"type": "video", "video": ["missing.jpg"] * 29}))
 
 
-@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF"])
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "HEIF", "AVIF", "GIF", "BMP", "TIFF"])
 @pytest.mark.filterwarnings("ignore")
 def test_a_damaged_file_gives_pixels_or_our_error(kind):
     data, random = saved(noise(), kind), np.random.default_rng(1)
