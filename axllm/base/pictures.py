@@ -111,6 +111,11 @@ class Picture:
                     return_free_memory()
         return self._resized[key]
 
+    def size_within(self, width: int, height: int) -> tuple[int, int]:
+        """The largest size of its own proportions that fits in this one."""
+        scale = min(width / self.size[0], height / self.size[1])
+        return max(1, round(scale * self.size[0])), max(1, round(scale * self.size[1]))
+
     def shrunk(self) -> "Picture":
         """The same picture for a history: it holds no more than the pixels that the model asked for."""
         if not self._resized and self._content_bytes > 3 * _LARGEST_ENCODER**2:
@@ -123,14 +128,16 @@ class Picture:
             return replace(self, _resized={})
         return replace(self, _content=largest, _resized=resized)
 
-    def data_url(self) -> str:
+    def file(self) -> bytes:
         """The file as it came, or else the pixels as a PNG."""
         if isinstance(self._content, bytes):
-            data = self._content
-        else:
-            file = io.BytesIO()
-            _from_array(self._content).save(file, "PNG", compress_level=1)
-            data = file.getvalue()
+            return self._content
+        file = io.BytesIO()
+        _from_array(self._content).save(file, "PNG", compress_level=1)
+        return file.getvalue()
+
+    def data_url(self) -> str:
+        data = self.file()
         return f"data:image/{str(_look_up(_DECODERS, data)).lower()};base64,{base64.b64encode(data).decode()}"
 
     @property

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from prometheus_client import generate_latest
 from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect, Request
@@ -12,9 +13,10 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from axllm.base.errors import AxllmError
+from axllm.base.pictures import MAX_FILE_BYTES, open_picture
 from axllm.server import audio, ollama, openai, responses
 from axllm.server.answers import ApiError, error_response, json_response, outcome_of
-from axllm.server.guards import BodyBudget, behind_key
+from axllm.server.guards import BodyBudget, behind_key, body_parts
 from axllm.server.metrics import REGISTRY
 from axllm.server.service import Service
 
@@ -23,6 +25,7 @@ _PROTOCOLS = [openai.PROTOCOL, responses.PROTOCOL, audio.PROTOCOL, ollama.PROTOC
 # Not from `mimetypes`, whose answers vary by system: a browser runs a module only if its type is right.
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _FILES = {path.name: path for path in (Path(__file__).parent / "static").iterdir() if path.suffix in _MEDIA_TYPES}
+_PICTURE_SIDE = 1280  # as in static/pictures.js
 _POLICY = (
     "default-src 'none'",
     "script-src 'self'",
@@ -44,6 +47,8 @@ _HEADERS = {
 
 def create_app(service: Service, api_key: str | None) -> Starlette:
     guarded = [*(route for protocol in _PROTOCOLS for route in protocol.routes), Route("/metrics", _metrics)]
+    if service.models.take_pictures:
+        guarded.append(Route("/picture", _picture, methods=["POST"]))
     routes = [behind_key(route, api_key) for route in guarded]
     routes += [Route("/health", _health), Route("/", _file), Route("/static/{name}", _file)]
     handled = (ApiError, AxllmError, HTTPException, ClientDisconnect, Exception)
@@ -78,6 +83,18 @@ async def _health(request: Request) -> Response:
 
 async def _metrics(request: Request) -> Response:
     return Response(generate_latest(REGISTRY), media_type="text/plain; version=0.0.4")
+
+
+async def _picture(request: Request) -> Response:
+    """For the chat page, since most browsers cannot read HEIC."""
+    data = b"".join([part async for part in body_parts(request, MAX_FILE_BYTES)])
+    return Response(await run_in_threadpool(_small_png, data), media_type="image/png")
+
+
+def _small_png(data: bytes) -> bytes:
+    picture = open_picture(data)
+    side = min(_PICTURE_SIDE, max(picture.size))
+    return open_picture(picture.pixels(*picture.size_within(side, side))).file()
 
 
 async def _file(request: Request) -> Response:

@@ -6,6 +6,7 @@ import random
 import re
 import time
 
+import pillow_heif
 import pytest
 from PIL import ExifTags, Image
 from selenium.webdriver import Keys
@@ -219,17 +220,19 @@ def test_enter_sends_neither_with_shift_nor_for_an_input_method(page):
     assert page.ask("") == "你好，世界"
 
 
-def test_a_photo_is_sent_upright_and_reduced(page, tmp_path):
+@pytest.mark.parametrize("name", ["photo.jpg", "photo.heic"])
+def test_a_photo_is_sent_upright_and_reduced(page, tmp_path, name):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6  # a phone held upright
-    Image.new("RGB", (4000, 3000), "teal").save(tmp_path / "photo.jpg", exif=exif)
+    photo = Image.new("RGB", (1600, 1200), "teal")
+    (pillow_heif.from_pillow(photo) if "heic" in name else photo).save(tmp_path / name, exif=exif.tobytes())
     (tmp_path / "notes.png").write_text("not a picture")
     assert not page.one("#attach").is_displayed()
     page.choose("looker")
     assert page.one("#attach").is_displayed()
     page.one("#files").send_keys(str(tmp_path / "notes.png"))
-    assert page.problem().startswith("notes.png is not a picture")
-    page.one("#files").send_keys(str(tmp_path / "photo.jpg"))
+    assert page.problem().startswith("notes.png: Cannot use the picture. It is not a JPEG")
+    page.one("#files").send_keys(str(tmp_path / name))
     page.ask("What is this?")
     picture, text = page.last_request()["messages"][0]["content"]
     sent = Image.open(io.BytesIO(base64.b64decode(picture["image_url"]["url"].partition(",")[2])))

@@ -19,6 +19,11 @@ export async function transcribe(key, recording) {
   return (await (await request("v1/audio/transcriptions", key, { method: "POST", body })).json()).text;
 }
 
+// A picture that the server can read, as a small PNG.
+export async function convertPicture(key, file) {
+  return (await request("picture", key, { method: "POST", body: file })).blob();
+}
+
 // Yields the events of a streamed reply.
 export async function* streamChat(key, model, messages, signal) {
   const body = JSON.stringify({ model, messages, stream: true, stream_options: { include_usage: true } });
@@ -35,7 +40,7 @@ export async function* streamChat(key, model, messages, signal) {
 }
 
 async function request(path, key, options = {}) {
-  const headers = options.body instanceof FormData ? {} : { "Content-Type": "application/json" };
+  const headers = typeof options.body === "string" ? { "Content-Type": "application/json" } : {};
   // A header holds bytes, so a key goes as its UTF-8.
   if (key) headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`;
   const response = await fetch(path, { ...options, headers }).catch(() => {

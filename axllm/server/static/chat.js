@@ -1,6 +1,6 @@
 // The page's state: the key, the models, the chat so far, and the reply that is running.
 
-import { listModels, streamChat, transcribe } from "./api.js";
+import { convertPicture, listModels, streamChat, transcribe } from "./api.js";
 import * as composer from "./composer.js";
 import { element } from "./dom.js";
 import * as microphone from "./microphone.js";
@@ -121,7 +121,12 @@ async function dictate(recording) {
   composer.addText(text);
 }
 
-composer.listen({ onSend: send, onStop: () => running?.abort(), onProblem: showProblem });
+composer.listen({
+  onSend: send,
+  onStop: () => running?.abort(),
+  onProblem: showProblem,
+  convert: (file) => convertPicture(key.value, file),
+});
 microphone.listen({ onRecording: dictate, onError: showError });
 
 byId("new-chat").addEventListener("click", () => {

@@ -9,7 +9,7 @@ const attachments = document.getElementById("attachments");
 const touchScreen = matchMedia("(pointer: coarse)");
 let reading = Promise.resolve(); // of the pictures that were chosen last
 
-export function listen({ onSend, onStop, onProblem }) {
+export function listen({ onSend, onStop, onProblem, convert }) {
   form.addEventListener("submit", async (event) => {
     event.preventDefault();
     await reading;
@@ -28,7 +28,7 @@ export function listen({ onSend, onStop, onProblem }) {
   const addFiles = (chosen) => {
     onProblem(attach.hidden ? "This model does not take pictures." : "");
     for (const file of attach.hidden ? [] : chosen) {
-      reading = reading.then(() => readPicture(file)).then(addPicture, (error) => onProblem(error.message));
+      reading = reading.then(() => readPicture(file, convert)).then(addPicture, (error) => onProblem(error.message));
     }
   };
   attach.addEventListener("click", () => files.click());

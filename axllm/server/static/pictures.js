@@ -1,10 +1,13 @@
 const MAX_SIDE = 1280; // pixels; the encoders see less, and every turn sends the chat's pictures again
 
 // A picture file as the data URL of an upright JPEG. Drawing it also leaves behind where a photo was taken.
-export async function readPicture(file) {
-  const bitmap = await createImageBitmap(file).catch(() => {
-    throw new Error(`${file.name} is not a picture that this browser can read.`);
-  });
+// `convert` has the server read what the browser cannot, such as a phone's HEIC.
+export async function readPicture(file, convert) {
+  const bitmap = await createImageBitmap(file)
+    .catch(async () => createImageBitmap(await convert(file)))
+    .catch((error) => {
+      throw new Error(`${file.name}: ${error.message}`);
+    });
   const scale = Math.min(1, MAX_SIDE / Math.max(bitmap.width, bitmap.height));
   const canvas = document.createElement("canvas");
   canvas.width = Math.ceil(bitmap.width * scale);
