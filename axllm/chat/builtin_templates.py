@@ -219,6 +219,80 @@ def smolvlm(messages: list[Turn], add_generation_prompt: bool, **unused: Any) ->
     return text + "Assistant:" if add_generation_prompt else text
 
 
+_SMOLLM3_NAME = "You are a helpful AI assistant named SmolLM, trained by Hugging Face."
+_SMOLLM3_THINKS = f"""{_SMOLLM3_NAME} Your role as an assistant involves thoroughly exploring questions through a \
+systematic thinking process before providing the final precise and accurate solutions. This requires engaging in a \
+comprehensive cycle of analysis, summarizing, exploration, reassessment, reflection, backtracking, and iteration to \
+develop well-considered thinking process. Please structure your response into two main sections: Thought and Solution \
+using the specified format: <think> Thought section </think> Solution section. In the Thought section, detail your \
+reasoning process in steps. Each step should include detailed considerations such as analysing questions, summarizing \
+relevant findings, brainstorming new ideas, verifying the accuracy of the current steps, refining any errors, and \
+revisiting previous steps. In the Solution section, based on various attempts, explorations, and reflections from the \
+Thought section, systematically present the final solution that you deem correct. The Solution section should be \
+logical, accurate, and concise and detail necessary steps needed to reach the conclusion."""
+
+_SMOLLM3_SYSTEM = """## Metadata
+
+Knowledge Cutoff Date: June 2025
+Today Date: {date}
+Reasoning Mode: {mode}
+
+## Custom Instructions
+
+{instructions}
+
+"""
+
+_SMOLLM3_TOOLS = """### Tools
+
+You may call one or more functions to assist with the user query.
+You are provided with function signatures within <tools></tools> XML tags:
+
+<tools>
+{}
+</tools>
+
+For each function call, return a json object with function name and arguments within <tool_call></tool_call> XML tags:
+<tool_call>
+{{"name": <function-name>, "arguments": <args-json-object>}}
+</tool_call>
+
+<|im_end|>
+"""
+
+
+def smollm3(
+    messages: list[Turn],
+    tools: list[Listing] | None,
+    add_generation_prompt: bool,
+    strftime_now: Callable[[str], str],
+    enable_thinking: bool = True,
+    **unused: Any,
+) -> str:
+    """The system message may hold switches: /think, /no_think and /system_override."""
+    system, turns = _split_system(messages)
+    system = system or ""
+    thinks = "/no_think" not in system and (enable_thinking or "/think" in system)
+    instructions = system.replace("/no_think", "").replace("/think", "").rstrip()
+
+    text = "<|im_start|>system\n"
+    if "/system_override" in system:
+        text += instructions.replace("/system_override", "").rstrip() + "<|im_end|>\n"
+    else:  # as in the model's own template, only tools bring an <|im_end|>
+        text += _SMOLLM3_SYSTEM.format(
+            date=strftime_now("%d %B %Y"),
+            mode="/think" if thinks else "/no_think",
+            instructions=instructions or (_SMOLLM3_THINKS if thinks else _SMOLLM3_NAME),
+        )
+        if tools:
+            text += _SMOLLM3_TOOLS.format("\n".join(map(str, tools)))
+
+    no_thought = "" if thinks else "<think>\n\n</think>\n"
+    turns = [turn | {"role": "user"} if turn["role"] == "tool" else turn for turn in turns]
+    text += _turns(turns, lambda turn, _: no_thought + turn["content"].lstrip("\n"))
+    return f"{text}<|im_start|>assistant\n{no_thought}" if add_generation_prompt else text
+
+
 _PADDLE_PICTURE = re.compile(r"<\|IMAGE_START\|>.*?<\|IMAGE_END\|>")
 
 
@@ -247,5 +321,6 @@ CHAT_FORMATS: dict[str, Callable[..., str]] = {
     "minicpm5": minicpm5,
     "paddleocr": paddleocr,
     "qwen3_5": qwen3_5,
+    "smollm3": smollm3,
     "smolvlm": smolvlm,
 }

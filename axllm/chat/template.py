@@ -25,8 +25,8 @@ class ChatTemplate:
         self._rewrites: dict[Hashable, list[Rewrite]] = {}  # by the outline of a chat
         jinja = "" if callable(source) else "".join(source.values())
         self.is_built_in = callable(source)
-        self.follows_clock = "strftime_now" in jinja and not today
         self.variables = set(inspect.signature(source).parameters if callable(source) else re.findall(r"\w+", jinja))
+        self.follows_clock = "strftime_now" in self.variables and not today
 
     @cached_property
     def input(self) -> InputFacts:

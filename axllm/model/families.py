@@ -26,6 +26,7 @@ class ByteLevel:
     space: ClassVar[str] = "Ġ"
     splits: tuple[str, ...]  # regular expressions, applied one after another
     nfc: bool = False
+    whole_words: bool = False  # a word that is a token stays whole, even if no merges lead to it
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,13 @@ _MINICPM5_RULES = ByteLevel(
 )
 _SMOLLM2_RULES = ByteLevel(
     splits=(r"\p{N}", r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+")
+)
+_SMOLLM3_RULES = ByteLevel(  # Llama 3's
+    splits=(
+        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+        r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+    ),
+    whole_words=True,
 )
 _HUNYUAN_RULES = ByteLevel(
     splits=(
@@ -164,6 +172,14 @@ FAMILIES = (
         stop_tokens=_QWEN_STOPS,
     ),
     Family(
+        "InternVL2.5",  # 1B and 4B. The other sizes have InternLM's vocabulary.
+        aliases=("internvl25",),
+        hub_id="OpenGVLab/InternVL2_5-1B",
+        rules=_QWEN_RULES,
+        chat_format="chatml",
+        stop_tokens=_QWEN_STOPS,
+    ),
+    Family(
         "InternVL3",
         aliases=("internvl3",),
         hub_id="OpenGVLab/InternVL3-1B",
@@ -180,6 +196,27 @@ FAMILIES = (
         stop_tokens=_QWEN_STOPS,
     ),
     Family(
+        "FastVLM",
+        aliases=("fastvlm", "llavaqwen2"),
+        hub_id="apple/FastVLM-0.5B",
+        rules=_QWEN_RULES,
+        chat_format="chatml",
+        stop_tokens=_QWEN_STOPS,
+    ),
+    Family(
+        "PaddleOCR-VL",
+        aliases=("paddleocrvl",),
+        hub_id="PaddlePaddle/PaddleOCR-VL",
+        rules=SentencePiece(adds_space=False),
+        chat_format="paddleocr",
+        stop_tokens=("</s>",),
+        signature={"<|IMAGE_START|>": 101305},
+        control_tokens=(  # its other added tokens are text: digits, places and the cells of tables
+            *("<unk>", "<s>", "<|begin_of_sentence|>", "<|end_of_sentence|>"),
+            *("<|IMAGE_START|>", "<|IMAGE_PLACEHOLDER|>", "<|IMAGE_END|>"),
+        ),
+    ),
+    Family(
         "SmolLM2",
         aliases=("smollm2",),
         hub_id="HuggingFaceTB/SmolLM2-360M-Instruct",
@@ -188,6 +225,15 @@ FAMILIES = (
         stop_tokens=("<|im_end|>",),
         signature={"<|im_start|>": 1, "<repo_name>": 3, "<end_of_utterance>": None},  # the last is SmolVLM's
         text_file_verified=True,
+    ),
+    Family(
+        "SmolLM3",
+        aliases=("smollm3",),
+        hub_id="HuggingFaceTB/SmolLM3-3B",
+        rules=_SMOLLM3_RULES,
+        chat_format="smollm3",
+        stop_tokens=("<|im_end|>",),
+        signature={"<|im_start|>": 128011, "<think>": 128002},
     ),
     Family(
         "SmolVLM",
@@ -205,6 +251,16 @@ FAMILIES = (
         rules=SentencePiece(adds_space=True),
         chat_format="chatml",
         stop_tokens=("<|im_end|>",),
+    ),
+    Family(
+        "MiniCPM-V 4",
+        aliases=("minicpmv4",),
+        hub_id="openbmb/MiniCPM-V-4",
+        rules=SentencePiece(adds_space=True),
+        chat_format="chatml",
+        stop_tokens=("<|im_end|>", "</s>"),
+        bos_token="<s>",
+        control_tokens=("<unk>", "<|im_start|>", "<image>", "</image>", "<slice>", "</slice>"),
     ),
     Family(
         "MiniCPM5",

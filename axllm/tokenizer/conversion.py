@@ -17,7 +17,7 @@ from axllm.tokenizer.vocabulary import Vocabulary
 Merge = tuple[str, str]
 
 _TO_BYTE_CHARS = dict(enumerate(BYTE_CHARS))
-_VISIBLE = (*REPLY_TAGS, "<tool_response>", "</tool_response>")
+_VISIBLE = (*REPLY_TAGS, "<tool_response>", "</tool_response>", "<code>", "</code>")
 
 
 class Converted(NamedTuple):
@@ -75,7 +75,7 @@ def bpe_tokenizer(tokens: list[str], merges: list[Merge], unknown: str | None = 
 
 
 def add_control_tokens(tokenizer: Tokenizer, tokens: Sequence[str]) -> None:
-    """All are hidden from a reply, except the tags that we parse."""
+    """All are hidden from a reply, except the tags that a model writes for its reader."""
     tokenizer.add_tokens([AddedToken(token, normalized=False, special=token not in _VISIBLE) for token in tokens])
 
 
@@ -96,6 +96,8 @@ def apply_rules(tokenizer: Tokenizer, rules: ByteLevel | SentencePiece) -> None:
 def _byte_level(tokenizer: Tokenizer, rules: ByteLevel) -> None:
     if rules.nfc:
         tokenizer.normalizer = normalizers.NFC()
+    if isinstance(tokenizer.model, models.BPE):
+        tokenizer.model.ignore_merges = rules.whole_words
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rules.splits]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
