@@ -277,6 +277,8 @@ def smollm3(
 
     text = "<|im_start|>system\n"
     if "/system_override" in system:
+        if tools:
+            raise InputError("With /system_override, SmolLM3 is not shown any tools. Leave out one or the other.")
         text += instructions.replace("/system_override", "").rstrip() + "<|im_end|>\n"
     else:  # as in the model's own template, only tools bring an <|im_end|>
         text += _SMOLLM3_SYSTEM.format(

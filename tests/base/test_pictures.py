@@ -137,6 +137,10 @@ def test_a_phones_file_is_turned_once_though_its_container_and_its_exif_both_say
         assert np.abs(whole(source) - expected.astype(int)).mean() < 4
 
 
+def test_a_transparent_heic_file():
+    assert np.abs(whole(saved(plain((0, 0, 0, 128), "RGBA"), "HEIF", quality=-1)).astype(int) - 127).max() <= 2
+
+
 @pytest.mark.parametrize("mode", ["RGB;16", "I;16"])
 def test_a_heic_file_of_ten_bits(mode):
     expected = quarters() if mode == "RGB;16" else quarters()[:, :, :1]
@@ -175,7 +179,6 @@ def plain(colour, mode="RGB"):
         (saved(plain((*RED, 0), "RGBA")), WHITE),
         (saved(plain((0, 128), "LA")), (127, 127, 127)),
         (saved(plain((0, 0, 0, 128), "RGBA"), "WEBP", lossless=True), (127, 127, 127)),
-        (saved(plain((0, 0, 0, 128), "RGBA"), "HEIF", quality=-1), (127, 127, 127)),
         (saved(plain((0, 0, 0, 128), "RGBA"), "AVIF", quality=100), (127, 127, 127)),
         (saved(plain(GREEN).quantize()), GREEN),
         (saved(plain(GREEN).quantize(), transparency=0), WHITE),
@@ -393,7 +396,7 @@ def test_a_history_keeps_only_what_the_model_saw(asks_for_pixels):
         turn.record(SimpleNamespace(token_ids=[], tool_calls=[]))
 
     frame = noise(2560, 1440)
-    engine = SimpleNamespace(options=lambda given: Options(), prepare_chat=lambda messages, _: messages, submit=submit)
+    engine = Mock(options=lambda given: Options(), prepare_chat=lambda messages, _: messages, submit=submit)
     talk = Conversation(engine, None, {})
     talk.send("Who is it?", images=[frame], stream=True)
     [kept] = parse_messages(talk.messages)[0].pictures

@@ -9,7 +9,7 @@ import sentencepiece
 import tokenizers
 from huggingface_hub import hf_hub_download
 
-from axllm import ModelError
+from axllm import InputError, ModelError
 from axllm.base.messages import parse_messages, parse_tools
 from axllm.chat.template import ChatTemplate
 from tests.support import slow, tiny, user
@@ -51,8 +51,11 @@ def test_smollm3s_template_writes_what_the_models_own_does(system, tmp_path):
         if system:
             messages = [{"role": "system", "content": system}, *(x for x in messages if x["role"] != "system")]
         chat = parse_messages(messages), parse_tools(tools or []), thinking
-        assert ours.render(*chat) == true.render(*chat)
-        assert all(tool["function"]["name"] in ours.render(*chat) for tool in tools or ())
+        if tools and "override" in str(system):  # the model's own drops the tools
+            with pytest.raises(InputError, match="not shown any tools"):
+                ours.render(*chat)
+        else:
+            assert ours.render(*chat) == true.render(*chat)
 
 
 def exported(path, added, prefix, **options):
