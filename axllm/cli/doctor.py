@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import asdict, replace
+from functools import partial
 from importlib.util import find_spec
 from time import perf_counter
 
@@ -19,10 +20,15 @@ from axllm.base.errors import InputError
 from axllm.cli import terminal
 from axllm.cli.describe import versions
 from axllm.cli.doctor_checks import (
+    ENCODER_REFERENCE,
     Finding,
     agreement,
+    check_adapter,
     check_audio_encoders,
+    check_audio_reference,
     check_drivers,
+    check_image_encoder,
+    check_image_reference,
     check_reference,
     check_whisper,
     check_whisper_reference,
@@ -108,6 +114,8 @@ def _model(name: str, settings: Settings, reference: str | None) -> Iterator[Fin
         yield Finding("load", "ok", f"{runner.layout.layers} layers on {where} in {engine.load_time:.1f} s")
         if not engine.model.compiled:
             yield _ON_SIMULATOR
+        if engine.model.embeds:
+            yield Finding("embeddings", "note", "this model gives vectors, and no replies")
         yield _limits(runner.layout)
         yield from guarded("layer kinds", lambda: _layer_kinds(runner, ids[:4]))
         if stack.needs_check:
@@ -116,16 +124,27 @@ def _model(name: str, settings: Settings, reference: str | None) -> Iterator[Fin
         yield from guarded("masks", lambda: _masks(runner))
         if cap := runner.soft_cap:
             yield Finding("soft cap", "ok", f"the {cap.applied_by} caps the logits at {cap.limit:g}")
-        if engine.model.hears:
-            yield from guarded("speech", lambda: check_audio_encoders(engine))
+        for adapter in engine.adapters:
+            yield from guarded("adapter", partial(check_adapter, engine, adapter))
         yield from _times(runner)
         if reference:
             yield from guarded("reference", lambda: check_reference(engine, Settings().locate(reference)))
+        yield from _encoders(engine, reference)
         if stack.needs_check and runner.layout.head is OutputHead.LOGITS:
             runner.fill(runner.new_slot(), ids)
             logits = runner.logits(padded=True)
     if stack.needs_check and not engine.model.hears:
         yield _against_axengine(name, settings, ids, logits)
+
+
+def _encoders(engine: Engine, reference: str | None) -> Iterator[Finding]:
+    if engine.model.hears:
+        yield from guarded("speech", lambda: check_audio_encoders(engine))
+    elif engine.model.vision:
+        yield from guarded("pictures", lambda: check_image_encoder(engine))
+    if reference and (engine.model.hears or "image" in engine.input_modalities):
+        compare = check_audio_reference if engine.model.hears else check_image_reference
+        yield from guarded(ENCODER_REFERENCE, lambda: compare(engine, Settings().locate(reference)))
 
 
 def _whisper(name: str, settings: Settings, reference: str | None) -> Iterator[Finding]:
@@ -244,20 +263,27 @@ def _against_axengine(name: str, settings: Settings, ids: list[int], logits: np.
 
 
 _BRANCHES = "masks with branches"  # axllm checks this itself on first use, and has a slower way
+_COMMANDS = {"speech": "transcribe MODEL FILE", "embeddings": "embed MODEL FILE"}  # by a line that only they get
 
 
 def conclusion(findings: Sequence[Finding]) -> str:
     """The report's last line: whether the device is ready, and what to do next."""
     failed = {finding.check for finding in findings if finding.status == "FAILED"}
     checked = {finding.check for finding in findings}
+    command = next((command for check, command in _COMMANDS.items() if check in checked), "chat MODEL")
     if failed == {_BRANCHES}:
-        return "Ready to chat. One check failed, but it only makes n and beams slower. Please send us this report."
+        return (
+            f"Ready to {command.split()[0]}. One check failed, but it only makes n and beams slower. "
+            "Please send us this report."
+        )
     if failed:
         return f"Not ready. {_first_cause(failed - {_BRANCHES})}"
     if "simulator" in checked:
-        return "The model works on the simulator, which uses the CPU. To test an NPU, name a compiled model."
+        return (
+            "The model works on the simulator, which uses the CPU. To test an NPU, name a compiled model. "
+            f"To use this one: axllm {command}"
+        )
     if "load" in checked:
-        command = "transcribe MODEL FILE" if "speech" in checked else "chat MODEL"
         return f"Ready. The model passed every check that was run on this device. Next: axllm {command}"
     if "memory" in checked:
         return "The driver works. No model was tested. Next: axllm doctor MODEL"
@@ -274,8 +300,12 @@ def _first_cause(failed: set[str]) -> str:
         return "The model did not load. The line marked FAILED says why."
     if "shared KV" in failed:
         return "This device computes the model's shared layers wrongly. Use another model, and send us this report."
-    if failed == {"reference"}:
+    if failed <= {"reference", ENCODER_REFERENCE}:
         return "The model runs, but could not be matched with its checkpoint. See the line marked FAILED."
+    if failed <= {"pictures", "a later picture", ENCODER_REFERENCE}:
+        return "Text works, but pictures do not. The first FAILED line says why."
+    if failed == {"adapter"}:
+        return "The model runs, but not with every adapter. The line marked FAILED says why."
     if failed == {"native against axengine"}:
         return "The vendor's Python package did not confirm axllm's results. Please send us this report."
     return (

@@ -1,11 +1,11 @@
-"""The self-test's checks of the driver and of each layer, and what they report."""
+"""The self-test's checks of the driver, of each layer and of the encoders, and what they report."""
 
 import signal
 import subprocess
 import sys
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from time import perf_counter
 
@@ -14,25 +14,33 @@ import numpy as np
 from axllm.api.engine import Engine
 from axllm.api.settings import Settings
 from axllm.base.errors import AxllmError, InputError, ModelError
+from axllm.base.messages import Message
+from axllm.base.pictures import open_picture
 from axllm.base.tensors import BF16, Array, to_float32
 from axllm.device import drivers
 from axllm.device.drivers.base import Device
+from axllm.device.encoder import Encoder
 from axllm.device.layout import Group, Layout, OutputHead
 from axllm.device.memory import MIB
 from axllm.device.whisper import WhisperSessions
+from axllm.model.adapters import open_adapter
 from axllm.model.description import Model
 from axllm.model.embeddings import open_embeddings
 from axllm.model.speech import WhisperFiles
+from axllm.runtime.backends import open_encoder
 from axllm.runtime.checks import layer_outputs, similarity
 from axllm.runtime.inputs import build_mask, recurrent_mask
 from axllm.runtime.logits import SoftCap
 from axllm.runtime.runner import Runner
 from axllm.runtime.slot import Segment
+from axllm.sim.encoders import AUDIO_TOWERS, OpenTower, SimulatedEncoder, open_sim_encoder
 from axllm.sim.families import open_layer, open_network
 from axllm.sim.network import Network
 from axllm.sim.sessions import PostSession
 from axllm.speech.audio import RATE, log_mel
 from axllm.speech.qwen3_asr import AudioEncoder
+from axllm.vision.families import Geometry, Tile, read_geometry
+from axllm.vision.reader import EncoderOutputs, family_of, why_no_pictures
 
 
 @dataclass
@@ -222,6 +230,10 @@ def _score_layer(runner: Runner, network: Network, index: int, feed: dict[str, A
     return min(scores)
 
 
+ENCODER_REFERENCE = "encoder's reference"
+_ENCODER_MATCHES = 0.9  # a build's weights are rounded to 8 or 16 bits, and the errors add up over a whole model
+
+
 def _hum(seconds: int, pitch: float, bands: int) -> Array:
     """The features of a tone that swells and fades. A pitch of 0 is silence."""
     time = np.arange(seconds * RATE) / RATE
@@ -268,13 +280,106 @@ def check_whisper_reference(files: WhisperFiles, sessions: WhisperSessions, name
         sessions.encode(mel)
         simulator.encode(mel)
         score = similarity(_opening(files, sessions), _opening(files, simulator))
-    yield agreement("reference", "the checkpoint", score, 0.9)  # a build's weights are rounded to 8 or 16 bits
+    yield agreement("reference", "the checkpoint", score, _ENCODER_MATCHES)
 
 
 def check_audio_encoders(engine: Engine) -> Iterator[Finding]:
     """Qwen3-ASR's. A tone, silence, and the tone again."""
-    encoder = AudioEncoder(engine.runner.stack, engine.model)
+    encoder = AudioEncoder(engine.runner.stack.encoders, engine.layout.hidden, engine.model)
+    began = perf_counter()
     tone, silence, again = (encoder.encode(_hum(1, pitch, 128)).astype(np.float32) for pitch in (440, 0, 440))
+    seconds = (perf_counter() - began) / 3
     differs = bool(np.isfinite(tone).all()) and not np.array_equal(tone, silence)
     yield judged("speech", differs, f"the audio encoders {'tell' if differs else 'cannot tell'} a tone from silence")
     yield agreement("a later window", "the same sound heard first", similarity(tone, again), 0.999)
+    yield Finding("call time", "note", f"audio encoders, once a window: {1000 * seconds:.1f} ms")
+
+
+def check_audio_reference(engine: Engine, checkpoint: Model) -> Iterator[Finding]:
+    if not (checkpoint.weights and checkpoint.audio):
+        yield Finding(ENCODER_REFERENCE, "skipped", f"{checkpoint.name} has no audio encoder to compare with")
+        return
+    hidden = engine.layout.hidden
+    ours = AudioEncoder(engine.runner.stack.encoders, hidden, engine.model)
+    theirs = AudioEncoder([_simulated(checkpoint, hidden, tower) for tower in AUDIO_TOWERS], hidden, checkpoint)
+    mel = _hum(min(ours.seconds, 8), 440, 128)  # rows attend within stretches of 8 seconds
+    score = similarity(ours.encode(mel), theirs.encode(mel))
+    yield agreement(ENCODER_REFERENCE, "the checkpoint", score, _ENCODER_MATCHES)
+
+
+def _simulated(checkpoint: Model, hidden: int, tower: OpenTower) -> Encoder:
+    return SimulatedEncoder(checkpoint, hidden, lambda rows, start, end: None, tower)
+
+
+def _ramps() -> Array:
+    """A picture in which every colour runs another way, so that swapped colours or axes show."""
+    down, across = np.indices((256, 256), np.uint8)
+    return np.dstack((down, across, down ^ across))
+
+
+def _first_tile(engine: Engine, pixels: Array) -> Tile:
+    """By way of a chat, which also tries the template, the tokenizer and the room in the context."""
+    chat = engine.requests.render([Message("user", (open_picture(pixels),))], engine.options({}))
+    return next(iter(chat.tiles.values()))
+
+
+def _geometry(model: Model, encoder: Encoder) -> Geometry:
+    family = family_of(model)
+    assert model.vision and family
+    return read_geometry(family, encoder.tensors, model.vision.size)
+
+
+def _picture_rows(model: Model, encoder: Encoder, tile: Tile) -> Array:
+    """(outputs, tokens, H), and never from a cache."""
+    return to_float32(EncoderOutputs(encoder, _geometry(model, encoder)).prepare(tile, None)())
+
+
+def check_image_encoder(engine: Engine) -> Iterator[Finding]:
+    """A pattern, plain grey, and the pattern again."""
+    model = engine.model
+    assert model.vision
+    if reason := why_no_pictures(model, engine.layout):
+        yield Finding("pictures", "skipped", reason)
+        return
+    for other in model.vision.encoders:
+        if other != model.vision.encoder:
+            yield Finding("another encoder", "skipped", f"{other.name} is not in use; --encoder chooses and tests it")
+    encoder = open_encoder(model, engine.runner.stack)
+    encoder.load()
+    tiles = [_first_tile(engine, pixels) for pixels in (_ramps(), np.full_like(_ramps(), 128), _ramps())]
+    began = perf_counter()
+    pattern, grey, again = (_picture_rows(model, encoder, tile) for tile in tiles)
+    seconds = (perf_counter() - began) / len(tiles)
+    differs = not any(map(np.array_equal, pattern, grey))
+    yield judged("pictures", differs, f"the image encoder {'tells' if differs else 'cannot tell'} a pattern from grey")
+    yield agreement("a later picture", "the same picture seen first", min(map(similarity, pattern, again)), 0.999)
+    yield Finding("call time", "note", f"image encoder, once for {len(pattern[0])} tokens: {1000 * seconds:.1f} ms")
+
+
+def check_image_reference(engine: Engine, checkpoint: Model) -> Iterator[Finding]:
+    if not (checkpoint.weights and checkpoint.vision):
+        yield Finding(ENCODER_REFERENCE, "skipped", f"{checkpoint.name} has no image encoder to compare with")
+        return
+    if reason := why_no_pictures(checkpoint, None):
+        yield Finding(ENCODER_REFERENCE, "skipped", reason)
+        return
+    encoder, tile = open_encoder(engine.model, engine.runner.stack), _first_tile(engine, _ramps())
+    geometry = _geometry(engine.model, encoder)
+    checkpoint = replace(checkpoint, vision=replace(checkpoint.vision, size=(geometry.width, geometry.height)))
+    original = _simulated(checkpoint, engine.layout.hidden, open_sim_encoder)
+    theirs = _geometry(checkpoint, original)
+    if (theirs.width, theirs.height, theirs.tokens) != (geometry.width, geometry.height, geometry.tokens):
+        yield Finding(ENCODER_REFERENCE, "skipped", "the checkpoint's image encoder takes pictures of another size")
+        return
+    found, expected = _picture_rows(engine.model, encoder, tile), _picture_rows(checkpoint, original, tile)
+    if len(found) != len(expected):
+        raise ModelError(f"The image encoder has {len(found)} outputs, but the checkpoint's has {len(expected)}.")
+    yield agreement(ENCODER_REFERENCE, "the checkpoint", min(map(similarity, found, expected)), _ENCODER_MATCHES)
+
+
+def check_adapter(engine: Engine, name: str) -> Iterator[Finding]:
+    runner, ids = engine.runner, engine.sample_ids(4)
+    slot = runner.new_slot(open_adapter(name, engine.adapters, engine.layout.layers))
+    last = layer_outputs(runner.stack, lambda: runner.fill(slot, ids))[-1]
+    good = bool(np.isfinite(to_float32(last)).all())
+    yield judged("adapter", good, f"{name} {'loads and runs' if good else 'gives values that are not numbers'}")

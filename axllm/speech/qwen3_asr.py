@@ -5,7 +5,7 @@ reply    language English<asr_text>Hello. Who is there?
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -15,7 +15,7 @@ import xxhash
 from axllm.base.errors import AxllmError, InputError, ModelError
 from axllm.base.results import Reply, Transcript, TranscriptSegment
 from axllm.base.tensors import BF16, Array
-from axllm.device.encoder import tensor_text
+from axllm.device.encoder import Encoder, tensor_text
 from axllm.device.layout import OutputHead
 from axllm.device.stack import Stack
 from axllm.model.axmodel import Tensors
@@ -48,10 +48,10 @@ _WARMING = 0.2  # what each retry adds to the temperature
 class AudioEncoder:
     """From log-mel frames to rows. Builds differ in their length, their order of axes, and in having a mask."""
 
-    def __init__(self, stack: Stack, model: Model) -> None:
-        self._frontend, self._transformer = stack.encoders
-        self.seconds = _seconds_of(self._frontend.tensors, self._transformer.tensors, stack.layout.hidden, model)
-        for encoder in stack.encoders:  # every use needs them, so a device that is too full says so now
+    def __init__(self, encoders: Sequence[Encoder], hidden: int, model: Model) -> None:
+        self._frontend, self._transformer = encoders
+        self.seconds = _seconds_of(self._frontend.tensors, self._transformer.tensors, hidden, model)
+        for encoder in encoders:  # every use needs them, so a device that is too full says so now
             encoder.load()
 
     def encode(self, mel: Array) -> Array:
@@ -112,7 +112,7 @@ class Qwen3Asr:
         if missing := [token for token in (_START, _ROW, _END, _TEXT) if token not in tokenizer.controls]:
             advice = tokenizer_advice(find_family(model.tokenizer_family))
             raise ModelError(f"The tokenizer {model.tokenizer} lacks {missing[0]}: it is another model's. {advice}")
-        self._encoder = AudioEncoder(stack, model)
+        self._encoder = AudioEncoder(stack.encoders, stack.layout.hidden, model)
 
         # A small context takes shorter windows, so that their text fits, and keeps a quarter for words to expect.
         room = stack.layout.limit - _FRAME_TOKENS

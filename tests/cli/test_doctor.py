@@ -4,17 +4,21 @@ import importlib.util
 import json
 import os
 import subprocess
+from contextlib import closing
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from axllm.api.engine import Engine
 from axllm.api.settings import Settings
 from axllm.cli import doctor
 from axllm.cli import doctor_checks as driver_check
 from axllm.cli.doctor import conclusion
-from tests.support import axllm, tiny
+from axllm.device.encoder import DeviceEncoder
+from tests.support import axllm, tiny, tiny_qwen3_asr, tiny_qwen_vl
 from tests.support.emulator.models import SMALL, compile_model
+from tests.support.vision_builds import BYTES, replace_encoder, vision_build
 
 
 def examine(model=None, reference=None, **settings):
@@ -59,6 +63,73 @@ def test_the_verdict_names_the_earliest_fault(card, compiled, fault, cause):
 
 def test_another_checkpoint_is_not_blamed_on_the_device(card, compiled, tmp_path):
     assert "its checkpoint" in conclude(compiled, tiny.write_checkpoint(tmp_path / "other", seed=5))
+
+
+def statuses(findings):
+    return {finding.check: finding.status for finding in findings}
+
+
+def negate(checkpoint, part):
+    """Changes the weights with this in their names, and no others."""
+    path = checkpoint / "model.safetensors"
+    save_file({name: -x if part in name else x for name, x in load_file(path).items()}, path)
+    return checkpoint
+
+
+def encoder_findings(build, *references):
+    """For each reference. Without the layers' checks, which take most of the time."""
+    with closing(Engine(build, Settings(skip_check=True), embeds=None)) as engine:
+        return [list(doctor._encoders(engine, str(reference))) for reference in references]
+
+
+def test_an_image_encoder_is_compared_with_its_checkpoint(card, tmp_path):
+    original, other = (tiny_qwen_vl.write_checkpoint(tmp_path / name, "qwen3_vl") for name in ("original", "other"))
+    negate(other, "deepstack_merger_list.0.linear_fc2")  # the main output stays the same
+    same, changed = encoder_findings(compile_model(original, tmp_path / "build", "64:127:0"), original, other)
+    assert {statuses(same)[check] for check in ("pictures", "a later picture", "encoder's reference")} == {"ok"}
+    assert [x.check for x in changed if x.status == "FAILED"] == ["encoder's reference"]
+    assert "its checkpoint" in conclusion(changed)
+
+
+def test_audio_encoders_are_compared_with_their_checkpoint(card, tmp_path):
+    original, other = (tiny_qwen3_asr.write_checkpoint(tmp_path / name) for name in ("original", "other"))
+    build = tiny_qwen3_asr.write_build(original, tmp_path / "build")
+    same, changed = encoder_findings(build, original, negate(other, "conv_out"))
+    assert statuses(same)["encoder's reference"] == "ok"
+    assert [x.check for x in changed if x.status == "FAILED"] == ["encoder's reference"]
+
+
+@pytest.mark.parametrize("fault", ["truncated", "another model's", "blind"])
+def test_a_faulty_image_encoder_is_found_though_text_works(card, checkpoint, tmp_path, monkeypatch, fault):
+    monkeypatch.setattr(doctor, "find_spec", lambda name: None)  # axengine's run takes a process
+    build = vision_build(checkpoint, tmp_path / "build", "SmolVLM", groups="64:127:0")
+    if fault == "truncated":
+        os.truncate(build / "encoder.axmodel", 300)
+    elif fault == "blind":
+        run = DeviceEncoder._run
+        monkeypatch.setattr(DeviceEncoder, "_run", lambda self, inputs: run(self, [np.zeros_like(inputs[0])]))
+    else:
+        replace_encoder(build, BYTES, hidden=48)
+    assert conclude(build).startswith("Not ready. Text works, but pictures do not.")
+
+
+def test_each_adapter_is_tried(card, checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setattr(doctor, "find_spec", lambda name: None)
+    build = compile_model(checkpoint, tmp_path / "build", rank=4)
+    adapters = {f"rank {rank}": tmp_path / str(rank) for rank in (4, 8)}
+    for rank in (4, 8):
+        tiny.write_adapter(tmp_path / str(rank), seed=1, rank=rank)
+    findings = examine(build, adapters=adapters)
+    assert [x.status for x in findings if x.check == "adapter"] == ["ok", "FAILED"]
+    assert "not with every adapter" in conclusion(findings)
+
+
+@pytest.mark.parametrize(("check", "command"), [("speech", "transcribe"), ("embeddings", "embed"), ("limits", "chat")])
+def test_the_last_line_names_the_command_that_suits_the_model(check, command):
+    passed = [doctor.Finding(name, "ok", "") for name in ("load", check)]
+    assert f"axllm {command} MODEL" in conclusion(passed)
+    assert f"axllm {command} MODEL" in conclusion([*passed, doctor.Finding("simulator", "note", "")])
+    assert conclusion([*passed, doctor.Finding("masks with branches", "FAILED", "")]).startswith(f"Ready to {command}.")
 
 
 def test_the_report_gives_the_limits_and_ends_with_the_verdict(chip, checkpoint, tmp_path):
