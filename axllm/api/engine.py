@@ -329,10 +329,11 @@ def _in_background(function: Callable[[], T]) -> Future[T]:
 
 
 def _for_use(model: Model, embeds: bool | None) -> Model:
-    """An embedder loads no image encoder, and a post model only for its norm."""
+    """An embedder loads a post model only for its norm, and an image encoder only if it was trained with one."""
     if embeds or (embeds is None and model.embeds):
         check_last_token_pooling(model)
-        return replace(model, embeds=True, vision=None, post=model.post if may_hold_norm(model) else None)
+        vision = model.vision if model.embeds_pictures else None
+        return replace(model, embeds=True, vision=vision, post=model.post if may_hold_norm(model) else None)
     if model.embeds:
         raise ModelError(f"{model.name} is an embedding model, so it cannot reply. Use Embedder, or 'axllm embed'.")
     return model

@@ -234,7 +234,7 @@ class RequestBuilder:
         if len(messages) > self.limit and not any_length:  # each takes a token, and some templates take quadratic time
             raise ContextOverflowError(len(messages), self.limit, exact=False)
         parts = [part for message in messages for part in message.media]
-        reader = self._pictures() if parts else None
+        reader = self.picture_reader() if parts else None
         text = self._text(messages, options, reader.marks if reader else {})
         text, tiles = reader.expand(text, parts) if reader else (text, [])
         if not any_length:
@@ -257,7 +257,7 @@ class RequestBuilder:
         return text.rpartition(_GOES_ON)[0]
 
     def prompt(self, chat: Rendered, salt: str | None) -> Prompt:
-        prompt = self._pictures().prompt(chat.ids, chat.tiles, salt) if chat.tiles else Prompt.from_ids(chat.ids)
+        prompt = self.picture_reader().prompt(chat.ids, chat.tiles, salt) if chat.tiles else Prompt.from_ids(chat.ids)
         return prompt.salted(salt)
 
     def opening(self, messages: list[Message], options: Options) -> Rendered:
@@ -282,7 +282,7 @@ class RequestBuilder:
         if not self._runner.states.in_use:
             return prompt
         opening = common_prefix(self._tokenizer.encode(self._template.instructions_in(chat.text)), chat.ids)
-        after_pictures = self._pictures().end_of(chat.tiles) if chat.tiles else 0
+        after_pictures = self.picture_reader().end_of(chat.tiles) if chat.tiles else 0
         reply_opening = self._template.output.reply_opening_tokens[options.enable_thinking]
         before_reply = len(chat.ids) - max(1, reply_opening)
         earlier = {opening if opening >= _LEAST_OPENING else 0, after_pictures}
@@ -290,17 +290,17 @@ class RequestBuilder:
 
     def reach(self, messages: list[Message]) -> int:
         """The part of the context that these messages' pictures must lie within."""
-        return self._pictures().reach if any(message.media for message in messages) else self.limit
+        return self.picture_reader().reach if any(message.media for message in messages) else self.limit
 
     def size_of(self, message: Message) -> int:
         """About how many tokens a message takes. One that is longer than the context is not counted to its end."""
         text = enough_of(self._tokenizer, message.text + str(message.as_dict().get("tool_calls", "")), self.limit)
-        in_pictures = sum(self._pictures().size_of(part) for part in message.media)
+        in_pictures = sum(self.picture_reader().size_of(part) for part in message.media)
         return len(self._tokenizer.encode(text)) + in_pictures + _TOKENS_AROUND_MESSAGE
 
     def forget_pictures(self) -> None:
         """Drop the encoder's recent outputs, for a benchmark."""
-        self._pictures().forget()
+        self.picture_reader().forget()
 
     def ids(self, prompt: object) -> list[int]:
         """Of text or token ids, however many."""
@@ -321,7 +321,7 @@ class RequestBuilder:
             raise InputError("The embedding rows hold NaN or infinite values.")
         return rows
 
-    def _pictures(self) -> PictureReader:
+    def picture_reader(self) -> PictureReader:
         if isinstance(self._reader, str):
             raise InputError(self._reader)
         return self._reader

@@ -14,6 +14,7 @@ _QUOTE = '<|"|>'
 _END_OF_TURN = "<turn|>\n"
 _OPEN_THOUGHT = "<|channel>thought\n"
 _THOUGHT = re.compile(r"<\|channel>.*?(<channel\|>|\Z)|<channel\|>", re.DOTALL)
+_AROUND_PICTURE = re.compile(r"(?:(?<!\s)\s+)?(<\|(?:image|video)\|>)\s*")  # each text part is trimmed
 _SCHEMA_WORDS = ("description", "type", "properties", "required", "nullable")
 
 
@@ -69,7 +70,7 @@ def _turns(steps: list[Turn]) -> str:
         text += "".join(_call(**call["function"]) for call in calls)
         text += "".join(_result(result, calls) for result in step["results"])
         content = (_THOUGHT.sub("", step["content"]) if role == "model" else step["content"]).strip()
-        text += content
+        text += _AROUND_PICTURE.sub(r"\1", content)
 
         awaits_answer = step["results"] and not content and following is None
         if calls and not step["results"]:

@@ -215,8 +215,9 @@ _COMMANDS = [
     _Command(
         "embed",
         "embed.embed",
-        "Turn a file of texts into vectors.\n\n"
-        'IN has one text on each line. If its name ends in .jsonl, .json, .csv or .tsv, each row has a "text".',
+        "Turn a file of texts or pictures into vectors.\n\n"
+        'IN has one text on each line. If its name ends in .jsonl, .json, .csv or .tsv, each row has a "text", '
+        'an "image" or both.',
         _MODEL,
         _SOURCE,
         Option(["-o", "--output"], required=True, type=_FILE, help="The vectors, as a .jsonl or .npy file."),

@@ -1,22 +1,22 @@
-"""`axllm embed`: turn a file of texts into vectors, a block at a time. The output appears only once it is whole."""
+"""`axllm embed`: turn a file of texts or pictures into vectors, a block at a time. The output appears only once it is whole."""
 
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
-from axllm.api.embedder import Embedder
+from axllm.api.embedder import PICTURE_BLOCK, Embedder, Input, parse_input
 from axllm.base.errors import InputError
 from axllm.base.files import atomic_write, json_line
 from axllm.base.tensors import Array
 from axllm.cli import terminal
 from axllm.cli.flags import Flags
-from axllm.cli.rows import JSON_SUFFIXES, TABLE_SUFFIXES, Columns, Row, RowFile, is_absent, plain_key
+from axllm.cli.rows import JSON_SUFFIXES, PICTURE_KEYS, TABLE_SUFFIXES, Columns, Row, RowFile, is_absent, plain_key
 from axllm.model.description import Progress
 
-COLUMNS = Columns(main=("text",), known=("id", "text"))
+COLUMNS = Columns(main=("text", *PICTURE_KEYS), known=("id", "text"))
 _BLOCK = 512  # texts in memory at once: enough that a block's last, partly filled pass hardly counts
 _DECIMALS = 8  # all that a float32 component of a unit vector has to say
 
@@ -26,6 +26,11 @@ def embed(flags: Flags) -> None:
     with flags.open_model(Embedder) as embedder, terminal.progress_bar("Texts", note_every=1000) as progress:
         width = job.run(embedder, flags.instruction, flags.dimensions, flags.truncate, progress)
     terminal.note(f"{job.total} vectors of {width} numbers in {flags.output}")
+
+
+def _pictures_in(row: Row) -> list[Any]:
+    values = [value for key, value in row.fields.items() if plain_key(key) in PICTURE_KEYS and value]
+    return [source for value in values for source in (value if isinstance(value, list) else [value])]
 
 
 class EmbedJob:
@@ -53,26 +58,26 @@ class EmbedJob:
 
         def encode(rows: list[Row]) -> Array:
             return embedder.encode(
-                [row.fields["text"] for row in rows],
+                [self._input(row, takes_pictures) for row in rows],
                 instruction=task,
                 dimensions=dimensions,
                 truncate=truncate,
                 progress=(lambda ready, _: progress(done + ready, self.total)) if progress else None,
             )
 
-        done = 0
+        done, takes_pictures = 0, embedder.engine.model.embeds_pictures
         width = int(encode([]).shape[1])  # a bad flag is the command's error, not the first row's
         with atomic_write(self._target) as file:
             for row in self._rows():  # so that a refused text is found before hours of passes, not after them
                 try:
-                    embedder.render(row.fields["text"], instruction=task, truncate=truncate)
+                    embedder.render(self._input(row, takes_pictures), instruction=task, truncate=truncate)
                 except InputError as error:
                     raise self._bad_row(row, str(error)) from error
             if self._as_array:
                 header = {"descr": "<f4", "fortran_order": False, "shape": (self.total, width)}
                 np.lib.format.write_array_header_1_0(file, header)
             rows = self._rows()
-            while block := list(islice(rows, _BLOCK)):
+            while block := list(islice(rows, PICTURE_BLOCK if takes_pictures else _BLOCK)):
                 self._write(file, block, encode(block), done)
                 done += len(block)
             if done != self.total:
@@ -80,14 +85,22 @@ class EmbedJob:
         return width
 
     def _rows(self) -> Iterator[Row]:
-        """Rows that have a text. A bad one raises, since leaving it out would shift every later vector."""
+        """Rows that have a text or a picture. A bad one raises, since leaving it out would shift every later vector."""
         for row in self._source.lines() if self._is_plain else self._source.rows(COLUMNS):
             for key in list(row.fields):
                 if plain_key(key) in COLUMNS.known and plain_key(key) not in row.fields:
                     row.fields[plain_key(key)] = row.fields.pop(key)
-            if row.problem or not isinstance(row.fields.get("text"), str):
-                raise self._bad_row(row, row.problem or "A row needs a 'text' that is a string.")
+            text = row.fields.get("text")
+            if row.problem or not (isinstance(text, str) or (text is None and _pictures_in(row))):
+                raise self._bad_row(row, row.problem or "A row needs a 'text' that is a string, or an 'image'.")
             yield row
+
+    def _input(self, row: Row, takes_pictures: bool) -> Input:
+        """To a model for text alone, an 'image' beside a text is one more key that is passed on."""
+        text, pictures = row.fields.get("text"), _pictures_in(row)
+        if isinstance(text, str) and not (takes_pictures and pictures):
+            return text
+        return parse_input({"image": pictures, "text": text}, folder=row.folder)
 
     def _bad_row(self, row: Row, problem: str) -> InputError:
         return InputError(f"{self._source.name}, line {row.line}: {problem}")

@@ -62,3 +62,8 @@ class Model:
     def compiled(self) -> list[Path]:
         """The layer files, then the post model."""
         return [*self.layers, self.post] if self.post else [*self.layers]
+
+    @property
+    def embeds_pictures(self) -> bool:
+        """Whether it is Qwen3-VL-Embedding."""
+        return self.embeds and self.vision is not None and self.vision.family == "Qwen3-VL"

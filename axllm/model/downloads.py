@@ -179,8 +179,8 @@ def _original_of(repo: str) -> str | None:
     """The hub id of the checkpoint that a build was compiled from: by its name, else by its model card."""
     from huggingface_hub import model_info
 
-    if size := re.search(r"qwen3.embedding.([\d.]+b)", repo.lower()):
-        return f"Qwen/Qwen3-Embedding-{size[1].upper()}"
+    if size := re.search(r"qwen3.(vl.)?embedding.([\d.]+b)", repo.lower()):
+        return f"Qwen/Qwen3-{'VL-' if size[1] else ''}Embedding-{size[2].upper()}"
     card = model_info(repo).card_data
     if not (card and card.base_model):
         return None

@@ -100,6 +100,7 @@ class PerLayerInputs:
         return np.asarray((normed + looked_up) * 0.5**0.5, BF16)
 
 
+ENCODED = -2  # in place of an id, for an encoder's row: it is no token's, so the table need not be searched for it
 _OPENING = 4  # bf16 values, which make one uint64
 
 
@@ -134,6 +135,7 @@ class Embeddings:
         if min(ids) >= 0:
             inputs = self._per_layer.of_tokens(ids, rows)
         else:
+            ids = [self._pad_id if token == ENCODED else token for token in ids]
             tokens = [token if token >= 0 else self._token_of(row) for token, row in zip(ids, rows, strict=True)]
             inputs = self._per_layer.compute(tokens, rows)
         return np.ascontiguousarray(inputs.transpose(1, 0, 2))

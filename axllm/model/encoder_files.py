@@ -48,7 +48,7 @@ _NAMES = (
     VisionNames("InternVL2.5", (), (), r"internvl.?2"),
     VisionNames("FastVLM", ("fastvlm", "4"), ("llava_qwen2", "fast_vlm"), r"fastvlm|llava_qwen2", download=True),
     VisionNames("PaddleOCR-VL", ("paddleocrvl", "6"), ("paddleocr_vl",), r"paddleocr", download=True),
-    VisionNames("Gemma 4", ("gemma4vl", "7"), ("gemma4",), r"gemma.?4(?!b)"),
+    VisionNames("Gemma 4", ("gemma4vl", "7"), ("gemma4",), r"gemma.?4(?!b)", usual_encoder="_t70", download=True),
     VisionNames("MiniCPM-V 4.6", ("minicpmv46vl", "8"), ("minicpmv4_6",), r"minicpm.?v.?4.?6", download=True),
     VisionNames("Qwen3-Omni", ("qwen3omni", "9"), ("qwen3_omni_moe",), r"qwen3.?omni"),
     VisionNames("LocateAnything", ("locateanythingvl", "10"), (), r"locateanything"),
@@ -175,7 +175,7 @@ def with_encoder(vision: VisionFiles | None, wanted: str) -> VisionFiles:
     encoder = named_encoder(vision.encoders if vision else [], wanted)
     assert vision
     # The size in the folder's config is that of its usual encoder.
-    return vision if encoder == vision.encoder else replace(vision, encoder=encoder, size=None)
+    return vision if encoder == vision.encoder else replace(vision, encoder=encoder, size=_size_in_name(encoder))
 
 
 def with_size(vision: VisionFiles | None, size: tuple[int, int]) -> VisionFiles:
@@ -183,6 +183,12 @@ def with_size(vision: VisionFiles | None, size: tuple[int, int]) -> VisionFiles:
     if not vision or not vision.family.startswith("Qwen"):
         raise InputError("--image-size is only for Qwen's vision models.")
     return replace(vision, size=size, size_is_required=True)
+
+
+def _size_in_name(encoder: Path | None) -> tuple[int, int] | None:
+    """The width and height of one like gemma4_vision_h336_w480_t70, whose tensors show only the area."""
+    found = re.search(r"_h(\d+)_w(\d+)", encoder.name) if encoder else None
+    return (int(found[2]), int(found[1])) if found else None
 
 
 def _declared_encoder(vendor: Config) -> Path | None:
@@ -197,7 +203,7 @@ def _with_settings(vision: VisionFiles, vendor: Config) -> VisionFiles:
         sources = [source for config in (vendor, vision.config) for source in _settings_in(config)]
         width, height = (next((x.size(key) for x in sources if key in x), None) for key in ("width", "height"))
         rate = next((x.need("tokens_per_second", float) for x in sources if "tokens_per_second" in x), 0)
-        size = (width, height) if width and height else None
+        size = _size_in_name(vision.encoder) or ((width, height) if width and height else None)
         return replace(vision, size=size, tokens_per_second=rate if rate > 0 else None)
     except ModelError as error:
         return replace(vision, problem=f"The vision settings cannot be used: {error}")

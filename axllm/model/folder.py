@@ -101,7 +101,9 @@ def _describe_checkpoint(folder: Path, name: str, tokenizer: Path, weights: list
     configs.refuse_unsupported(config)
     text, generation = configs.text_config(config), Config.read(folder / "generation_config.json")
     model_type = text.value("model_type", "")
-    family, audio = find_family(model_type), checkpoint_audio(config)
+    family, audio, vision = find_family(model_type), checkpoint_audio(config), checkpoint_vision(config, folder)
+    # Qwen3-VL-Embedding is saved like a chat model, so its weights do not tell.
+    is_named_embedder = is_embedding_build(name) or (folder / "modules.json").is_file()
     return Model(
         name,
         folder,
@@ -113,8 +115,8 @@ def _describe_checkpoint(folder: Path, name: str, tokenizer: Path, weights: list
         stop_ids=configs.stop_ids(config, text, generation),
         host_steps=host_steps(text, Config(), family),
         weights=weights,
-        embeds=is_headless(weights),
-        vision=checkpoint_vision(config, folder),
+        embeds=is_headless(weights) or bool(vision and is_named_embedder),
+        vision=vision,
         audio=audio,
     )
 
@@ -358,7 +360,7 @@ def _same(one: Path, other: Path) -> bool:
 def is_embedding_build(name: str, *configs: Config) -> bool:
     """The vendor's older repositories have no config, so there only the name tells."""
     is_declared = any(config.values.get(key) is True for config in configs for key in ("is_embedding", "embedding"))
-    return is_declared or bool(re.search(r"qwen3.embedding", name.lower()))
+    return is_declared or bool(re.search(r"qwen3.(vl.)?embedding", name.lower()))
 
 
 def check_last_token_pooling(model: Model) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 from axllm.base.tensors import BF16, Array, as_bytes
 from axllm.device.layout import HIDE, Group, Layout, PassShape
 from axllm.device.stack import Call
-from axllm.model.embeddings import Embeddings
+from axllm.model.embeddings import ENCODED, Embeddings
 from axllm.runtime.slot import NO_ID, Segment, Slot
 
 SHOW = 0
@@ -145,7 +145,7 @@ def build_call(
     hidden[0, :real] = embeddings[ids]
     for rows, values in spans:
         hidden[0, rows] = values[0]
-        ids[rows] = [NO_ID] * len(values[0])
+        ids[rows] = [NO_ID if token == NO_ID else ENCODED for token in ids[rows]]
 
     positions = np.zeros((layout.position_rows[shape.rows], shape.rows), np.uint32)
     for segment, rows in _with_rows(segments):

@@ -64,7 +64,7 @@ class Pooling(Task[Array]):
     reads_once = True
 
     def __init__(
-        self, texts: Iterable[list[int]], vectors: Array, norm: Array, chunk_rows: int, adapter: Adapter | None
+        self, texts: Iterable[Prompt], vectors: Array, norm: Array, chunk_rows: int, adapter: Adapter | None
     ) -> None:
         """`vectors` gets a row for each text. `norm` has the final norm's weights for as many columns."""
         super().__init__(adapter)
@@ -94,8 +94,8 @@ class Pooling(Task[Array]):
 
     def _take_texts(self) -> None:
         while self._tokens_ahead < _PASSES_AHEAD * self._chunk_rows and (text := next(self._texts, None)):
-            place, ids = text
-            sequence = Sequence(self, Prompt.from_ids(ids), [])
+            place, prompt = text
+            sequence = Sequence(self, prompt, [])
             self.sequences.append(sequence)
             self._places[sequence] = place
-            self._tokens_ahead += len(ids)
+            self._tokens_ahead += len(prompt)

@@ -99,7 +99,7 @@ def _stem(name: str) -> str:
 class EmbeddingBody(Body):
     refused = (
         Refused("messages", "Send the texts in `input`."),
-        Refused("image images", "Only text is embedded."),
+        Refused("image images", 'Send pictures to /v1/embeddings, as {"input": [{"image": DATA_URL}]}.'),
         Refused("adapter task_id lora", "Adapters do not apply to vectors.", even_as_option=True),
         Refused("truncate_prompt_tokens", "Use `truncate`."),
     )

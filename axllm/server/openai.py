@@ -9,12 +9,14 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from pydantic import Field
+from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
+from axllm.api.embedder import parse_input
 from axllm.base.files import encode_json
-from axllm.base.messages import ToolCall
+from axllm.base.messages import MAX_PICTURES, Message, ToolCall, parse_messages
 from axllm.base.results import Choice, Chunk, Logprob, Reply
 from axllm.base.stats import Usage
 from axllm.server import answers
@@ -63,8 +65,10 @@ class EmbeddingsBody(EmbeddingBody):
         Refused("embd_normalize", "Vectors always have length 1.", (2,)),
         Refused("embed_dtype endianness", "Vectors are little-endian float32.", ("float32", "native", "little")),
     )
+    may_have_pictures = True
 
     input: Any = None
+    messages: list[Any] | None = None  # one input, as vLLM and the vendor's server take it
     encoding_format: Literal["float", "base64"] = "float"
 
 
@@ -73,12 +77,34 @@ def _one_or_several(given: Any) -> list[Any]:
     return given if isinstance(given, list) and given and isinstance(given[0], str | list) else [given]
 
 
+def _inputs_to_embed(body: EmbeddingsBody) -> tuple[list[Any], Any]:
+    """With their instruction. No path is taken for a picture: a client must not make the server open its files."""
+    if not body.messages:
+        given = body.input
+        inputs = given if isinstance(given, list) and given and isinstance(given[0], dict) else _one_or_several(given)
+        if not all(isinstance(one, str | list | dict) and one for one in inputs):
+            raise invalid("input", "text, token ids, an object with an image or a text, or a list of these, none empty")
+        images = [one["image"] for one in inputs if isinstance(one, dict) and one.get("image")]
+        if sum(len(image) if isinstance(image, list) else 1 for image in images) > MAX_PICTURES:
+            raise ApiError(400, f"One request may have {MAX_PICTURES} pictures.", param="input")
+        return [parse_input(x, allow_paths=False) if isinstance(x, dict) else x for x in inputs], body.instruction
+    if body.input is not None:
+        raise ApiError(400, "Send either `input` or `messages`.", param="messages")
+    messages = parse_messages(body.messages, allow_paths=False)
+    if messages[-1] == Message("assistant", ""):  # vLLM's clients open the reply so
+        messages.pop()
+    roles = [message.role for message in messages]
+    if roles == ["user"]:
+        return messages, body.instruction
+    if roles == ["system", "user"] and body.instruction is None:
+        return messages[1:], messages[0].text
+    raise invalid("messages", "one user message, which may follow a system message in place of `instruction`")
+
+
 async def _embed(request: Request) -> Response:
     body = await service_of(request).read(request, EmbeddingsBody)
-    texts = _one_or_several(body.input)
-    if not all(isinstance(text, str | list) and text for text in texts):
-        raise invalid("input", "text, token ids, or a list of either, and none empty")
-    embedded = await service_of(request).embed(request, body, texts)
+    inputs, instruction = await run_in_threadpool(_inputs_to_embed, body)  # pictures are opened and hashed
+    embedded = await service_of(request).embed(request, body.model_copy(update={"instruction": instruction}), inputs)
     return StreamingResponse(_write_vectors(embedded, body.encoding_format == "base64"), media_type="application/json")
 
 

@@ -150,6 +150,21 @@ class _MiniCpmStrip(InputForm):
         return _patches(frames, patch).transpose(3, 1, 0, 2)
 
 
+class _GemmaPatches(InputForm):
+    """Patch by patch in reading order, each as (y, x, colour). 3 x 3 of them make a token."""
+
+    expected = "float (1, patches, 768), with nine patches for each output row"
+    _PATCH, _POOL = 16, 3
+
+    def measure(self, pixels: Tensor, tokens: int, stated_size: Size | None) -> tuple[Size, int] | None:
+        if pixels.dtype == np.uint8 or pixels.shape != (1, self._POOL**2 * tokens, 3 * self._PATCH**2):
+            return None
+        return _size_of_grid(tokens, self._POOL * self._PATCH, stated_size), self._PATCH
+
+    def arrange(self, frames: Array, patch: int) -> Array:
+        return _patches(frames, patch)
+
+
 def _patches(frames: Array, patch: int) -> Array:
     """One frame as (patches in reading order, y, x, colour)."""
     _, height, width, _ = frames.shape
@@ -254,6 +269,18 @@ def _fastvlm_image(picture: Picture, tiler: Tiler) -> Pieces:
 
 def _frame_by_frame(image: Callable[[Picture, Tiler], Pieces], between: str, video: Video, tiler: Tiler) -> Pieces:
     return [piece for frame in video.frames for piece in (between, *image(frame, tiler))][1:]
+
+
+def _gemma_image(picture: Picture, tiler: Tiler) -> Pieces:
+    return ["<|image>", tiler.whole(picture), "<image|>"]
+
+
+def _gemma_video(video: Video, tiler: Tiler) -> Pieces:
+    pieces: Pieces = []
+    for index, frame in enumerate(video.frames):
+        minutes, seconds = divmod(int(index / video.fps), 60)
+        pieces += [" ", f"{minutes:02d}:{seconds:02d} ", *_gemma_image(frame, tiler)]
+    return pieces[1:]
 
 
 _SMOL_AROUND, _SMOL_GLOBAL = "<fake_token_around_image>", "<global-img>"
@@ -381,6 +408,19 @@ FAMILIES = (
         wrappers=(_PADDLE_START, _PADDLE_END),
         form=_PaddlePatches(),
         mrope=True,
+    ),
+    VisionFamily(
+        "Gemma 4",
+        image=_gemma_image,
+        video=_gemma_video,
+        image_marks=("<|image|>",),
+        video_mark="<|video|>",
+        image_token="<|image|>",
+        video_token="<|video|>",
+        wrappers=("<|image>", "<image|>"),
+        mean=(0.0, 0.0, 0.0),
+        std=(1.0, 1.0, 1.0),
+        form=_GemmaPatches(),
     ),
     VisionFamily(
         "FastVLM",

@@ -215,7 +215,9 @@ class PictureReader:
 
 def why_no_pictures(model: Model, layout: Layout | None) -> str | None:
     """None if the model takes pictures. Without a `layout`, from the files alone."""
-    if not model.vision or model.embeds:
+    if model.embeds and not model.embeds_pictures:
+        return f"{model.name} embeds only text, and takes no images. Use Qwen3-VL-Embedding."
+    if not model.vision:
         return f"{model.name} is a text model, and takes no images. Use a vision-language model, such as Qwen3-VL."
     if not (family := family_of(model)):
         known = ", ".join(family.name for family in FAMILIES)
@@ -225,6 +227,8 @@ def why_no_pictures(model: Model, layout: Layout | None) -> str | None:
             f"This build of {family.name} reads only text: it takes one position for each token, and pictures need "
             "three. Use a build whose 'indices' input has three rows."
         )
+    if model.config.values.get("use_bidirectional_attention") == "vision":  # Gemma 4 above E4B
+        return f"{model.name} reads only text: a picture's tokens must see the later ones, and these layers are causal."
     if model.weights and not model.vision.problem:
         from axllm.sim.encoders import why_not_simulated
 

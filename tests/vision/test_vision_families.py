@@ -109,7 +109,7 @@ def test_a_template_that_drops_a_picture_is_an_error(open_family):
         llm.chat(user([image(scene()), text("What?")]))
 
 
-@pytest.mark.parametrize(("vlm_type", "name"), [("Qwen3Omni", "Qwen3-Omni"), (7, "Gemma 4")])
+@pytest.mark.parametrize(("vlm_type", "name"), [("Qwen3Omni", "Qwen3-Omni"), (10, "LocateAnything")])
 def test_other_families_refuse_pictures_by_name_and_keep_their_text(open_family, vlm_type, name):
     llm = open_family("InternVL3", vlm_type=vlm_type)
     with pytest.raises(InputError, match=f"Images are not supported for {name}"):
