@@ -161,13 +161,13 @@ class EmbedderSettings(TypedDict, total=False):
     parallel: int | None
     progress: Callable[[int, int], None] | None
     final_norm: bool | None
+    encoder: str | None
+    image_size: int | tuple[int, int] | str | None
 
 
 class LLMSettings(EmbedderSettings, total=False):
-    """With those that concern prompts, pictures or adapters: a keyword for each field of `Settings`."""
+    """With those that concern prompts or adapters: a keyword for each field of `Settings`."""
 
-    encoder: str | None
-    image_size: int | tuple[int, int] | str | None
     cache_dir: PathLike | None
     cache_memory: float | None
     snapshot_memory: float | None

@@ -1,4 +1,4 @@
-"""`axllm embed`: turn a file of texts or pictures into vectors, a block at a time. The output appears only once it is whole."""
+"""`axllm embed`: turn texts or pictures into vectors, a block at a time. The output appears only once it is whole."""
 
 from collections.abc import Iterator
 from itertools import islice

@@ -117,7 +117,9 @@ def test_the_server_takes_objects_and_messages_but_opens_no_file(source, photo):
         def embed(**body):
             return [item["embedding"] for item in server.client.post("/embeddings", cast_to=object, body=body)["data"]]
 
-        assert_near(embed(input=[INPUTS[0], {"image": url}, {"image": url, "text": "is it red?"}]), DOCUMENTS[[0, 1, 3]])
+        assert_near(
+            embed(input=[INPUTS[0], {"image": url}, {"image": url, "text": "is it red?"}]), DOCUMENTS[[0, 1, 3]]
+        )
         assert_near(embed(messages=chat(url), continue_final_message=True, add_special_tokens=True), QUERIES[[3]])
         for body in (
             {"input": {"image": str(photo)}},
