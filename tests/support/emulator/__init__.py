@@ -49,7 +49,9 @@ DEFAULTS = {
 class Driver:
     """Compiles the 'chip' or 'card' driver into a folder. Its counters and settings are items."""
 
-    def __init__(self, kind, folder):
+    def __init__(self, kind, folder, compiled=False):
+        """`compiled` says that another process has filled the folder."""
+        self._is_compiled = compiled
         self.kind, self.folder = kind, Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
         self.execute = "AX_ENGINE_RunGroupIOSync" if kind == "chip" else "axclrtEngineExecute"
@@ -68,6 +70,8 @@ class Driver:
         self._library.emu_field.restype = ctypes.POINTER(ctypes.c_int64)
 
     def _compile(self, name, *arguments):
+        if self._is_compiled:
+            return
         command = [os.environ.get("CC", "cc"), "-O2", "-shared", "-fPIC", f"-Wl,-soname,{name}"]
         subprocess.run([*command, "-o", self.folder / name, *arguments], check=True)
 

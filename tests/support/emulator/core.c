@@ -60,6 +60,12 @@ __attribute__((destructor)) void report(void) {
     fclose(file);
 }
 
+static int64_t now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec * 1000000000ll + time.tv_nsec;
+}
+
 int fails(const char *call) {
     if (!fail_name[0] || strcmp(call, fail_name) || fail_after--) return 0;
     fail_name[0] = 0;
@@ -86,7 +92,10 @@ static int reserve(int device, int64_t size) {
 
 static uint8_t *nan_filled(size_t size) {
     emu.host_bytes += size;
-    return memset(aligned_alloc(128, (size + 127) / 128 * 128), 0xFF, size);
+    int64_t start = now();
+    uint8_t *memory = memset(aligned_alloc(128, (size + 127) / 128 * 128), 0xFF, size);
+    emu.setup_ns += now() - start;
+    return memory;
 }
 
 uint64_t block_new(size_t size, int cached, int device) {
@@ -149,7 +158,9 @@ static uint16_t *hollow_logits(uint32_t count) {
 
 Model *model_new(const char *data, size_t size, int device) {
     static const int most_cores[] = {3, 1, 2, 2}; /* by VNPU mode: whole, equal parts, big-little, little-big */
+    int64_t start = now();
     Model *model = model_read(data, size);
+    emu.setup_ns += now() - start;
     if (!model) return NULL;
     if (model->cores > most_cores[emu.npu_mode] || !reserve(device, model->size)) {
         model_discard(model);
@@ -233,12 +244,6 @@ static uint16_t *causal_copy(const Tensor *tensor, const void *mask) {
         if (chunk[row] == 0) memset(chunk, 0, row * sizeof *chunk);
     }
     return copy;
-}
-
-static int64_t now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec * 1000000000ll + time.tv_nsec;
 }
 
 /* Only a decode step's K and V have been seen to work at an offset, and inside a buffer that the call also reads. */

@@ -12,7 +12,7 @@
 #define FIELDS(X) \
     X(buffers) X(models) X(handles) X(started) X(runtime) X(bytes) X(peak_bytes) X(host_bytes) X(violations) \
     X(to_device) X(to_host) X(copies) X(synced) X(loads) X(decodes) X(prefills) X(posts) X(encodes) \
-    X(token_host_ns) X(load_us) \
+    X(token_host_ns) X(load_us) X(setup_ns) \
     X(run_ns) X(modelled_ns) X(capacity) X(cards) X(paced) X(drop_flush) X(drop_invalidate) X(drop_copies) \
     X(no_chaining) X(plain_masks) X(causal_chunks) X(fail_signal) X(npu_mode) X(reports_bf16) X(exact_usage) X(old_engine) \
     X(requests) X(waits) X(ignore_offsets) X(round_offsets) X(refuse_offsets) X(short_offsets) X(overrun_rows) \

@@ -29,6 +29,13 @@ TIMES = {
 LAYER_COMPILERS = {"qwen3_5_text": qwen35.compile_layer, "gemma4_text": gemma4_layer}
 
 
+def pulsar2_groups(context, chunk, prefill=None, decode_step=2048):
+    """As llm_build2 makes them from --max_context, --prefill_step_size, --prefill_len and --decode_step_size."""
+    decode = [size - 1 for size in (*range(decode_step, context, decode_step), context)]
+    histories = range(0, prefill or context - chunk, chunk)
+    return f"{chunk}:{','.join(map(str, decode))}:{','.join(map(str, histories))}"
+
+
 def compile_model(checkpoint, folder, groups=SMALL, *, prefix="qwen2", tokenizer=True, size=0, edit=None, **flags):
     """`groups` may be a list with one table per layer. `edit(layer, signature)` changes what a file declares.
 
