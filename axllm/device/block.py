@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from axllm.base.errors import InputError
-from axllm.base.tensors import BF16, Array
+from axllm.base.tensors import BF16, Array, as_bytes
 from axllm.device.drivers.base import Buffer, Device, Program, aligned
 from axllm.device.drivers.library import CallList, DriverCall, Varying
 from axllm.device.layout import CACHE_OUTPUTS, CACHES, PER_LAYER_INPUT, Layout
@@ -41,15 +41,16 @@ class Wiring:
     buffer_per_reader: bool = False  # else the layers that read one layer's K and V share a copy of them
     shortcuts: tuple[Shortcut, ...] = ()
 
-    def bindings(self, layer: int) -> Iterator[Binding]:
+    def variants(self, layer: int) -> Iterator[tuple[list[int], int, bool]]:
+        """The groups that a layer may run with each `side` and `by_row`."""
         if layer == POST:
-            yield Binding(0)
+            yield [0], 0, False
             return
         recurrent = self.layout.specs[layer].state_bytes
         for side in (0, 1) if recurrent else (0,):
-            yield from (Binding(group.number, side) for group in self.layout.groups(layer))
+            yield [group.number for group in self.layout.groups(layer)], side, False
             if recurrent and self.recurrent_by_row:
-                yield Binding(self.layout.decode_group(layer).number, side, by_row=True)
+                yield [self.layout.decode_group(layer).number], side, True
 
     def key(self, layer: int, role: str, output: bool = False, side: int = 0, by_row: bool = False) -> str:
         if layer == POST:
@@ -81,14 +82,26 @@ class Wiring:
     def buffer_sizes(self, signatures: dict[int, Signature]) -> dict[str, tuple[int, bool]]:
         """By key, the bytes that the largest group needs, and whether the NPU writes them."""
         sizes: dict[str, tuple[int, bool]] = {}
+        largest: dict[Hashable, dict[tuple[str, bool], int]] = {}  # layers that are alike share their signature
         for layer, signature in signatures.items():
-            for group, side, by_row, _ in self.bindings(layer):
-                for output, tensors in zip((False, True), signature[group], strict=True):
-                    for tensor in tensors:
-                        key = self.key(layer, tensor.role, output, side, by_row)
-                        size, written = sizes.get(key, (0, False))
-                        sizes[key] = max(size, aligned(tensor.nbytes)), written or output
+            for groups, side, by_row in self.variants(layer):
+                if (alike := (id(signature), *groups)) not in largest:
+                    largest[alike] = _largest_tensors([signature[group] for group in groups])
+                for (role, output), needed in largest[alike].items():
+                    key = self.key(layer, role, output, side, by_row)
+                    size, written = sizes.get(key, (0, False))
+                    sizes[key] = max(size, aligned(needed)), written or output
         return sizes
+
+
+def _largest_tensors(groups: Signature) -> dict[tuple[str, bool], int]:
+    """The most bytes in any of these groups, by a tensor's role and whether it is an output."""
+    sizes: dict[tuple[str, bool], int] = {}
+    for group in groups:
+        for output, tensors in zip((False, True), group, strict=True):
+            for tensor in tensors:
+                sizes[tensor.role, output] = max(sizes.get((tensor.role, output), 0), tensor.nbytes)
+    return sizes
 
 
 class Block:
@@ -103,29 +116,31 @@ class Block:
         self.programs: dict[int, Program] = {}  # those that stay loaded
         self.mirror_fillers: set[int] = set()  # layers before which a pass's K and V are copied from their source
         self._bound: dict[tuple[int, Binding], list[DriverCall]] = {}  # for the programs that stay loaded
+        self._reported: dict[int, Signature] = {}  # by the driver
         self._recorded: dict[Hashable, CallList] = {}
         self._inputs: dict[str, memoryview] = {}  # host memory that the recorded calls upload from, by buffer
-        self._masks: dict[str, bytes] = {}  # as they are on the device
+        self._masks: dict[str, bytes] = {}  # a decode step's, as they are on the device
         self._visitor: Program | None = None  # a program that is loaded for one pass
         with device.borrowed():
             self.plan = MemoryPlan(device, files, budget)
 
-    def load(self, layer: int) -> Signature:
+    def load(self, layer: int, expected: Signature | None) -> Signature:
         """Load a file for the first time, and keep it if there is room. Returns the tensors that the driver reports."""
         with self.device.borrowed():  # file by file, so that other models keep running
             with self.plan.measuring(layer):
-                program = self._load_file(layer)
+                program = self._load_file(layer, expected)
+            self._reported[layer] = program.signature
             if self.plan.keeps(layer):
                 self.programs[layer] = program
             else:
                 program.unload()
         return program.signature
 
-    def _load_file(self, layer: int) -> Program:
-        return self.device.load(self.files[layer], model_name(layer), _ADVICE)
+    def _load_file(self, layer: int, expected: Signature | None) -> Program:
+        return self.device.load(self.files[layer], model_name(layer), _ADVICE, expected)
 
     def wire(self, wiring: Wiring, signatures: dict[int, Signature]) -> None:
-        """Allocate the buffers that are still missing, and bind the programs that stay loaded."""
+        """Allocate the buffers that are still missing. A group is bound to them when it first runs."""
         sizes = wiring.buffer_sizes({layer: signatures[layer] for layer in self.files})
         missing = {
             key: need for key, need in sizes.items() if key not in self.buffers or self.buffers[key].size < need[0]
@@ -142,9 +157,6 @@ class Block:
                 elif key == PER_LAYER_INPUT:
                     self._inputs[key] = self.device.host_memory(size * wiring.layout.layers).data
             self.wiring = wiring
-            for layer in self.programs:
-                for binding in wiring.bindings(layer):
-                    self._model_calls(layer, binding)
             if POST in self.files and (tensor := wiring.layout.post_output):
                 buffer = self.buffer(POST, tensor.role, True)
                 self._download_post, data = self.device.download_call(buffer, tensor.nbytes)
@@ -208,15 +220,18 @@ class Block:
 
     def _stage_inputs(self, call: Call) -> tuple[tuple[str, int], ...]:
         """Copy a pass's inputs to host memory. Returns the key and size of each that must go up before it."""
-        inputs = {"input": call.hidden.tobytes(), "indices": call.indices.tobytes()}
+        inputs: dict[str, bytes | memoryview] = {"input": call.hidden.tobytes(), "indices": call.indices.tobytes()}
         for layer_type, mask in enumerate(call.masks):
-            key, data = f"mask {layer_type}", mask.tobytes()
-            if key in self._inputs and data != self._masks.get(key):
+            if (key := f"mask {layer_type}") not in self._inputs:
+                continue
+            if call.shape.rows > 1:  # a chunk's mask may have megabytes, and seldom comes twice
+                inputs[key], self._masks[key] = as_bytes(mask).data, b""
+            elif (data := mask.tobytes()) != self._masks.get(key):
                 inputs[key] = self._masks[key] = data
         uploads = []
-        for key, data in inputs.items():
-            self._inputs[key][: len(data)] = data
-            uploads.append((key, len(data)))
+        for key, source in inputs.items():
+            self._inputs[key][: len(source)] = source
+            uploads.append((key, len(source)))
         if call.per_layer is not None:
             self._inputs[PER_LAYER_INPUT][: call.per_layer.nbytes] = call.per_layer.tobytes()
         return tuple(uploads)
@@ -306,7 +321,7 @@ class Block:
 
     def _model_calls(self, layer: int, binding: Binding) -> list[DriverCall]:
         if layer not in self.programs:
-            self._visitor = self._visitor or self._load_file(layer)
+            self._visitor = self._visitor or self._load_file(layer, self._reported[layer])
             return self._bind(self._visitor, layer, binding)
         if (layer, binding) not in self._bound:
             self._bound[layer, binding] = self._bind(self.programs[layer], layer, binding)

@@ -1,9 +1,10 @@
 """Check a build's tensors against the contract, and work out its layout from them."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from itertools import chain, repeat
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -31,6 +32,7 @@ from axllm.model.embeddings import open_embeddings
 _OPTIONAL_INPUTS = (*LORA_INPUTS, PER_LAYER_INPUT)
 
 Roles = dict[str, Tensor]
+T = TypeVar("T")
 
 
 class CommonSizes(NamedTuple):
@@ -188,10 +190,7 @@ def read_layout(
 ) -> Layout:
     """Check every group of every layer against the contract. Groups past `max_context` are left out."""
     sizes = common_sizes(layers[0])
-    files: list[LayerFile] = []
-    for layer, signature in enumerate(layers):
-        first_alike = layers.index(signature)  # most layers have the same tensors, which need only one check
-        files.append(files[first_alike] if first_alike < layer else read_layer(layer, signature, sizes))
+    files = _once_for_alike(layers, lambda layer: read_layer(layer, layers[layer], sizes))
     specs = tuple(_spec(layer, files, kinds) for layer in range(len(files)))
     limit = _context_limit(files)
     limit = min(limit, max_context or limit)
@@ -210,6 +209,15 @@ def read_layout(
         lora=sizes.lora,
         per_layer_width=sizes.per_layer_width,
     )
+
+
+def _once_for_alike(items: Sequence[object], compute: Callable[[int], T]) -> list[T]:
+    """`compute` for each item's place. Equal items share one result, as most layers have the same tensors."""
+    results: list[T] = []
+    for place, item in enumerate(items):
+        first_alike = items.index(item)
+        results.append(results[first_alike] if first_alike < place else compute(place))
+    return results
 
 
 def _spec(layer: int, files: list[LayerFile], kinds: Sequence[LayerKind]) -> LayerSpec:
@@ -268,12 +276,9 @@ def _recurrent_groups(groups: list[Group], limit: int) -> list[Group]:
 
 
 def _needed(groups: list[Group], limit: int) -> tuple[Group, ...]:
-    """Leave out a group if one with the same rows and a shorter history already covers the whole context."""
-
-    def oversized(group: Group) -> bool:
-        return any(other.rows == group.rows and limit <= other.history < group.history for other in groups)
-
-    return tuple(group for group in groups if not oversized(group))
+    """Leave out a group if one with the same rows and a shorter history covers the context. They ascend by history."""
+    enough = {group.rows: group.history for group in reversed(groups) if group.history >= limit}
+    return tuple(group for group in groups if group.history <= enough.get(group.rows, group.history))
 
 
 def norm_output(post: Signature) -> Tensor | None:
@@ -337,23 +342,18 @@ def check_build(model: Model, headers: Mapping[int, Header], max_context: int | 
 
 def complete_types(reported: Mapping[int, Signature], headers: Mapping[int, Header]) -> dict[int, Signature]:
     """A driver's signatures, by layer, with the types that it left out. Most drivers name neither bf16 nor fp16."""
-    return {
-        layer: _typed_by_header(signature, headers[layer]) if layer in headers else signature
-        for layer, signature in reported.items()
-    }
+    layers = [layer for layer in reported if layer in headers]
+    pairs = [(reported[layer], headers[layer].signature) for layer in layers]
+    typed = _once_for_alike(pairs, lambda place: _typed_by_header(*pairs[place]))
+    return dict(reported) | dict(zip(layers, typed, strict=True))
 
 
-def _typed_by_header(signature: Signature, header: Header) -> Signature:
-    input_types = {tensor.name: tensor.dtype for group in header.signature for tensor in group.inputs}
-    output_types = {tensor.name: tensor.dtype for group in header.signature for tensor in group.outputs}
+def _typed_by_header(signature: Signature, header: Signature) -> Signature:
+    """Groups go by their place, since a driver may leave the `_N` off their names."""
 
-    def typed(tensor: Tensor, number: int, types: dict[str, np.dtype[Any] | None]) -> Tensor:
-        if tensor.dtype is not None:
-            return tensor
-        # The chip's driver leaves the `_N` off the names of group N.
-        return tensor._replace(dtype=types.get(f"{tensor.name}_{number}", types.get(tensor.name)))
+    def typed(tensors: list[Tensor], declared: list[Tensor]) -> list[Tensor]:
+        types = {x.role: x.dtype for x in declared} | {x.name: x.dtype for x in declared}
+        return [x._replace(dtype=types.get(x.name)) if x.dtype is None else x for x in tensors]
 
-    return [
-        Tensors([typed(x, number, input_types) for x in inputs], [typed(x, number, output_types) for x in outputs])
-        for number, (inputs, outputs) in enumerate(signature)
-    ]
+    groups = zip(signature, chain(header, repeat(header[0])), strict=False)
+    return [Tensors(typed(x.inputs, known.inputs), typed(x.outputs, known.outputs)) for x, known in groups]

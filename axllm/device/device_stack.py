@@ -70,13 +70,16 @@ class DeviceStack(Stack):
     ) -> None:
         self._blocks = split_layers(devices, model_files(model), budget)
         self._block_of = {layer: block for block in self._blocks for layer in block.files}
+        headers = model_headers(model)
+        declared = {layer: header.signature for layer, header in headers.items()}
         reported: dict[int, Signature] = {}
         order = [layer for block in self._blocks for layer in sorted(block.files)]  # the post model first: it stays
         paths = reading_ahead([self._block_of[layer].files[layer] for layer in order])
         for layer, _ in zip(order, paths, strict=True):
             progress(len(reported), len(order))
-            reported[layer] = self._block_of[layer].load(layer)
-        self._signatures = complete_types(reported, model_headers(model))
+            alike = (reported[x] for x in reported if layer in declared and declared.get(x) == declared[layer])
+            reported[layer] = self._block_of[layer].load(layer, next(alike, None))
+        self._signatures = complete_types(reported, headers)
         layers = [self._signatures[layer] for layer in range(len(model.layers))]
         self.layout = read_layout(layers, self._signatures.get(POST), model.layer_kinds, limit, model.embeds)
         self._sides = StateSides(self.layout)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import cached_property
 from typing import NamedTuple
 
 from axllm.model.axmodel import Tensor
@@ -106,7 +107,7 @@ class Layout:
         sizes = [{group.rows for group in layer_type.groups} for layer_type in self.layer_types]
         return sorted(set.intersection(*sizes) - {1})
 
-    @property
+    @cached_property
     def prefill_limit(self) -> int:
         """How many tokens of the context can be read in chunks. The rest go through decode, one at a time."""
         reach = (shape.rows + shape.history for shape in self.shapes() if shape.rows > 1)

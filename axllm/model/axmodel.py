@@ -89,7 +89,7 @@ class Message:
         return position
 
 
-@lru_cache(maxsize=1024)  # a load asks thousands of times for the same few names
+@lru_cache(maxsize=1 << 13)  # a load asks thousands of times for the same few names
 def _without_group(name: str) -> str:
     return re.sub(r"_\d+$", "", name)
 
@@ -154,7 +154,7 @@ _CHIPS = {0: "ax650", 1: "ax630c"}
 
 _ONNX_START = re.compile(rb"\x08[\x01-\x7f][\x12\x1a\x22\x28\x32\x3a]")  # ir_version, then another field's tag
 # Far beyond any real file. They bound the work and the memory that a damaged one can cost.
-_MOST_TENSORS = 4096
+_MOST_TENSORS = 1 << 14  # 32,768 rows in chunks of 64 have about 4,200
 _LONGEST_TENSOR = 1024
 _LONGEST_TEXT = 1 << 20
 
@@ -199,24 +199,30 @@ def _target(model: Message) -> tuple[str | None, int | None]:
 
 
 def _signature(graph: Message) -> Signature:
+    values = []
+    for number, value in graph.fields():
+        if number in (_GRAPH_INPUT, _GRAPH_OUTPUT) and isinstance(value, Message):
+            values.append((number, value.read(_LONGEST_TENSOR)))
+            if len(values) > _MOST_TENSORS:
+                raise ValueError("it has too many tensors")
+    return _parse_signature(tuple(values))
+
+
+@lru_cache(maxsize=8)  # the layers of a model describe their tensors with the same bytes
+def _parse_signature(values: tuple[tuple[int, bytes], ...]) -> Signature:
     inputs: dict[str, Tensor] = {}
     outputs: dict[str, Tensor] = {}
     sides = {_GRAPH_INPUT: inputs, _GRAPH_OUTPUT: outputs}
-    for number, value in graph.fields():
-        if number not in sides or not isinstance(value, Message):
-            continue
-        tensor = _tensor(value.read(_LONGEST_TENSOR))
+    for number, value_info in values:
+        tensor = _tensor(value_info)
         if tensor.name in sides[number]:
             raise ValueError(f"two tensors are named '{tensor.name}'")
         sides[number][tensor.name] = tensor
-        if len(inputs) + len(outputs) > _MOST_TENSORS:
-            raise ValueError("it has too many tensors")
     if not inputs or not outputs:
         raise ValueError("its graph lacks inputs or outputs")
     return _split_into_groups(inputs, outputs)
 
 
-@lru_cache(maxsize=1024)  # the layers of a model describe their tensors with the same bytes
 def _tensor(value_info: bytes) -> Tensor:
     message = Message(value_info)
     name = message.child(_VALUE_NAME).read(_LONGEST_TENSOR).decode()
@@ -230,11 +236,12 @@ def _tensor(value_info: bytes) -> Tensor:
 
 
 def _split_into_groups(inputs: dict[str, Tensor], outputs: dict[str, Tensor]) -> Signature:
-    """Group N repeats group 0's names with `_N`. An input that is not repeated is shared by all groups."""
+    """Group N repeats group 0's names with `_N`, and N may skip numbers. An input that is not repeated is shared."""
     input_names, output_names = _first_group(inputs), _first_group(outputs)
-    count = len(outputs) // len(output_names)
-    if count * len(input_names) <= _MOST_TENSORS:
-        suffixes = ["", *(f"_{group}" for group in range(1, count))]
+    first = output_names[0]
+    suffixes = [name.removeprefix(first) for name in outputs if first in (name, _without_group(name))]
+    suffixes.sort(key=lambda suffix: (len(suffix), suffix))  # by number
+    if len(suffixes) * max(len(input_names), len(output_names)) <= _MOST_TENSORS:
         used_inputs = [[name + end if name + end in inputs else name for name in input_names] for end in suffixes]
         used_outputs = [[name + end for name in output_names] for end in suffixes]
         if set().union(*used_inputs) == set(inputs) and set().union(*used_outputs) == set(outputs):

@@ -92,10 +92,10 @@ def chunks_read_state(runner: Runner, tokens: list[int]) -> bool:
 
 
 def _recurrent_chunks(layout: Layout, history: int) -> list[PassShape]:
-    """One pass for each prefill group that the first recurrent layer would run after so many tokens, or more."""
+    """The smallest pass for each prefill group that the first recurrent layer runs after so many tokens, or more."""
     layer_type = layout.type_of[layout.recurrent_layers[0]]
-    shapes = (shape for shape in layout.shapes() if shape.rows > 1 and shape.history >= history)
-    return list({shape.groups[layer_type]: shape for shape in shapes}.values())
+    shapes = [shape for shape in layout.shapes() if shape.rows > 1 and shape.history >= history]
+    return sorted({shape.groups[layer_type]: shape for shape in reversed(shapes)}.values())
 
 
 def _advance(runner: Runner, slot: Slot, tokens: list[int], chunk: PassShape | None) -> None:

@@ -1,6 +1,8 @@
 """What passes cost. The unit is one decode step, since the ratio of the two differs tenfold between builds."""
 
+from bisect import bisect_left
 from collections import defaultdict, deque
+from operator import attrgetter
 
 from axllm.device.layout import Layout, PassShape
 
@@ -13,6 +15,14 @@ _DOUBLES_AT = 500  # history rows that double a chunk's time; published builds: 
 _COPY_SECONDS = 1e-4
 _BYTES_PER_SECOND = 400e6
 _USUAL_STEP_SECONDS = 0.04
+
+_HISTORY = attrgetter("history")
+
+
+def _smallest(shapes: list[PassShape], history: int) -> PassShape | None:
+    """The first of these, which ascend, that can see this history."""
+    place = bisect_left(shapes, history, key=_HISTORY)
+    return shapes[place] if place < len(shapes) else None
 
 
 class Costs:
@@ -37,20 +47,22 @@ class Costs:
 
     def decode(self, history: int) -> PassShape:
         """The smallest decode step on this history."""
-        for shape in self._decodes:
-            if shape.history >= history:
-                return shape
-        raise AssertionError("the caller keeps within the context limit")
+        shape = _smallest(self._decodes, history)
+        assert shape, "the caller keeps within the context limit"
+        return shape
 
     def chunks(self, history: int) -> list[PassShape]:
         """Every prefill pass that can see this history, smallest first."""
         return [shape for shapes in self._chunks.values() for shape in shapes if shape.history >= history]
 
+    def smallest_chunks(self, history: int) -> list[PassShape]:
+        """The first of those for each chunk size."""
+        return [shape for shapes in self._chunks.values() if (shape := _smallest(shapes, history))]
+
     def chunk(self, history: int) -> PassShape | None:
         for shapes in self._chunks.values():
-            for shape in shapes:
-                if shape.history >= history:
-                    return shape
+            if shape := _smallest(shapes, history):
+                return shape
         return None
 
     def steps(self, shape: PassShape, real: int, *, optional: bool = False) -> float:
@@ -88,7 +100,7 @@ class Costs:
         if remaining == 1:
             return best, count
         for rows, shapes in self._chunks.items():
-            shape = next((shape for shape in shapes if shape.history >= history), None)
+            shape = _smallest(shapes, history)
             if shape is None:
                 continue
             real = min(rows, remaining)
@@ -111,7 +123,7 @@ class Costs:
 
         None if its rows lie too high for any prefill group.
         """
-        shape = next((shape for shape in self._furthest if shape.history >= history), None)
+        shape = _smallest(self._furthest, history)
         if shape is None:
             return None
         count = min(shape.rows, remaining)

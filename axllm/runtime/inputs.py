@@ -65,10 +65,11 @@ def _show_all(cached: Array, new: Array, segment: Segment) -> None:
 
 
 def _show_window(cached: Array, new: Array, segment: Segment, window: int) -> None:
-    distance = np.arange(segment.start, segment.stop)[:, None] - np.arange(segment.stop)
+    oldest = max(segment.start + 1 - window, 0)  # that the first new token sees
+    distance = np.arange(segment.start, segment.stop)[:, None] - np.arange(oldest, segment.stop)
     values = np.where((distance >= 0) & (distance < window), SHOW, HIDE)
-    cached[:, segment.slot.rows] = values[:, : segment.start]
-    new[:] = values[:, segment.start :]
+    cached[:, segment.slot.rows[oldest:]] = values[:, : segment.start - oldest]
+    new[:] = values[:, segment.start - oldest :]
 
 
 SpanRows = list[tuple[slice, Array]]  # rows of the pass, and (1 + k, rows, H) for them

@@ -137,7 +137,7 @@ class Planner:
         """The pass that saves the most over running its members alone, if any does."""
         alone = {sequence: self._cost_alone(sequence) for sequence in (lead, *others)}
         best, best_saving = None, 0.0
-        for shape in self._costs.chunks(lead.live_slot.history):
+        for shape in self._shapes_to_share(lead, others):
             plan = self._pack(shape, lead, others)
             cost = self._costs.steps(shape, plan.rows, optional=True)
             saving = sum(member.count * alone[member.sequence] for member in plan.members) - cost
@@ -155,9 +155,14 @@ class Planner:
             return None
         if not self._masks.branches or self._runner.states.in_use:
             others = []
-        shapes = [shape for shape in self._costs.chunks(slot.history) if shape.rows >= lead.pending]
+        shapes = [shape for shape in self._shapes_to_share(lead, others) if shape.rows >= lead.pending]
         plans = (self._pack(shape, lead, others) for shape in shapes)
         return max(plans, key=lambda plan: plan.rows, default=None)
+
+    def _shapes_to_share(self, lead: Sequence, others: list[Sequence]) -> list[PassShape]:
+        """The prefill passes that just hold the lead, or one more of the others. A long context has hundreds more."""
+        histories = {max(x.live_slot.history, lead.live_slot.history) for x in (lead, *others)}
+        return sorted({shape for history in histories for shape in self._costs.smallest_chunks(history)})
 
     def _cost_alone(self, sequence: Sequence) -> float:
         """For each of its next tokens."""

@@ -19,7 +19,7 @@ from axllm.device.drivers.process import (
     release_on_signal,
     wait_for_turn,
 )
-from axllm.model.axmodel import Signature
+from axllm.model.axmodel import Signature, Tensors
 
 if TYPE_CHECKING:
     from axllm.device.drivers.card import CardStream
@@ -49,13 +49,23 @@ class Buffer(NamedTuple):
 class Program(ABC):
     """One compiled file on a device."""
 
-    signature: Signature  # a tensor has no dtype where the driver reports none, as most do for bf16
-
     def __init__(self) -> None:
+        self.signature: Signature = []  # a tensor has no dtype where the driver reports none, as most do for bf16
         self._cleanup = ExitStack()
 
     @abstractmethod
-    def load(self, path: Path) -> None: ...
+    def load(self, path: Path) -> int:
+        """Returns the number of groups."""
+
+    @abstractmethod
+    def _tensors(self, group: int) -> Tensors: ...
+
+    def read_signature(self, groups: int, expected: Signature | None) -> None:
+        """A long context has a thousand tensors in each layer. If the first group is as `expected`, so are the rest."""
+        if expected and len(expected) == groups and expected[0] == self._tensors(0):
+            self.signature = expected
+        else:
+            self.signature = [self._tensors(group) for group in range(groups)]
 
     @abstractmethod
     def bind(self, group: int, inputs: list[Buffer], outputs: list[Buffer]) -> list[DriverCall]:
@@ -159,12 +169,13 @@ class Device(ABC):
     @abstractmethod
     def zero(self, buffer: Buffer) -> None: ...
 
-    def load(self, path: Path, name: str = "a model", advice: str = "") -> Program:
+    def load(self, path: Path, name: str = "a model", advice: str = "", expected: Signature | None = None) -> Program:
+        """`expected` is what the driver reported for a file whose header declares the same tensors."""
         program = self._program()
         self._programs.append(program)  # first, so that a load that is interrupted is undone too
         try:
             with c_prints_to_stderr():
-                program.load(path)
+                program.read_signature(program.load(path), expected)
         except SplitNpuError:
             raise  # it names its own cause and cure
         except DeviceError as error:

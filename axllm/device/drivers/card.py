@@ -160,7 +160,7 @@ class _Program(Program):
         self._rt = rt
         self._model, self._context, self._info = c_uint64(), c_uint64(), c_void_p()
 
-    def load(self, path: Path) -> None:
+    def load(self, path: Path) -> int:
         rt, model, info, cleanup = self._rt, self._model, self._info, self._cleanup
         name = os.fsencode(path)
         try:
@@ -172,8 +172,7 @@ class _Program(Program):
         rt.acquire(cleanup, lambda: rt.axclrtEngineDestroyIOInfo(info), "axclrtEngineGetIOInfo", model, byref(info))
         count = c_int32()
         rt.call("axclrtEngineGetShapeGroupsCount", info, byref(count))
-        inputs, outputs = self._tensors("Input", count.value), self._tensors("Output", count.value)
-        self.signature = list(map(Tensors, inputs, outputs))
+        return count.value
 
     def _check_split(self, path: bytes) -> None:
         mode, model_type = c_int32(), c_int32()
@@ -185,16 +184,17 @@ class _Program(Program):
             return
         check_split(mode.value, model_type.value, _UNSPLIT)
 
-    def _tensors(self, side: str, groups: int) -> list[list[Tensor]]:
-        rt, info, dims = self._rt, self._info, Dims()
-        tensors: list[list[Tensor]] = [[] for _ in range(groups)]
+    def _tensors(self, group: int) -> Tensors:
+        return Tensors(self._side("Input", group), self._side("Output", group))
+
+    def _side(self, side: str, group: int) -> list[Tensor]:
+        rt, info, dims, tensors = self._rt, self._info, Dims(), []
         for index in range(getattr(rt, f"axclrtEngineGetNum{side}s")(info)):
             name, dtype = getattr(rt, f"axclrtEngineGet{side}NameByIndex")(info, index).decode(), c_int32()
             getattr(rt, f"axclrtEngineGet{side}DataType")(info, index, byref(dtype))  # bf16 may report none
-            for group in range(groups):
-                rt.call(f"axclrtEngineGet{side}Dims", info, group, index, byref(dims))
-                size = getattr(rt, f"axclrtEngineGet{side}SizeByIndex")(info, group, index)
-                tensors[group].append(Tensor(name, tuple(dims.dims[: dims.dimCount]), _DTYPES.get(dtype.value), size))
+            rt.call(f"axclrtEngineGet{side}Dims", info, group, index, byref(dims))
+            size = getattr(rt, f"axclrtEngineGet{side}SizeByIndex")(info, group, index)
+            tensors.append(Tensor(name, tuple(dims.dims[: dims.dimCount]), _DTYPES.get(dtype.value), size))
         return tensors
 
     def bind(self, group: int, inputs: list[Buffer], outputs: list[Buffer]) -> list[DriverCall]:

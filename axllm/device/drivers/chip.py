@@ -109,7 +109,7 @@ class _Program(Program):
         self._engine = engine
         self._handle, self._context = c_void_p(), c_void_p()
 
-    def load(self, path: Path) -> None:
+    def load(self, path: Path) -> int:
         engine, handle = self._engine, self._handle
         self._extra = HandleExtra(pName=path.stem.encode(errors="replace")[:60])
         try:
@@ -126,24 +126,24 @@ class _Program(Program):
             self._check_split(data)
             raise
         count = c_uint32(1)
-        grouped = engine.has("AX_ENGINE_GetGroupIOInfoCount")
-        if grouped:
+        if engine.has("AX_ENGINE_GetGroupIOInfoCount"):
             engine.call("AX_ENGINE_GetGroupIOInfoCount", handle, byref(count))
         # Each context takes device memory, so make only the one that `run` uses.
         if count.value == 1 and engine.has("AX_ENGINE_CreateContext"):
             engine.call("AX_ENGINE_CreateContext", handle)
         else:
             engine.call("AX_ENGINE_CreateContextV2", handle, byref(self._context))
-        self.signature = []
-        for group in range(count.value):
-            pointer = POINTER(Info)()
-            if grouped:
-                engine.call("AX_ENGINE_GetGroupIOInfo", handle, group, byref(pointer))
-            else:
-                engine.call("AX_ENGINE_GetIOInfo", handle, byref(pointer))
-            info = pointer.contents
-            sides = info.pInputs[: info.nInputSize], info.pOutputs[: info.nOutputSize]
-            self.signature.append(Tensors(*([_tensor(meta) for meta in side] for side in sides)))
+        return count.value
+
+    def _tensors(self, group: int) -> Tensors:
+        pointer = POINTER(Info)()
+        if self._engine.has("AX_ENGINE_GetGroupIOInfoCount"):
+            self._engine.call("AX_ENGINE_GetGroupIOInfo", self._handle, group, byref(pointer))
+        else:
+            self._engine.call("AX_ENGINE_GetIOInfo", self._handle, byref(pointer))
+        info = pointer.contents
+        sides = info.pInputs[: info.nInputSize], info.pOutputs[: info.nOutputSize]
+        return Tensors(*([_tensor(meta) for meta in side] for side in sides))
 
     def _check_split(self, data: Array) -> None:
         npu, model_type = NpuAttr(), c_int32()

@@ -121,12 +121,14 @@ static int read_program(Model *model, Field graph, Field extra, Field node, int 
 
 static int read_group(Model *model, Field graph, Field extra, Field node, int group) {
     if (!listed_in_group(extra, node, NODE_INPUT, group) || !listed_in_group(extra, node, NODE_OUTPUT, group)) return 0;
-    Tensor *tensors = model->group[group].tensors;
+    Tensor tensors[MAX_TENSORS] = {0};
     int inputs = read_side(tensors, MAX_TENSORS, graph, GRAPH_INPUT, node, NODE_INPUT, group);
     if (inputs < 1) return 0;
     int outputs = read_side(tensors + inputs, MAX_TENSORS - inputs, graph, GRAPH_OUTPUT, node, NODE_OUTPUT, group);
+    if (outputs < 1) return 0;
+    model->group[group].tensors = memcpy(calloc(inputs + outputs, sizeof(Tensor)), tensors, (inputs + outputs) * sizeof(Tensor));
     if (!group) model->inputs = inputs, model->outputs = outputs;
-    return outputs > 0 && inputs == model->inputs && outputs == model->outputs && read_program(model, graph, extra, node, group);
+    return inputs == model->inputs && outputs == model->outputs && read_program(model, graph, extra, node, group);
 }
 
 Model *model_read(const char *data, size_t size) {
@@ -143,4 +145,7 @@ Model *model_read(const char *data, size_t size) {
     return NULL;
 }
 
-void model_discard(Model *model) { free(model->group), free(model->recipe), free(model->logits), free(model); }
+void model_discard(Model *model) {
+    for (int group = 0; group < model->groups; group++) free(model->group[group].tensors);
+    free(model->group), free(model->recipe), free(model->logits), free(model);
+}

@@ -15,7 +15,8 @@ from onnx import helper
 from tests.support.emulator.tables import Group, Tensor
 
 COMPUTES, HOLLOW_LAYER, HOLLOW_POST = range(3)  # as in core.h
-CHIPS = {"ax650": (0, 3), "ax630c": (1, 2)}  # Pulsar2's number for the hardware, and its NPU cores
+# Pulsar2's number for the hardware, and its NPU cores. The AX637's number is not published.
+CHIPS = {"ax650": (0, 3), "ax630c": (1, 2), "unknown": (99, 1)}
 _WEIGHTS = "npu_0_params"
 _LEAST_WEIGHTS = 256
 _BYTES = onnx.TensorProto.UINT8

@@ -66,6 +66,13 @@ static int64_t now(void) {
     return time.tv_sec * 1000000000ll + time.tv_nsec;
 }
 
+/* For setup_ns: the emulator's time on reading files and filling device memory, which is not the host's on a board. */
+static int64_t cpu_time(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+    return time.tv_sec * 1000000000ll + time.tv_nsec;
+}
+
 int fails(const char *call) {
     if (!fail_name[0] || strcmp(call, fail_name) || fail_after--) return 0;
     fail_name[0] = 0;
@@ -92,9 +99,9 @@ static int reserve(int device, int64_t size) {
 
 static uint8_t *nan_filled(size_t size) {
     emu.host_bytes += size;
-    int64_t start = now();
+    int64_t start = cpu_time();
     uint8_t *memory = memset(aligned_alloc(128, (size + 127) / 128 * 128), 0xFF, size);
-    emu.setup_ns += now() - start;
+    emu.setup_ns += cpu_time() - start;
     return memory;
 }
 
@@ -158,9 +165,9 @@ static uint16_t *hollow_logits(uint32_t count) {
 
 Model *model_new(const char *data, size_t size, int device) {
     static const int most_cores[] = {3, 1, 2, 2}; /* by VNPU mode: whole, equal parts, big-little, little-big */
-    int64_t start = now();
+    int64_t start = cpu_time();
     Model *model = model_read(data, size);
-    emu.setup_ns += now() - start;
+    emu.setup_ns += cpu_time() - start;
     if (!model) return NULL;
     if (model->cores > most_cores[emu.npu_mode] || !reserve(device, model->size)) {
         model_discard(model);

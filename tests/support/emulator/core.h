@@ -24,7 +24,7 @@ enum { COMPUTES, HOLLOW_LAYER, HOLLOW_POST };
 enum { F32 = 1, U8, I8, U16, I16, I32, F16 = 10, U32 = 12, BF16 = 16, ONNX_TYPES }; /* as ONNX numbers them */
 
 typedef struct { char name[64]; int32_t type, rank, dims[MAX_RANK]; uint32_t size; } Tensor; /* compute.py has it too */
-typedef struct { double micros; Tensor tensors[MAX_TENSORS]; } Group; /* inputs, then outputs */
+typedef struct { double micros; Tensor *tensors; } Group; /* inputs, then outputs */
 typedef struct {
     int mode, cores, groups, inputs, outputs, device, contexts;
     int64_t size, weights;
