@@ -140,7 +140,7 @@ class Block:
         return self.device.load(self.files[layer], model_name(layer), _ADVICE, expected)
 
     def wire(self, wiring: Wiring, signatures: dict[int, Signature]) -> None:
-        """Allocate the buffers that are still missing. A group is bound to them when it first runs."""
+        """Allocate the buffers that are still missing. Most groups are bound to them when they first run."""
         sizes = wiring.buffer_sizes({layer: signatures[layer] for layer in self.files})
         missing = {
             key: need for key, need in sizes.items() if key not in self.buffers or self.buffers[key].size < need[0]
@@ -157,6 +157,8 @@ class Block:
                 elif key == PER_LAYER_INPUT:
                     self._inputs[key] = self.device.host_memory(size * wiring.layout.layers).data
             self.wiring = wiring
+            for layer in self.programs:  # so that a driver that cannot bind fails the load, and not a check
+                self._model_calls(layer, Binding(0 if layer == POST else wiring.layout.decode_group(layer).number))
             if POST in self.files and (tensor := wiring.layout.post_output):
                 buffer = self.buffer(POST, tensor.role, True)
                 self._download_post, data = self.device.download_call(buffer, tensor.nbytes)
