@@ -113,8 +113,9 @@ def _matching(builds: list[Build], wanted: str) -> list[Build]:
 
 
 def find_embeddings(files: Sequence[PurePosixPath], build: Build) -> PurePosixPath | None:
-    """The build's own table, else the one in the nearest folder above it."""
-    for folder in (build.folder, *build.folder.parents):
+    """The build's own table, else the one in the nearest folder above it, else one that the builds share."""
+    places = [build.folder, *build.folder.parents]
+    for folder in (*places, *(place / "embeds" for place in places)):
         for form in _EMBEDDING_FORMS:
             name = f"model.embed_tokens.weight{form}"
             found = [file for file in files if file.parent == folder and file.name.endswith(name)]
@@ -124,11 +125,37 @@ def find_embeddings(files: Sequence[PurePosixPath], build: Build) -> PurePosixPa
     return None
 
 
+_SPEAKS = "It turns text into speech, which axllm does not do."
+# Their layers would load, as a chat model's do. By a pattern of a path in lower case.
+_OTHER_STACKS = {
+    r"cosy.?voice|llm\.speech_embedding": f"CosyVoice. {_SPEAKS}",
+    r"qwen3.?tts": f"Qwen3-TTS. {_SPEAKS}",
+    r"t3_speech_head": f"Chatterbox. {_SPEAKS}",
+    r"lm_s8/qwen3_p8_l": f"Hojo-TTS. {_SPEAKS}",
+    r"(base|residual)_lm-axmodels/": f"VoxCPM. {_SPEAKS}",
+    r"whisper_encoder_vq_adaptor": "MOSS-Transcribe. Of speech models, axllm runs Whisper and Qwen3-ASR.",
+    r"qwen2_5_omni": "Qwen2.5-Omni, whose encoders and voice axllm does not run.",
+    r"janus_pro": "Janus-Pro, whose picture models axllm does not run.",
+    r"locateanything": "LocateAnything, whose image encoder axllm does not run.",
+    r"jina_(embeddings_)?v5_omni": "Jina's multimodal embedding model, whose tasks and encoders axllm does not know.",
+    r"text_encoder_axmodel/": "a model that draws pictures, such as Z-Image. Its layers only read the prompt.",
+}
+
+
+def refuse_other_stacks(name: str, paths: Iterable[str]) -> None:
+    """The models that are made of a language model's layers, but for a job that we do not do."""
+    text = "\n".join(paths).lower()
+    for pattern, what in _OTHER_STACKS.items():
+        if re.search(pattern, text):
+            raise ModelError(f"{name} is {what} Run it with the vendor's program.")
+
+
 _WHAT_RUNS = "axllm runs models compiled to .axmodel files, and simulates safetensors checkpoints."
 _GGUF = f"a GGUF file, which is for llama.cpp. {_WHAT_RUNS}"
 # By a pattern of the name in lower case. A repository often has several formats, so the likeliest cause comes first.
 _FORMATS = {
     ("adapter_model.*",): "a LoRA adapter, not a whole model. Name its base model, and pass the adapter to --adapter.",
+    ("*.axmodel",): "compiled for an Axera chip, but is no language model's layer. Run it with its own program.",
     ("pytorch_model*.bin", "*.pth", "*.pt"): "a file of pickled PyTorch weights. Convert them to safetensors.",
     ("*.gguf",): _GGUF,
     ("*.rkllm", "*.rknn"): f"compiled for a Rockchip NPU. {_WHAT_RUNS}",
@@ -139,7 +166,7 @@ _FORMATS = {
 
 def other_format(files: Iterable[PurePath]) -> str | None:
     """A sentence on what these files are instead, if their names tell."""
-    names = {file: PurePath(file.name.lower()) for file in sorted(files)}
+    names = {file: PurePath(file.name.lower()) for file in sorted(files) if not is_text_model(file)}
     for patterns, what in _FORMATS.items():
         for file, name in names.items():
             if any(map(name.match, patterns)):
@@ -149,7 +176,7 @@ def other_format(files: Iterable[PurePath]) -> str | None:
 
 def refuse_file(path: Path) -> None:
     """For what the user named. Ollama keeps its GGUF files under their hashes, so the first bytes count too."""
-    if not path.is_file():
+    if not path.is_file() or path.suffix == ".axmodel":
         return
     if problem := other_format([path]):
         raise ModelError(problem)

@@ -10,11 +10,11 @@ from axllm.base.files import atomic_write, parse_json
 from axllm.base.tensors import MAX_HEADER, encode_header
 from axllm.model import encoder_files, speech, store
 from axllm.model.axmodel import read_axmodel
-from axllm.model.builds import Build, choose_build, find_builds, find_embeddings, other_format
+from axllm.model.builds import Build, chip_family, choose_build, find_builds, find_embeddings, other_format
 from axllm.model.checkpoint import COMPARED_ROWS
 from axllm.model.config import PER_LAYER_KEYS, Config, per_layer_candidates
 from axllm.model.description import Progress
-from axllm.model.folder import DetectChip, is_embedding_build
+from axllm.model.folder import TOKENIZER_KEYS, DetectChip, is_embedding_build
 
 _SETTINGS = re.compile(
     r"(post_|generation_|tokenizer_)?config\.json|.*tokenizer.*\.(json|txt|model)|chat_template\.(jinja|json)"
@@ -22,6 +22,7 @@ _SETTINGS = re.compile(
     r"|.*\.tiktoken|(video_)?(pre)?processor_config\.json|modules\.json|tokenization_\w+\.py"
 )
 _NORM, _TABLE = "norm.weight", "embed_tokens.weight"
+_TOP = PurePosixPath()
 _TIMEOUT = 30  # seconds
 
 show_bars = False  # the hub client's own, which count bytes; the library prints nothing, so only commands set this
@@ -48,6 +49,8 @@ def pull(
         from huggingface_hub import hf_hub_download
 
         files = _list_files(repo)
+        if weights:
+            _refuse_by_names(repo, files)
         local = store.download_dir(repo) if weights else None
         cached = store.hub_cache_dir(repo)
         cached_before = set(store.files_under(cached))
@@ -65,9 +68,9 @@ def pull(
         config = PurePosixPath("config.json")
         vendor = Config.read(fetch(config) / config) if config in files else Config()
         if weights:
-            speech.refuse_other_speech(repo, files, vendor)
+            speech.refuse_other_models(repo, files, vendor)
             speech.check_use(repo, bool(speech.kind_of_files(files, vendor)), wants_speech)
-        wanted = _needed(repo, files, vendor, build, chip, encoder) if weights else _settings(files, PurePosixPath())
+        wanted = _needed(repo, files, vendor, build, chip, encoder) if weights else _settings(files)
         if not wanted:
             raise ModelError(f"{repo} holds no tokenizer files.")
         for done, file in enumerate(wanted):
@@ -96,11 +99,52 @@ def _shards(files: Iterable[PurePosixPath]) -> list[PurePosixPath]:
     return [file for file in files if re.fullmatch(r"model(-\d+-of-\d+)?\.safetensors", str(file))]
 
 
-def _settings(files: list[PurePosixPath], folder: PurePosixPath) -> list[PurePosixPath]:
-    """Configs and tokenizers, except those beside the weights of other builds and formats."""
-    heavy = {file.parent for file in files if file.suffix in (".axmodel", ".onnx")}
-    others = heavy - {folder, *folder.parents}
-    return [file for file in files if _SETTINGS.fullmatch(file.name) and file.parent not in others]
+def _refuse_by_names(repo: str, files: list[PurePosixPath]) -> None:
+    """What the names alone rule out, before even the config is fetched."""
+    names, builds = set(map(str, files)), find_builds(files)
+    if _shards(files) and not builds:
+        if "quantize_config.json" in names:
+            raise ModelError(
+                f"{repo} is a quantised checkpoint, which neither a chip nor the simulator runs. "
+                "Name a build that is compiled from it. To compile one, get the checkpoint with 'hf download'."
+            )
+        return
+    speech.refuse_other_models(repo, files, Config())
+    if not builds and not speech.find_whisper_builds(files):
+        advice = other_format(files) or "Name a model that is compiled for Axera chips."
+        raise ModelError(f"{repo} holds neither compiled Axera layers nor safetensors weights. {advice}")
+    if "embed_tokens.pth" in names and not any(find_embeddings(files, build) for build in builds):
+        raise ModelError(f"{repo} has its embeddings only as pickled PyTorch weights, which axllm does not read.")
+    if repo.endswith("/RAG.axera"):
+        raise ModelError(f"{repo} is an application. Its models are Qwen2.5-1.5B-Instruct and Qwen3-Embedding-0.6B.")
+
+
+def _settings(files: list[PurePosixPath], folder: PurePosixPath = _TOP) -> list[PurePosixPath]:
+    """Configs and tokenizers where loading looks: in `folder` and above it, and one level below those.
+
+    The folders of other builds and formats are left out.
+    """
+    places = {folder, *folder.parents}
+    others = {parent for file in files if file.suffix == ".axmodel" for parent in file.parents}
+    others |= {file.parent for file in files if file.suffix == ".onnx"}
+    below = {file.parent for file in files if file.parent.parent in places} - others
+    return [file for file in files if file.parent in places | below and _SETTINGS.fullmatch(file.name)]
+
+
+def _declared_tokenizer(files: list[PurePosixPath], vendor: Config) -> list[PurePosixPath]:
+    """The file or the folder that the config names, which may lie anywhere."""
+    named = {PurePosixPath(str(vendor.values.get(key))) for key in TOKENIZER_KEYS}
+    return [file for file in files if file in named or (file.parent in named and _SETTINGS.fullmatch(file.name))]
+
+
+def _check_chip(repo: str, build: Build, chip: str | None) -> None:
+    """A repository with one flat build tells its chip only in its own name."""
+    built_for = chip_family(build.label) or chip_family(repo.rpartition("/")[2])
+    if chip and built_for not in (None, chip):
+        raise ModelError(
+            f"This machine runs {chip} builds, but by its name {repo} is for another chip, the {built_for}. "
+            f"Get the model's {chip} build, or pass --build {build.label} if the name misleads."
+        )
 
 
 def _per_layer_files(files: list[PurePosixPath], vendor: Config, folder: PurePosixPath) -> list[PurePosixPath]:
@@ -138,6 +182,8 @@ def _needed(
     if builds := find_builds(files):
         machine = chip()
         build = choose_build(builds, wanted, machine, vendor.value("template_filename_axmodel", ""))
+        if not wanted:
+            _check_chip(repo, build, machine)
         declared = PurePosixPath(vendor.value("filename_tokens_embed", ""))
         table = declared if declared in files and len(builds) == 1 else find_embeddings(files, build)
         adapters = [f for f in files if "lora_mode" in vendor and f.suffix == ".bin" and "embed" not in f.name]
@@ -146,14 +192,11 @@ def _needed(
         hears = speech.is_qwen3_asr(build, files)
         audio = [build.folder / name for name in speech.QWEN3_ASR_ENCODERS] if hears else []
         rest = [*adapters, *per_layer, vision, *audio, table, *build.layers.values(), build.post]
-        return _settings(files, build.folder) + [file for file in rest if file and file in files]
+        settings = sorted({*_settings(files, build.folder), *_declared_tokenizer(files, vendor)})
+        return settings + [file for file in rest if file and file in files]
     if whispers := speech.find_whisper_builds(files):
         return speech.whisper_parts(choose_build(whispers, wanted, chip()))
-    shards = _shards(files)
-    if not shards:
-        advice = other_format(files) or "Name a model that is compiled for Axera chips."
-        raise ModelError(f"{repo} holds neither compiled Axera layers nor safetensors weights. {advice}")
-    return _settings(files, PurePosixPath()) + shards
+    return _settings(files) + _shards(files)
 
 
 def _holds_norm(folder: Path, files: list[PurePosixPath]) -> bool:

@@ -31,6 +31,7 @@ from axllm.model.encoder_files import build_audio, build_vision, checkpoint_audi
 from axllm.model.families import Family, find_family, tokenizer_advice
 from axllm.model.store import visible
 
+TOKENIZER_KEYS = ("url_tokenizer_model", "filename_tokenizer_model")  # the vendor's and M5Stack's
 _MARKERS = ("tokenizer.json", "vocab.json", "tokenizer.model")
 _CONTENT = (*_MARKERS, "merges.txt", "tokenizer_config.json", "chat_template.jinja")
 _PLAIN_MODULES = ("Transformer", "Pooling", "Normalize")  # of sentence-transformers
@@ -42,7 +43,7 @@ def describe_any(
     folder: Path, name: str, tokenizer: Path | None, build: str | None, chip: DetectChip
 ) -> Model | speech.WhisperFiles:
     files, config = list_files(folder), Config.read(folder / "config.json")
-    speech.refuse_other_speech(name, files, config)
+    speech.refuse_other_models(name, files, config)
     if speech.kind_of_files(files, config) != "whisper":
         return describe(folder, name, tokenizer, build, chip)
     if tokenizer:
@@ -144,7 +145,7 @@ class BuildFiles:
     def embeddings(self, checkpoint: Path) -> Path:
         if declared := _existing(self.declared.file("filename_tokens_embed")):
             return declared
-        depth = len(self.build.folder.parts)
+        depth = max(len(self.build.folder.parts), 1)
         for folder in (self.folder, self.places[-1]):
             if found := find_embeddings(list_files(folder, depth), self.build):
                 return folder / found
@@ -332,7 +333,7 @@ def _find_tokenizer(places: list[Path], vendor: Config, chip: str | None, family
 
 
 def _named_in_config(vendor: Config) -> Path | None:
-    paths = (vendor.file(key) for key in ("url_tokenizer_model", "filename_tokenizer_model"))
+    paths = (vendor.file(key) for key in TOKENIZER_KEYS)
     return next((path for path in paths if path and (is_tokenizer_folder(path) or _is_vocabulary_file(path))), None)
 
 

@@ -11,7 +11,7 @@ from typing import Literal
 
 from axllm.base.errors import InputError, ModelError
 from axllm.base.files import read_text
-from axllm.model.builds import Build, check_file, find_builds, label_builds, list_files
+from axllm.model.builds import Build, check_file, find_builds, label_builds, list_files, refuse_other_stacks
 from axllm.model.checkpoint import weight_files
 from axllm.model.config import Config
 from axllm.model.families import BYTE_CHARS
@@ -26,14 +26,9 @@ _ENGLISH_ONLY_VOCAB = 51864
 _WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"  # GPT-2's
 _LONGEST_WORD = 1024  # bytes that are merged at once, since that takes the square of their number
 
-_SPEAKS = "turns text into speech, which axllm does not do. Run it with the vendor's program."
 # By a pattern of a path in lower case.
-_SYNTHESIS = {
-    r"cosy.?voice|llm\.speech_embedding": f"CosyVoice. It {_SPEAKS}",
-    r"qwen3.?tts": f"Qwen3-TTS. It {_SPEAKS}",
-}
 _RECOGNITION = {
-    r"sense.?voice|\bam\.mvn$": "SenseVoice, which axllm does not run. Use Whisper or Qwen3-ASR, or sherpa-onnx.",
+    r"sense.?voice": "SenseVoice or is built on it, and axllm does not run that. Use Whisper or Qwen3-ASR.",
     r"decoder-(main|loop)\.axmodel$": (
         "Whisper's older form, with decoder-main and decoder-loop. Get the current one: AXERA-TECH/Whisper."
     ),
@@ -152,21 +147,22 @@ def check_use(name: str, is_speech: bool, wants_speech: bool | None) -> None:
         raise ModelError(f"{name} is not a speech model that axllm runs. Name a Whisper or a Qwen3-ASR.")
 
 
-def refuse_other_speech(name: str, files: Sequence[PurePosixPath], config: Config) -> None:
-    """The speech models that we do not run. The layers of those that speak would load, as a chat model's do."""
-    builds, paths = find_builds(files), [str(file) for file in files]
-    if builds:  # judged by their own files, since a chat model may be kept beside a speech model
+def refuse_other_models(name: str, files: Sequence[PurePosixPath], config: Config) -> None:
+    """The published models that we know by their files, and do not run."""
+    if builds := find_builds(files):  # judged by their own files, since a chat model may be kept beside another
         folders = {build.folder for build in builds}
-        known, paths = _SYNTHESIS, [str(file) for file in files if file.parent in folders]
-    elif "model_type" in config:
-        known, paths = _SYNTHESIS | _RECOGNITION, [config.value("model_type", "")]
+        refuse_other_stacks(name, (str(file) for file in files if file.parent in folders))
+        return
+    if "model_type" in config:
+        paths = [config.value("model_type", "")]
     elif find_whisper_builds(files):
         return
     else:
-        known = _SYNTHESIS | _RECOGNITION
-    for pattern, what in known.items():
+        paths = [str(file) for file in files]
+    for pattern, what in _RECOGNITION.items():
         if any(re.search(pattern, path.lower()) for path in paths):
             raise ModelError(f"{name} is {what}")
+    refuse_other_stacks(name, paths)
 
 
 def find_whisper_builds(files: Sequence[PurePosixPath]) -> list[Build]:
