@@ -120,8 +120,10 @@ class Picture:
         """The same picture for a history: it holds no more than the pixels that the model asked for."""
         if not self._resized and self._content_bytes > 3 * _LARGEST_ENCODER**2:
             # The model knew it already and asked for nothing, so keep enough for any encoder.
+            # A saved chat has only these pixels, so they keep the proportions.
             width, height = self.size
-            self.pixels(min(width, _LARGEST_ENCODER), min(height, _LARGEST_ENCODER))
+            longest = _LARGEST_ENCODER * min(max(self.size) / min(self.size), 2)
+            self.pixels(*self.size_within(min(width, round(longest)), min(height, round(longest))))
         resized = dict(self._resized)
         largest = max(resized.values(), key=np.size, default=None)
         if largest is None or self._content_bytes < largest.nbytes:

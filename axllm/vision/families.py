@@ -30,14 +30,18 @@ class Tile:
 
 @dataclass(frozen=True)
 class Tiler:
-    """It stretches pictures, without padding or cropping."""
+    """It stretches or pads pictures to the encoder's size, and never crops them."""
 
     width: int
     height: int
     resample: int
+    padding: int | None = None  # the brightness around a whole picture that keeps its proportions
 
     def whole(self, *frames: Picture) -> Tile:
-        return Tile(b"".join(frame.digest for frame in frames), lambda: np.stack([self._fit(x) for x in frames]))
+        content, fit = b"".join(frame.digest for frame in frames), self._stretch
+        if self.padding is not None:
+            content, fit = content + f"on {self.padding}".encode(), self._pad
+        return Tile(content, lambda: np.stack([fit(frame) for frame in frames]))
 
     def split(self, picture: Picture, rows: int, columns: int) -> tuple[list[list[Tile]], Tile]:
         """A grid of tiles, and the whole picture as one more. They share one decoding."""
@@ -53,10 +57,17 @@ class Tiler:
         cells = [
             [tile(f"{row},{column}", partial(cell, row, column)) for column in range(columns)] for row in range(rows)
         ]
-        return cells, tile("all", lambda: self._fit(open_picture(large()))[None])
+        return cells, tile("all", lambda: self._stretch(open_picture(large()))[None])
 
-    def _fit(self, picture: Picture) -> Array:
+    def _stretch(self, picture: Picture) -> Array:
         return picture.pixels(self.width, self.height, self.resample)
+
+    def _pad(self, picture: Picture) -> Array:
+        width, height = picture.size_within(self.width, self.height)
+        left, top = (self.width - width) // 2, (self.height - height) // 2
+        padded = np.full((self.height, self.width, 3), self.padding, np.uint8)
+        padded[top : top + height, left : left + width] = picture.pixels(width, height, self.resample)
+        return padded
 
 
 Pieces = list[str | Tile]  # what replaces a template's mark: text, and a tile for each run of placeholders
@@ -200,6 +211,7 @@ class VisionFamily:
     between_parts: str = ""  # of a message, where the template takes only text
     label: str = ""  # goes before each image or video, with the count of earlier ones in place of {}
     resample: int = BICUBIC
+    padding: int | None = None  # as in `Tiler`. With None, pictures are stretched.
     mean: tuple[float, float, float] = (0.5, 0.5, 0.5)  # for an encoder that takes floats
     std: tuple[float, float, float] = (0.5, 0.5, 0.5)
     form: InputForm = field(default_factory=_WholePicture)
@@ -432,6 +444,7 @@ FAMILIES = (
         video_token="<image>",
         wrappers=(),
         after_mark="\n",
+        padding=0,  # it was trained on pictures centred on black
         mean=(0.0, 0.0, 0.0),
         std=(1.0, 1.0, 1.0),
     ),

@@ -192,7 +192,7 @@ class PictureReader:
         return max(tiles) + self._geometry.tokens
 
     def _pieces(self, part: Part) -> Pieces:
-        tiler = Tiler(self._geometry.width, self._geometry.height, self._family.resample)
+        tiler = Tiler(self._geometry.width, self._geometry.height, self._family.resample, self._family.padding)
         if isinstance(part, Picture):
             return self._family.image(part, tiler)
         rate = self._files.tokens_per_second or _POSITIONS_PER_SECOND

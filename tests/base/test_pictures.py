@@ -400,8 +400,9 @@ def test_a_history_keeps_only_what_the_model_saw(asks_for_pixels):
     talk = Conversation(engine, None, {})
     talk.send("Who is it?", images=[frame], stream=True)
     [kept] = parse_messages(talk.messages)[0].pictures
-    assert len(pickle.dumps(talk.messages)) < (20_000 if asks_for_pixels else frame.nbytes / 3)
+    assert len(pickle.dumps(talk.messages)) < (20_000 if asks_for_pixels else frame.nbytes / 1.9)
     assert kept == open_picture(frame)
+    assert open_picture(kept.data_url()).size == ((64, 64) if asks_for_pixels else (1820, 1024))
     difference = np.abs(kept.pixels(64, 64).astype(int) - open_picture(frame).pixels(64, 64))
     assert difference.max() <= (0 if asks_for_pixels else 2)
 
