@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers
-from PIL import Image
+from PIL import Image, ImageOps
 from safetensors.torch import load_file
 
 from tests.support import tiny_vlms as tiny
@@ -91,18 +91,20 @@ def make_model(config, folder):
 
 
 def process(name, processor, messages):
-    """Each picture is stretched first, since a compiled encoder has one size."""
+    """Each picture is stretched or padded first, since a compiled encoder has one size."""
 
-    def stretched(picture):
+    def fitted(picture):
+        if name == "FastVLM":  # its config's image_aspect_ratio is "pad"
+            return ImageOps.pad(Image.fromarray(picture), tiny.VLMS[name].size, Image.BICUBIC, color="black")
         return Image.fromarray(picture).resize(tiny.VLMS[name].size, Image.BICUBIC)
 
     parts = [part for message in messages if isinstance(message["content"], list) for part in message["content"]]
     media = {}
     for part in parts:
         if part["type"] == "image":
-            media.setdefault("images", []).append(stretched(part["image"]))
+            media.setdefault("images", []).append(fitted(part["image"]))
         elif part["type"] == "video":
-            media["videos"] = [np.stack([stretched(frame) for frame in part["video"]])]
+            media["videos"] = [np.stack([fitted(frame) for frame in part["video"]])]
     text = processor.tokenizer.apply_chat_template(
         messages, chat_template=tiny.VLMS[name].template, add_generation_prompt=True, tokenize=False
     )
