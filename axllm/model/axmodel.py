@@ -154,7 +154,7 @@ _CHIPS = {0: "ax650", 1: "ax630c"}
 
 _ONNX_START = re.compile(rb"\x08[\x01-\x7f][\x12\x1a\x22\x28\x32\x3a]")  # ir_version, then another field's tag
 # Far beyond any real file. They bound the work and the memory that a damaged one can cost.
-_MOST_TENSORS = 1 << 14  # 32,768 rows in chunks of 64 have about 4,200
+_MOST_TENSORS = 1 << 13  # 32,768 rows in chunks of 64 have about 4,200
 _LONGEST_TENSOR = 1024
 _LONGEST_TEXT = 1 << 20
 

@@ -88,9 +88,9 @@ def test_any_table_is_read_as_it_was_written(read):
     [
         ("x lora x_1", "y y_1", ["x lora y", "x_1 lora y_1"]),  # an input that all groups share
         ("x_2 x x_1", "y_1 y_2 y", ["x y", "x_1 y_1", "x_2 y_2"]),
+        ("x x_10 x_2", "y y_10 y_2", ["x y", "x_2 y_2", "x_10 y_10"]),
         ("x x_1", "y", ["x x_1 y"]),  # from here on, the numbers are no groups
         ("x", "y y_1 z", ["x y y_1 z"]),
-        ("x x_2", "y y_2", ["x x_2 y y_2"]),
     ],
 )
 def test_numbered_names(read, inputs, outputs, expected):
@@ -173,7 +173,7 @@ def with_graph(graph):
         (lambda: with_graph(b"\x0a\x00" * (8 * MIB)), "too many fields"),
         (lambda: with_graph(b"\x80" * (16 * MIB)), "number is too long"),
         (lambda: onnx_bytes(plain("x" * 16 * MIB), plain("y")), "far too long"),
-        (lambda: onnx_bytes(plain(*map(str, range(5000))), plain("y")), "too many tensors"),
+        (lambda: onnx_bytes(plain(*map(str, range(9000))), plain("y")), "too many tensors"),
         (lambda: onnx_bytes(plain("\x1b[2J"), plain("y")), "no proper name"),
         (lambda: onnx_bytes([("x", TensorProto.FLOAT, [-1])], plain("y")), "impossible shape"),
         (lambda: onnx_bytes(plain("x"), plain("y"), weights=bytes(16 * MIB)), None),
