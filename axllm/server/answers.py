@@ -14,7 +14,7 @@ from typing import Any
 from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from axllm.api.stream import Stream
 from axllm.base.errors import AxllmError, ContextOverflowError, InputError
@@ -79,6 +79,17 @@ class Protocol:
     error_body: Callable[[ApiError], Json]
     key_header: str
     key_scheme: str = ""  # a word that stands before the key
+
+
+def with_protocol(app: ASGIApp, protocols: list[Protocol]) -> ASGIApp:
+    """Note each request's protocol before anything can refuse it, so that every error has the right shape."""
+
+    async def note(scope: Scope, receive: Receive, send: Send) -> None:
+        fitting = [protocol for protocol in protocols if scope["path"].startswith(protocol.prefix)]
+        scope["protocol"] = max(fitting, key=lambda protocol: len(protocol.prefix))
+        await app(scope, receive, send)
+
+    return note
 
 
 def protocol_of(scope: Scope) -> Protocol:

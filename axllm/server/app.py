@@ -10,7 +10,6 @@ from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 from axllm.base.errors import AxllmError
 from axllm.base.pictures import MAX_FILE_BYTES, open_picture
@@ -20,7 +19,7 @@ from axllm.server.guards import BodyBudget, behind_key, body_parts
 from axllm.server.metrics import REGISTRY
 from axllm.server.service import Service
 
-_PROTOCOLS = [openai.PROTOCOL, responses.PROTOCOL, audio.PROTOCOL, ollama.PROTOCOL]
+PROTOCOLS = [openai.PROTOCOL, responses.PROTOCOL, audio.PROTOCOL, ollama.PROTOCOL]
 
 # Not from `mimetypes`, whose answers vary by system: a browser runs a module only if its type is right.
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -46,7 +45,7 @@ _HEADERS = {
 
 
 def create_app(service: Service, api_key: str | None) -> Starlette:
-    guarded = [*(route for protocol in _PROTOCOLS for route in protocol.routes), Route("/metrics", _metrics)]
+    guarded = [*(route for protocol in PROTOCOLS for route in protocol.routes), Route("/metrics", _metrics)]
     if service.models.take_pictures:
         guarded.append(Route("/picture", _picture, methods=["POST"]))
     routes = [behind_key(route, api_key) for route in guarded]
@@ -56,17 +55,6 @@ def create_app(service: Service, api_key: str | None) -> Starlette:
     app = Starlette(routes=routes, middleware=[budget], exception_handlers=dict.fromkeys(handled, _error))
     app.state.service = service
     return app
-
-
-def with_protocol(app: ASGIApp) -> ASGIApp:
-    """Note each request's protocol before anything can refuse it, so that every error has the right shape."""
-
-    async def note(scope: Scope, receive: Receive, send: Send) -> None:
-        fitting = [protocol for protocol in _PROTOCOLS if scope["path"].startswith(protocol.prefix)]
-        scope["protocol"] = max(fitting, key=lambda protocol: len(protocol.prefix))
-        await app(scope, receive, send)
-
-    return note
 
 
 async def _error(request: Request, error: Exception) -> Response:

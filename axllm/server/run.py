@@ -13,7 +13,8 @@ import uvicorn
 from starlette.applications import Starlette
 
 from axllm.base.errors import InputError
-from axllm.server.app import with_protocol
+from axllm.server.answers import with_protocol
+from axllm.server.app import PROTOCOLS
 from axllm.server.guards import Access, Connection, Connections
 from axllm.server.metrics import RequestLog
 
@@ -76,7 +77,7 @@ def serve_forever(
             await other_port.aclose()
 
     config = uvicorn.Config(
-        RequestLog(with_protocol(access.protect(app))),
+        RequestLog(with_protocol(access.protect(app), PROTOCOLS)),
         http=cast(Any, partial(Connection, connections)),
         loop="asyncio",
         lifespan="off",

@@ -11,7 +11,8 @@ import pytest
 from PIL import Image
 
 from axllm.base import pictures
-from axllm.server.app import create_app, with_protocol
+from axllm.server.answers import with_protocol
+from axllm.server.app import PROTOCOLS, create_app
 from axllm.server.models import Models
 from axllm.server.service import Service
 from tests.support import user
@@ -31,7 +32,9 @@ class Client:
         self._body = json.dumps({"model": model, "messages": user(content), "max_tokens": 2, "stream": stalls}).encode()
         headers = [(b"content-length", b"%d" % len(self._body))]
         scope = {"type": "http", "method": "POST", "path": "/v1/chat/completions", "headers": headers}
-        self._task = asyncio.create_task(with_protocol(app)(scope | {"query_string": b""}, self._receive, self._send))
+        self._task = asyncio.create_task(
+            with_protocol(app, PROTOCOLS)(scope | {"query_string": b""}, self._receive, self._send)
+        )
 
     async def _receive(self):
         body, self._body = self._body, None
