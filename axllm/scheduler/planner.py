@@ -6,8 +6,7 @@ from axllm.device.layout import PassShape
 from axllm.runtime.checks import MaskSupport
 from axllm.runtime.runner import Runner
 from axllm.runtime.slot import same_adapter
-from axllm.scheduler.drafts import DraftCost
-from axllm.scheduler.task import Sequence
+from axllm.scheduler.task import DraftCost, Sequence
 
 _LEAST_SAVING = 0.05  # of a shared pass's cost; measurements are no more exact than that
 _LONG_TURN = 16  # passes in a row, where a switch uploads an adapter or a recurrent state

@@ -17,7 +17,6 @@ from axllm.model.adapters import Adapter
 from axllm.runtime.logits import Logits
 from axllm.runtime.runner import Runner
 from axllm.runtime.slot import Prompt, Segment, Slot
-from axllm.scheduler.drafts import DraftCost
 
 if TYPE_CHECKING:
     from axllm.chat.constraint import Constraint
@@ -27,6 +26,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _numbers = itertools.count()
+DraftCost = Callable[[int], float]  # what a pass costs in decode steps, by its real rows
 
 
 @dataclass
