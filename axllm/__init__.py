@@ -9,6 +9,7 @@ from axllm.base.errors import (
     ContextOverflowError,
     DeviceError,
     InputError,
+    InvalidReplyError,
     ModelError,
     ToolError,
 )
@@ -35,6 +36,7 @@ __all__ = [
     "DeviceError",
     "Embedder",
     "InputError",
+    "InvalidReplyError",
     "Logprob",
     "ModelError",
     "Reply",

@@ -141,6 +141,7 @@ class RequestBuilder:
         request.in_thought = in_thought
         if options.constrained:
             request.constraint = self._grammars.compile(options, self._format, in_thought)
+            _require_checkable(options)
         elif options.has_strict_tools:
             request.constraint = self._strict_calls(options, in_thought)
         return request
@@ -335,6 +336,17 @@ class RequestBuilder:
         if ids and not 0 <= min(ids) <= max(ids) < rows:
             raise InputError(f"The prompt has a token id outside the model's vocabulary of {rows}.")
         return ids
+
+
+def _require_checkable(options: Options) -> None:
+    """What the grammar leaves out is checked afterwards, so a schema that cannot be is refused now."""
+    from axllm.grammar.validation import require_checkable
+
+    if options.json_schema is not None:
+        require_checkable(json.dumps(options.json_schema))
+    for tool in (options.tools or ()) if options.may_call_tools else ():
+        with naming_tool(tool.name):
+            require_checkable(json.dumps(tool.parameters))
 
 
 def is_continued(messages: list[Message], options: Options) -> bool:

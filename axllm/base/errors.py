@@ -43,6 +43,14 @@ class ContextOverflowError(InputError):
         return f"{self.problem} {self.advice}"
 
 
+class InvalidReplyError(InputError):
+    """The model's reply breaks its `json_schema`, in a way that no grammar could prevent. `text` is what it wrote."""
+
+    def __init__(self, message: str, text: str = "") -> None:
+        super().__init__(message)
+        self.text = text
+
+
 class ToolError(AxllmError):
     """Raise it in a function that a model calls, to tell the model why the call failed."""
 

@@ -16,8 +16,9 @@ from axllm.base.options import Options
 from axllm.base.tensors import Array
 from axllm.chat.reply_formats import ReplyFormat
 from axllm.grammar.limits import MALFORMED, SchemaBudget, naming_tool
+from axllm.grammar.loosening import enforceable
 from axllm.grammar.rules import ANY, Rules, json_value, quoted, without
-from axllm.grammar.schema import COMBINING, enforceable, refusal, type_names
+from axllm.grammar.schema import COMBINING, refusal, type_names
 from axllm.tokenizer.tokenizer import Tokenizer
 
 MAX_FORCED_BYTES = 32_000  # in a row, with no choice for the model
@@ -27,12 +28,6 @@ _ITEMS_TIMES_TEXT = 2_000_000
 _LEXER_STATES, _LEAST_LEXER_STATES = 250_000, 10_000  # each choice has its own
 _TOO_COMPLEX = "it is too complex. Use simpler patterns, and fewer optional properties or choices that begin alike"
 _REASONS = {  # by what llguidance says; its own advice is for those who write grammars
-    "look-around": "a 'pattern' looks ahead or behind, which is not supported",
-    "backreferences": "a 'pattern' refers back to a group, which is not supported",
-    "regex parse error": "a 'pattern' is not a valid regular expression",
-    "oneOf constraints": "the choices of a 'oneOf' may overlap. Give each its own 'const' tag, or use 'anyOf'",
-    "are not disjoint": "a key may match two of its 'patternProperties'",
-    r"Unknown format: ([\w-]{1,60})": r"the 'format' \1 is not supported",
     "NoExtensionBias": "it allows no value",
     "ff_tokens": "it demands a value that is endless, or far too long",
     "fuel|[tT]oo (many|large|big|complex)|max is|Unable to determine|stack level": _TOO_COMPLEX,

@@ -62,7 +62,7 @@ class ReplyStream:
         """
         self._format, self._parallel, self._enforced, self._required = reply_format, parallel, enforced, required
         self._schemas = {tool.name: tool.parameters for tool in tools}
-        self._strict = [tool for tool in tools if tool.strict]
+        self._strict = [tool for tool in tools if tool.strict or enforced]
         self._call_tags = (reply_format.opening, reply_format.closing)  # of the call that is being read
         self._closings = dict(filter(None, [self._call_tags, reply_format.inner_tags]))  # by opening
         thought_tags = (reply_format.think, reply_format.end_think) if chat and knows_thoughts and not enforced else ()

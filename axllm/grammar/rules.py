@@ -11,13 +11,13 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 from axllm.grammar.limits import SchemaBudget
+from axllm.grammar.loosening import for_llguidance
 from axllm.grammar.schema import Merger, Schema, all_parts, parts, refusal, standing_alone, type_names
 from axllm.tokenizer.tokenizer import REPLY_TAGS
 
 ANY = "/(?s:.*)/"
 # Fixed separators: a small model given free white space can fill its whole reply with it.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_EXACT = 2**53 - 1  # llguidance holds numbers as doubles, and rounds larger integers
 _MOST_CHARACTERS = 1_000_000
 _DEEPEST = 500  # rules within rules; llguidance compiles them by recursion
 _MOST_IN_ANY_ORDER = 64  # keys; a rule's parameter has a bit for each
@@ -191,22 +191,8 @@ class Rules:
     def json(self, schema: Schema) -> str:
         """A value as llguidance writes it, with keys in their declared order."""
         self._budget.spend(schema)
-        # This replaces any x-guidance of the caller's, which could ask to skip what cannot be enforced.
-        body = f"%json {json.dumps(_exact(schema) | {'x-guidance': _JSON_STYLE})}"
+        body = f"%json {json.dumps(for_llguidance(schema) | {'x-guidance': _JSON_STYLE})}"
         return self.once(body, lambda: body)
-
-
-def _exact(value: Any, key: str = "") -> Any:
-    """The schema with wide bounds, such as int64's, narrowed. Other integers that would be rounded are refused."""
-    if isinstance(value, dict):
-        return {name: _exact(item, key if key in ("const", "enum") else name) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_exact(item, key) for item in value]
-    if not isinstance(value, int) or abs(value) <= _EXACT:
-        return value
-    if key.lower().endswith("maximum" if value > 0 else "minimum"):
-        return _EXACT if value > 0 else -_EXACT
-    raise refusal(f"{value} is too large to be exact. Make it a string")
 
 
 _STRUCTURE = {"type", "properties", "required", "additionalProperties", "items", "prefixItems", "minItems", "maxItems"}

@@ -1,4 +1,4 @@
-"""Check a call's arguments against the tool's whole schema, also the keywords that no grammar can enforce."""
+"""Check a reply or a call's arguments against the whole schema, also the keywords that no grammar can enforce."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -10,12 +10,13 @@ import jsonschema
 import referencing
 import regex
 
-from axllm.base.errors import InputError
-from axllm.grammar.limits import longest_run
+from axllm.base.errors import InputError, InvalidReplyError
+from axllm.base.files import parse_json
+from axllm.grammar.limits import longest_run, pattern_pieces
 from axllm.grammar.rules import FORMATS
 from axllm.grammar.schema import Schema, all_parts, normalised, within_bounds
 
-MAX_SECONDS = 1.0  # for one call; it is checked in the scheduler's thread, where every other reply waits
+MAX_SECONDS = 1.0  # for one value; it is checked in the scheduler's thread, where every other reply waits
 _LARGEST_PATTERN = 500_000  # its length times that of the text it demands, since compiling writes out each repeat
 _STANDARD = jsonschema.Draft202012Validator
 # The library needs further packages for any other format.
@@ -43,17 +44,35 @@ def require_checkable(schema_json: str) -> None:
             _compiled(pattern)
 
 
-def fits(schema: Schema, arguments: dict[str, Any]) -> bool:
+def fits(schema: Schema, value: Any) -> bool:
     """Keywords mean what they do in a grammar. Raises InputError if the check takes too long."""
+    return _first_error(schema, value) is None
+
+
+def check_reply(schema: Schema, text: str) -> None:
+    """Raise InvalidReplyError unless the text is JSON that fits the schema."""
+    try:
+        value = parse_json(text)
+    except ValueError as cause:
+        raise InvalidReplyError(f"The reply ended before it was JSON ({cause}). Check `stop`.", text) from cause
+    if error := _first_error(schema, value):
+        raise InvalidReplyError(
+            f"The model's reply breaks the schema at {error.json_path:.100}: {error.message:.200}. "
+            "This rule can only be checked afterwards. Say it in the prompt, or ask again with a temperature.",
+            text,
+        )
+
+
+def _first_error(schema: Schema, value: Any) -> jsonschema.ValidationError | None:
     validator = jsonschema.validators.extend(_STANDARD, _Keywords().all())
     try:
         # With a registry of its own, the library fetches no reference.
-        return bool(validator(normalised(schema), registry=referencing.Registry()).is_valid(arguments))
+        return next(validator(normalised(schema), registry=referencing.Registry()).iter_errors(value), None)
     except BaseException as error:
         # The library's Rust parts turn a RecursionError into a PanicException, a class that cannot be imported.
         if not isinstance(error, TimeoutError | RecursionError) and type(error).__name__ != "PanicException":
             raise
-        raise _refusal(f"a call takes more than {MAX_SECONDS:g} s, or its '$ref's never end") from error
+        raise _refusal(f"a value takes more than {MAX_SECONDS:g} s, or its '$ref's never end") from error
 
 
 def _refusal(reason: str) -> InputError:
@@ -63,8 +82,11 @@ def _refusal(reason: str) -> InputError:
 def _compiled(pattern: str) -> regex.Pattern[str]:
     if len(pattern) * longest_run(pattern) > _LARGEST_PATTERN:
         raise _refusal(f"the 'pattern' {pattern!r:.60} is too large")
+    # In a schema, `$` does not match before a last newline, and a character's number may stand in braces.
+    ours = "".join(r"\Z" if piece == "$" else piece for piece in pattern_pieces(pattern))
+    ours = regex.sub(r"\\[ux]\{(\w+)\}|\\.", lambda x: rf"\U{x[1]:0>8}" if x[1] else x[0], ours)
     try:
-        return regex.compile(pattern, cache_pattern=False)
+        return regex.compile(ours, cache_pattern=False)
     except regex.error as error:
         raise _refusal(f"the 'pattern' {pattern!r:.60} is not a valid regular expression") from error
 

@@ -176,8 +176,18 @@ class ChoiceWriter:
         reason = "stop" if self._stream.stopped else reason
         if reason == "stop" and any(part.tool_calls for part in self._parts):
             reason = "tool_calls"
+        if reason == "stop":
+            self._check_answer()
         self.finish_reason = reason
         return Chunk(self.index, parts.text, parts.reasoning, parts.tool_calls, reason)
+
+    def _check_answer(self) -> None:
+        """A grammar may leave some of a schema out, so no reply ends well before it has passed the whole."""
+        options = self._request.options
+        if options.json_schema is not None and not options.must_call_tool:
+            from axllm.grammar.validation import check_reply
+
+            check_reply(options.json_schema, "".join(part.text for part in self._parts))
 
     def _logprob(self, token: int, logprobs: Array, others: list[Logprob]) -> Logprob:
         data = self._request.tokenizer.token_bytes(token)

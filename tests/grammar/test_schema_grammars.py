@@ -13,6 +13,7 @@ import pytest
 
 from axllm import InputError
 from axllm.base.messages import parse_tools
+from axllm.grammar.validation import fits
 from tests.support import user
 from tests.support.call_templates import TEMPLATES
 from tests.support.calls import FORMATS, accepts, constraint, read, written
@@ -159,22 +160,30 @@ def test_other_choices_that_exclude_each_other(family):
 
 @everywhere
 @pytest.mark.parametrize(
-    ("part", "keyword"),
+    ("part", "right", "wrong"),
     [
-        ({"oneOf": [NUMBER, {"type": "number"}]}, "'oneOf'"),
-        ({"oneOf": [optional(1), optional(2)]}, "'oneOf'"),
-        (text("^(?!hall)[a-z]+$"), "'pattern' looks ahead"),
-        (text("(?<!a)b"), "'pattern' looks ahead or behind"),
-        (text(r"^(a)\1$"), "'pattern' refers back"),
-        ({"type": "object", "unevaluatedProperties": False}, "'unevaluatedProperties'"),
-        ({"enum": [1, 2], "not": {"const": 1}}, "'not'"),
-        ({"type": "array", "uniqueItems": True}, "'uniqueItems'"),
-        ({"type": "string", "format": "file-path"}, "'format'"),
+        ({"oneOf": [NUMBER, {"type": "number"}]}, 1.5, 1),
+        (text("^(?!hall)[a-z]+$"), "porch", "hall"),
+        (text(r"^(a)\1$"), "aa", "ab"),
+        ({"type": "object", "unevaluatedProperties": False}, {}, {"a": 1}),
+        ({"enum": [1, 2], "not": {"const": 1}}, 2, 1),
+        ({"type": "array", "uniqueItems": True}, [1, 2], [1, 1]),
+        ({"type": "string", "format": "entity_id", "not": {"const": "a"}}, "light.hall", "a"),
+        ({"enum": [1234567890123456789]}, 1234567890123456789, 1234567890123456788),
     ],
 )
-def test_a_refusal_names_the_keyword_and_the_tool(family, part, keyword):
-    with pytest.raises(InputError, match=keyword + ("" if family == "reply" else ".*'lamp'")):
-        grammar(family, {"type": "object", "properties": {"on": NUMBER, "room": part}})
+def test_what_cannot_be_enforced_is_checked_and_the_rest_is_still_enforced(family, part, right, wrong):
+    schema = record({"on": NUMBER, "room": part})
+    start, tools = grammar(family, schema), parse_tools([{"name": "lamp", "parameters": schema}])
+    assert accepts(*start, spelled(family, {"on": 1, "room": right}))
+    assert not accepts(*start, spelled(family, {"on": True, "room": right}))
+    for room in (right, wrong):
+        value = {"on": 1, "room": room}
+        if family == "reply":
+            assert fits(schema, value) == (room is right)
+        else:
+            calls = read(FORMATS[family], spelled(family, value), tools=tools, enforced=True, required=True)[2]
+            assert calls == [("lamp", value)] * (room is right)
 
 
 @pytest.mark.parametrize("family", sorted(FORMATS.keys() - {"llama"}))

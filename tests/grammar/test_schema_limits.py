@@ -70,9 +70,9 @@ def test_endless_forced_text_is_refused_before_the_reply_begins(sim, schema):
 
 
 @each_format
-def test_what_llguidance_refuses_names_the_tool_and_the_keyword(family):
-    with pytest.raises(InputError, match=r"'pattern' looks ahead.*'lamp'"):
-        constraint(family, tool({}, "time") + tool(record({"room": text("^(?!hall)[a-z]+$")})))
+def test_what_llguidance_refuses_names_the_tool(family):
+    with pytest.raises(InputError, match=r"minimum.*'lamp'"):
+        constraint(family, tool({}, "time") + tool(record({"a": {"type": "integer", "minimum": 5, "maximum": 1}})))
 
 
 def test_a_grammar_that_is_dear_at_each_token_fails_alone(sim, monkeypatch):

@@ -46,17 +46,15 @@ def test_forced_tokens_that_need_their_probabilities_are_drafted(sim):
 @pytest.mark.parametrize(
     "schema",
     [
-        {"type": "array", "uniqueItems": True},
-        {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}},
+        {"type": "array", "uniqueItems": "yes"},
+        {"pattern": "("},
         {"type": "nonsense"},
         {"$ref": "#/nowhere"},
         {"type": "integer", "minimum": 5, "maximum": 1},
-        {"enum": [1234567890123456789]},
-        {"type": "integer", "minimum": 2**53 + 1},
     ],
 )
-def test_a_schema_that_cannot_be_enforced_is_refused(sim, schema):
-    with pytest.raises(InputError, match="cannot be enforced"):
+def test_a_schema_that_is_invalid_is_refused(sim, schema):
+    with pytest.raises(InputError, match="The schema cannot be"):
         sim.chat(user("Hello"), json_schema=schema, stream=True)
 
 

@@ -143,7 +143,7 @@ def test_tool_calls_and_reasoning(tmp_path):
         ({"messages": user("x"), "functions": [{}]}, 400, "unsupported_parameter"),
         ({"messages": user("x"), "stop_token_ids": [5]}, 400, "unsupported_parameter"),
         ({"messages": user("x"), "response_format": {"type": "json_object", "schema": {"type": "?"}}}, 400, None),
-        ({"messages": user("x"), "json_schema": {"uniqueItems": True}}, 400, None),
+        ({"messages": user("x"), "json_schema": {"type": "nonsense"}}, 400, None),
         (b"[1]", 400, None),
         (b"\xff{", 400, "invalid_json"),
         (b"[" * 10_000 + b"]" * 10_000, 400, "invalid_json"),
