@@ -1,6 +1,6 @@
 """A chat as templates take it, and Qwen's way to write tools into its turns, for a template that has no tools.
 
-The wording is what these models were trained on, so it cannot change.
+The list of tools is worded as Qwen's models were trained on it, so it cannot change.
 """
 
 import json
@@ -14,6 +14,7 @@ Turn = dict[str, Any]  # a message, as a template takes it
 Listing = dict[str, Any]  # a tool, likewise
 Source = dict[str, str] | Callable[..., str]  # Jinja templates by name, or a function with their variables
 Content = str | list[dict[str, str]]  # a list of parts only for a template that takes them
+WriteResult = Callable[[str, Content], Content]  # from a function's name and its result
 
 _TOOLS = """# Tools
 
@@ -54,14 +55,26 @@ def split_reasoning(message: Turn) -> tuple[str, str]:
     return reasoning.strip("\n"), content.rpartition(END_THINK)[2].lstrip("\n")
 
 
-def results_as_user_turns(messages: list[Turn]) -> list[Turn]:
+def result_in_tags(name: str, result: Content) -> Content:
+    return join("\n", ["<tool_response>", result, "</tool_response>"])
+
+
+def result_in_words(name: str, result: Content) -> Content:
+    """For a model that does not know Qwen's tags, and would repeat them in its answer."""
+    return join(" ", [f"Result of {name}:", result])
+
+
+def results_as_user_turns(messages: list[Turn], write_result: WriteResult = result_in_tags) -> list[Turn]:
     """Each run of tool results becomes one user turn, marked `from_tool`."""
     turns: list[Turn] = []
+    names: dict[str, str] = {}  # by a call's id
     for message in messages:
         if message["role"] != "tool":
+            names |= {call["id"]: call["function"]["name"] for call in message.get("tool_calls", ())}
             turns.append(message)
             continue
-        result = join("\n", ["<tool_response>", message["content"], "</tool_response>"])
+        name = message.get("name") or names.get(message.get("tool_call_id", ""), "the call")
+        result = write_result(name, message["content"])
         if turns and turns[-1].get("from_tool"):
             turns[-1]["content"] = join("\n", [turns[-1]["content"], result])
         else:
@@ -69,10 +82,10 @@ def results_as_user_turns(messages: list[Turn]) -> list[Turn]:
     return turns
 
 
-def inline_tools(messages: list[Turn], tools: list[Listing]) -> list[Turn]:
+def inline_tools(messages: list[Turn], tools: list[Listing], write_result: WriteResult) -> list[Turn]:
     """The same chat in plain system, user and assistant turns."""
     turns: list[Turn] = []
-    for message in results_as_user_turns(messages):
+    for message in results_as_user_turns(messages, write_result):
         calls = [f"{TOOL_CALL}\n{to_json(x['function'])}\n{END_TOOL_CALL}" for x in message.get("tool_calls", ())]
         plain = {key: value for key, value in message.items() if key != "tool_calls"}
         turns.append(plain | {"content": join("\n", list(filter(None, [message["content"], *calls])))})

@@ -7,6 +7,7 @@ from typing import Literal
 
 import ollama
 import pytest
+import tokenizers
 from pydantic import BaseModel, Field
 
 from axllm.base.messages import parse_messages, parse_tools
@@ -41,6 +42,15 @@ def test_a_call_without_a_result_does_not_get_the_next_ones():
     prompt = built_in("chatml").render(parse_messages(messages))
     assert re.findall("(?:look|seen)_.", prompt) == ["look_b", "look_a", "seen_b"]
     assert messages[1] == calling(*"ab")
+
+
+def test_a_model_without_qwens_tags_gets_results_in_plain_words():
+    tokenizer = Tokenizer(Vocabulary(tokenizers.Tokenizer(tokenizers.models.BPE())))
+    template = ChatTemplate(tokenizer, CHAT_FORMATS["chatml"], {}, None)
+    results = [{"role": "tool", "tool_call_id": x, "content": f"seen_{x}"} for x in "ab"]
+    chat = parse_messages([*user("Look"), calling(*"ab"), *results])
+    assert "user\nResult of look_a: seen_a\nResult of look_b: seen_b<|im_end|>" in template.render(chat)
+    assert "<tool_response>\nseen_a\n</tool_response>" in built_in("chatml").render(chat)
 
 
 class Colour(Enum):
