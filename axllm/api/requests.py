@@ -19,7 +19,7 @@ from axllm.base.errors import AxllmError, ContextOverflowError, InputError
 from axllm.base.messages import Message, Part, is_list, with_system
 from axllm.base.options import Options
 from axllm.base.tensors import BF16, Array
-from axllm.chat.constraint import Constraint, Grammars
+from axllm.chat.constraint import CallGrammar, Grammars
 from axllm.chat.reply_formats import REPLY_FORMATS
 from axllm.chat.template import ChatTemplate
 from axllm.device.layout import OutputHead
@@ -141,23 +141,19 @@ class RequestBuilder:
         request.in_thought = in_thought
         if options.constrained:
             request.constraint = self._grammars.compile(options, self._format, in_thought)
+        elif options.may_call_tools:
+            request.call_grammar = self._call_grammar(options)
+        if options.constrained or options.may_call_tools:
             _require_checkable(options)
-        elif options.has_strict_tools:
-            request.constraint = self._strict_calls(options, in_thought)
         return request
 
-    def _strict_calls(self, options: Options, in_thought: bool) -> Constraint | None:
-        """Every call of a strict tool is checked once it is written. A grammar, where possible, makes it pass."""
-        from axllm.grammar.validation import require_checkable
-
-        for tool in (tool for tool in options.tools or () if tool.strict):
-            with naming_tool(tool.name):
-                require_checkable(json.dumps(tool.parameters))
+    def _call_grammar(self, options: Options) -> CallGrammar | None:
+        """Every call is checked once it is written. A grammar, where possible, makes it pass."""
         if self._layout.head is OutputHead.BEST_TOKEN:
             return None
         try:
-            return self._grammars.strict_calls(options, self._format, in_thought)
-        except AxllmError:  # for example without the schema extra
+            return self._grammars.one_call(options, self._format)
+        except AxllmError:  # for example without llguidance
             return None
 
     @cached_property

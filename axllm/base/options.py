@@ -155,10 +155,6 @@ class Options:
         steers = self.temperature or self.logit_bias or self.min_tokens or self.constrained
         return bool(penalises or steers or self.beam_width or self.width > 1 or self.logprobs is not None)
 
-    @property
-    def has_strict_tools(self) -> bool:
-        return self.may_call_tools and any(tool.strict for tool in self.tools or ())
-
 
 OPTIONS = parameters_of(Options)
 OPTION_NAMES = frozenset(OPTIONS)

@@ -1,10 +1,12 @@
 """Enforce a JSON schema or a tool call by masking logits, with llguidance."""
 
 import copy
+import json
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache
 from time import thread_time
 from typing import Any
 
@@ -17,12 +19,13 @@ from axllm.base.tensors import Array
 from axllm.chat.reply_formats import ReplyFormat
 from axllm.grammar.limits import MALFORMED, SchemaBudget, naming_tool
 from axllm.grammar.loosening import enforceable
-from axllm.grammar.rules import ANY, Rules, json_value, quoted, without
+from axllm.grammar.rules import Rules, json_value, without
 from axllm.grammar.schema import COMBINING, refusal, type_names
-from axllm.tokenizer.tokenizer import Tokenizer
+from axllm.tokenizer.tokenizer import REPLY_TAGS, Tokenizer
 
 MAX_FORCED_BYTES = 32_000  # in a row, with no choice for the model
 SECONDS_PER_TOKEN, SECONDS_IN_RESERVE = 0.1, 1.0  # of processor time in a grammar, for all of a request's choices
+_KEPT_GRAMMARS = 4  # clients send the same tools with every request
 _PARSER_ITEMS = 50_000  # in one step; llguidance's default
 _ITEMS_TIMES_TEXT = 2_000_000
 _LEXER_STATES, _LEAST_LEXER_STATES = 250_000, 10_000  # each choice has its own
@@ -67,6 +70,12 @@ class Constraint:
         twin._matcher = self._call(self._matcher.deep_copy)
         return twin
 
+    def renewed(self) -> "Constraint":
+        """For another request, which has its own allowance of time."""
+        twin = copy.copy(self)
+        twin._allowance = _Allowance()
+        return twin
+
     def mask(self, scores: Array) -> None:
         bits = np.frombuffer(self._call(self._matcher.compute_bitmask), np.uint8)
         allowed = np.unpackbits(bits, count=len(scores), bitorder="little").view(bool)
@@ -99,6 +108,23 @@ class Constraint:
             raise _LlguidanceError(*refusal(_reason(self._matcher.get_error())).args)
         self._allowance.spend(thread_time() - began, self._tokens)
         return result
+
+
+class CallGrammar:
+    """The grammar of one call. It rests until the model opens a call, so text needs no mask."""
+
+    def __init__(self, start: Constraint, encode: Callable[[str], list[int]]) -> None:
+        self._start, self._encode = start.renewed(), encode
+
+    def after(self, head: str) -> Constraint | None:
+        """Where a call stands that begins with this text. None if the grammar has no such call."""
+        constraint = self._start.fork()
+        try:
+            for token in self._encode(head):
+                constraint.note(token)
+        except _LlguidanceError:
+            return None
+        return constraint
 
 
 def _reason(error: str) -> str:
@@ -136,7 +162,9 @@ class Grammars:
         if not stop_ids:
             raise InputError("This model has no end-of-text token, so a schema cannot be enforced.")
         self._controls, self._stop_ids = tokenizer.controls, stop_ids
-        self._vocabulary = self._llg.LLTokenizer(self._llg.TokenizerWrapper(_Vocabulary(tokenizer, vocab, stop_ids)))
+        self._encode_plain = _Vocabulary(tokenizer, vocab, stop_ids)
+        self._vocabulary = self._llg.LLTokenizer(self._llg.TokenizerWrapper(self._encode_plain))
+        self._one_call = lru_cache(_KEPT_GRAMMARS)(self._compile_one_call)
 
     def compile(self, options: Options, reply_format: ReplyFormat, in_thought: bool) -> Constraint:
         """`in_thought` says that the prompt has opened a think block."""
@@ -152,19 +180,34 @@ class Grammars:
                     self._check_alone(tool, SchemaBudget(), options, reply_format)
             raise
 
-    def strict_calls(self, options: Options, reply_format: ReplyFormat, in_thought: bool) -> Constraint:
-        """Like `compile`, but a strict tool that cannot be enforced is left free, and the others still are."""
+    def one_call(self, options: Options, reply_format: ReplyFormat) -> CallGrammar | None:
+        """For a reply in which the model chooses between text and calls. None if not even the names can be enforced."""
+        tools = json.dumps([(tool.name, tool.parameters) for tool in options.tools or ()])
+        start = self._one_call(tools, reply_format, options.width)
+        return start and CallGrammar(start, self._encode)
+
+    def _compile_one_call(self, tools_json: str, reply_format: ReplyFormat, width: int) -> Constraint | None:
+        """A tool whose schema cannot be enforced takes any arguments, and the others are still enforced."""
+        tools = [Tool(name, parameters, False, {}) for name, parameters in json.loads(tools_json)]
+        options = Options(tools=tools, tool_choice="required", parallel_tool_calls=False, n=width)
         with suppress(InputError):
-            return self.compile(options, reply_format, in_thought)
-        budget, tools = SchemaBudget(), []
-        for tool in options.tools or ():
+            return self.compile(options, reply_format, in_thought=False)
+        budget = SchemaBudget()
+        for index, tool in enumerate(tools):
             try:
-                if tool.strict:
-                    self._check_alone(tool, budget, options, reply_format)
+                self._check_alone(tool, budget, options, reply_format)
             except InputError:
-                tool = replace(tool, strict=False)
-            tools.append(tool)
-        return self.compile(replace(options, tools=tools), reply_format, in_thought)
+                tools[index] = replace(tool, parameters={"type": "object"})
+        with suppress(InputError):
+            return self.compile(replace(options, tools=tools), reply_format, in_thought=False)
+        return None
+
+    def _encode(self, head: str) -> list[int]:
+        """A call's first text as the grammar has it: with the opening tag's own token, if there is one."""
+        for tag in REPLY_TAGS:
+            if tag in self._controls and head.startswith(tag):
+                return [self._controls[tag], *self._encode_plain(head.removeprefix(tag))]
+        return self._encode_plain(head)
 
     def _check_alone(self, tool: Tool, budget: SchemaBudget, options: Options, reply_format: ReplyFormat) -> None:
         alone = replace(options, tools=[tool], tool_choice="required")
@@ -179,11 +222,6 @@ class Grammars:
             answers.append(_json_reply(rules, options.json_schema))
         if options.may_call_tools:
             answers.append(_calls(rules, budget, options, reply_format))
-        if not options.constrained:  # the grammar is only there for strict tools
-            names = [tool.name for tool in _callable(options)]
-            answers = [
-                _text_and_calls(rules, reply_format, answers[0], names, reply_format.end_think in self._controls)
-            ]
         thought = self._thought(rules, options, reply_format, in_thought)
         grammar = rules.grammar(f"{thought} {rules.either(answers)}")
         limits = self._llg.LLParserLimits(
@@ -196,11 +234,7 @@ class Grammars:
     def _thought(self, rules: Rules, options: Options, reply_format: ReplyFormat, in_thought: bool) -> str:
         """What comes before the answer."""
         end = reply_format.end_think
-        if not in_thought and end not in self._controls:
-            return ""
-        if not options.constrained:
-            return _optional_thought(rules, reply_format, in_thought)
-        if not in_thought and not options.enable_thinking:
+        if not in_thought and not (options.enable_thinking and end in self._controls):
             return ""
         opening = "" if in_thought else rules.markup(reply_format.think)
         # Spelled out, the tag would end the thought for the reader alone.
@@ -219,8 +253,6 @@ def _callable(options: Options) -> list[Tool]:
     """The tools that the reply may call."""
     named = options.tool_choice["name"] if isinstance(options.tool_choice, dict) else None
     tools = list(options.tools or ()) if options.may_call_tools else []
-    if not options.constrained:  # only the strict ones are held to their schemas
-        tools = [tool if tool.strict else replace(tool, parameters={"type": "object"}) for tool in tools]
     return [tool for tool in tools if named in (None, tool.name)]
 
 
@@ -250,33 +282,3 @@ def _lists_its_arguments(schema: dict[str, Any]) -> bool:
     if "properties" not in schema or schema.keys() & {*COMBINING, "minProperties"}:
         return False
     return set(schema.get("required", ())) <= set(schema["properties"])
-
-
-def _optional_thought(rules: Rules, reply_format: ReplyFormat, in_thought: bool) -> str:
-    """A thought has to end, since a call in one that does not would count, and is not enforced."""
-    end = reply_format.end_think
-    rest = rules.text_then(without(end), end)
-    return rest if in_thought else f"({rules.markup(reply_format.think)} {rest})?"
-
-
-def _text_and_calls(rules: Rules, reply_format: ReplyFormat, calls: str, names: Collection[str], thinks: bool) -> str:
-    """`calls` is the grammar of a run of calls, and `names` are those of the tools.
-
-    A model that `thinks` has a token to open a thought with, and may not spell it out in the text.
-    """
-    if not reply_format.tagged:
-        return _text_or_calls(rules, calls, names)
-    # The lexer is greedy. If each "<" starts a new terminal, it cannot take the start of a spelled-out tag for text.
-    plain = rules.add("/[^<]+/", "TEXT")
-    tags = [reply_format.opening, reply_format.think] if thinks else [reply_format.opening]
-    from_bracket = rules.add(f"/<[^<]*/ & ~(({' | '.join(map(quoted, tags))}) {ANY})", "TEXT")
-    text = f"{plain}? {from_bracket}*"
-    return f"{text} ({calls} {text})*"
-
-
-def _text_or_calls(rules: Rules, calls: str, names: Collection[str]) -> str:
-    """Without tags, a call is JSON at the start of the answer that names a tool."""
-    any_name = " | ".join(quoted(quoted(name)) for name in names)
-    like_a_call = rf'/\s*\{{/ {ANY} /"name"\s*:\s*/ ({any_name}) {ANY}'
-    text = rules.add(f"/(?s:.+)/ & ~({like_a_call})", "TEXT")
-    return f"({text} | {calls})?"

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import re
 import secrets
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -18,6 +19,9 @@ from axllm.grammar.limits import naming_tool
 
 # Other JSON is an answer, and is not held back.
 _UNTAGGED_STARTS = ('{"name"', '{"type"', '{"function"', '{"parameters"')
+_FENCE = "```"
+# JSON without a tag is surely a call once it has come this far, if the name is a tool's.
+_BARE_HEAD = re.compile(r'(?:```(?:json)?)?\{(?:"type":"function",)?"name":"([^"]*)","(?:arguments|parameters)(.*)')
 
 
 @dataclass(slots=True)
@@ -38,6 +42,19 @@ def _undecided(text: str, markers: Sequence[str]) -> int:
     return first
 
 
+def _squeezed(text: str) -> str:
+    return "".join(text.split())
+
+
+def _as_far_as(head: str, written: str) -> str:
+    """The start of `head` that differs from what is written only in white space. Empty if there is none."""
+    characters = _squeezed(written)
+    if not _squeezed(head).startswith(characters):
+        return ""
+    end = [at for at, character in enumerate(head, 1) if not character.isspace()][len(characters) - 1]
+    return head[: end + (written[-1].isspace() and head[end : end + 1].isspace())]
+
+
 class ReplyStream:
     """Text is held back only while it could still turn into a tag, a stop string or a character."""
 
@@ -54,15 +71,17 @@ class ReplyStream:
         enforced: bool = False,
         required: bool = False,
         knows_thoughts: bool = True,
+        checked: bool = False,
     ) -> None:
         """`thinking` says that the prompt has opened a think block, and `enforced` that a grammar shapes the reply.
 
         `required` says that the grammar allows calls alone. Without `parallel`, the first call ends the reply.
         Unless the model `knows_thoughts`, their tags are ordinary text once its answer has begun.
+        If calls are `checked`, one that names no tool or breaks its tool's schema is text.
         """
         self._format, self._parallel, self._enforced, self._required = reply_format, parallel, enforced, required
         self._schemas = {tool.name: tool.parameters for tool in tools}
-        self._strict = [tool for tool in tools if tool.strict or enforced]
+        self._checked = checked
         self._call_tags = (reply_format.opening, reply_format.closing)  # of the call that is being read
         self._closings = dict(filter(None, [self._call_tags, reply_format.inner_tags]))  # by opening
         thought_tags = (reply_format.think, reply_format.end_think) if chat and knows_thoughts and not enforced else ()
@@ -81,10 +100,26 @@ class ReplyStream:
         self._searched = 0  # how much of `_pending` is known not to hold the end of a call or thought
         self._awaited = ""  # what ends the value that a call is in the middle of
         self._thought_never_ended = self._called = False
+        self._may_be_bare = bool(tools) and reply_format.is_json and reply_format.tagged  # until the answer has text
 
     @property
     def thinking(self) -> bool:
         return self._state in (self._reasoning, self._call_in_thought)
+
+    def call_head(self) -> str:
+        """How far the call that the model has just opened has come, in the grammar's spelling. Empty if none has."""
+        opening, (before, after) = self._format.opening, self._format.head
+        written = self._pending.lstrip()
+        if self._state != self._tool_call:
+            # A spelled-out tag opens one character early, since the token that ends it could go on with anything.
+            return written if self._state == self._answer and self._tools and written == opening[:-1] else ""
+        if self._lacks_outer_tag:
+            written = opening + written
+        elif self._call_tags[0] == "{":
+            if not (bare := _BARE_HEAD.match(_squeezed(written))):
+                return ""
+            written = before + bare[1] + after.removesuffix('": ') + bare[2]
+        return next(filter(None, (_as_far_as(before + name + after, written) for name in self._schemas)), "")
 
     def push(self, data: bytes, *, may_stop: bool = True, last: bool = False, cut: bool = False) -> Parts:
         """What these bytes complete. With `last`, everything that was held back; `cut` if the model went on."""
@@ -147,6 +182,12 @@ class ReplyStream:
     def _answer(self) -> bool:
         if self._tools and (self._enforced or not self._format.tagged):
             return self._call_or_answer()
+        if self._may_be_bare:
+            if self._names_a_tool():
+                self._begin_call("{")
+                return True
+            if self._may_name_a_tool():
+                return False
         text, tag = self._until((*self._closings, *self._thought_tags)) if self._tools else self._until_thought_tag()
         self._say(text)
         if tag in self._closings:
@@ -159,12 +200,29 @@ class ReplyStream:
             self._state, self._skip_blank = self._reasoning if opens else self._answer, opens or not self._after_word
         return bool(tag)
 
+    def _names_a_tool(self) -> bool:
+        """Small models leave out the tags, or put a code block in their place."""
+        bare = _BARE_HEAD.match(_squeezed(self._pending))
+        return bare is not None and bare[1] in self._schemas
+
+    def _may_name_a_tool(self) -> bool:
+        start = _squeezed(self._pending)
+        if self._last:
+            return self._called and start == _FENCE  # it only closes the call's code block
+        if f"{_FENCE}json".startswith(start):
+            return True
+        start = start.removeprefix(f"{_FENCE}json").removeprefix(_FENCE)
+        return any(head.startswith(start) for head in self._json_heads("{"))
+
+    def _json_heads(self, before: str = "") -> list[str]:
+        return [f'{before}"name":"{name}","{key}' for name in self._schemas for key in ("parameters", "arguments")]
+
     def _call_or_answer(self) -> bool:
         """Here a call can only come first. Later on, its opening is part of the text, as in a JSON string."""
         if self._called:
             self._pending = self._pending.lstrip("; \n")  # Llama puts a semicolon between calls
         tagged = self._format.tagged
-        start = self._pending.lstrip() if tagged else "".join(self._pending.split())
+        start = self._pending.lstrip() if tagged else _squeezed(self._pending)
         openings = (self._format.opening,) if tagged else _UNTAGGED_STARTS
         may_be_call = any(opening.startswith(start) for opening in openings)
         if start.startswith(openings):
@@ -181,7 +239,7 @@ class ReplyStream:
         return self._required or (self._enforced and self._format.tagged)
 
     def _begin_call(self, opening: str) -> None:
-        self._call_tags = (opening, self._closings[opening])
+        self._call_tags = (opening, self._closings.get(opening, self._format.closing))
         self._searched, self._awaited, self._state = 0, "", self._tool_call
 
     def _tool_call(self) -> bool:
@@ -232,10 +290,9 @@ class ReplyStream:
         """As opposed to JSON that is an answer. A malformed call that has ended does not get here."""
         if self._format.tagged:
             return True
-        text = "".join(self._pending.split())
+        text = _squeezed(self._pending)
         from_name = text[max(text.find('"name"'), 0) :]
-        heads = [f'"name":"{name}","{key}' for name in self._schemas for key in ("parameters", "arguments")]
-        return any(from_name.startswith(head) or head.startswith(from_name) for head in heads)
+        return any(from_name.startswith(head) or head.startswith(from_name) for head in self._json_heads())
 
     def _take_call(self, end: int) -> bool:
         try:
@@ -264,14 +321,13 @@ class ReplyStream:
         return True
 
     def _keeps_to_schema(self, name: str, arguments: dict[str, Any]) -> bool:
-        """Only a strict tool has to. It is checked even under a grammar, which may not cover this tool."""
-        schemas = [tool.parameters for tool in self._strict if tool.name == name]
-        if not schemas:
+        """A call is checked even under a grammar, which may not cover every keyword."""
+        if not self._checked:
             return True
         from axllm.grammar.validation import fits
 
         with naming_tool(name):
-            return all(fits(schema, arguments) for schema in schemas)
+            return name in self._schemas and fits(self._schemas[name], arguments)
 
     def _outer_closing(self) -> bool:
         """It may follow a call that lacked its outer opening."""
@@ -321,6 +377,8 @@ class ReplyStream:
         return text[:end], tag
 
     def _say(self, text: str) -> None:
+        if text.strip():
+            self._may_be_bare = False
         if self._thought_never_ended:
             self._parts.reasoning += text
             return

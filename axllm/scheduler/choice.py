@@ -46,7 +46,6 @@ class ChoiceWriter:
         self._sampler = Sampler(options, scored, request.stop_ids, index)
         self._stream = self._new_stream()
         self._characters = ""  # one for each token, if there is a runaway guard
-        self.may_be_forced = self.constraint is not None or options.thinking_budget is not None
         self._thought_left = options.thinking_budget  # tokens; None is any number
         self._thought_ending: tuple[int, ...] | None = None  # the rest of the closing tag, once the budget is spent
         self._parts: list[Parts] = []  # these three have one item for each token
@@ -69,7 +68,12 @@ class ChoiceWriter:
             enforced=options.constrained,
             required=options.must_call_tool,
             knows_thoughts=request.in_thought or request.reply_format.end_think in request.tokenizer.controls,
+            checked=True,
         )
+
+    @property
+    def may_be_forced(self) -> bool:
+        return self.constraint is not None or self._request.options.thinking_budget is not None
 
     @property
     def cumulative(self) -> float:
@@ -146,7 +150,9 @@ class ChoiceWriter:
         ends = is_end and not (options.ignore_eos and not options.constrained)
         if self.constraint:
             self.constraint.note(token)
-            ends = ends or self.constraint.complete  # no need for a pass that can only yield the end token
+        if self.constraint and self.constraint.complete:
+            self.constraint = None
+            ends = ends or options.constrained  # no need for a pass that can only yield the end token
         if options.stop and len(self.tokens) >= options.min_tokens:  # special tokens add no text to match
             ends = ends or request.tokenizer.silent_name(token) in options.stop
         reason = "stop" if ends else "length" if len(self.tokens) >= request.max_tokens else None
@@ -154,6 +160,8 @@ class ChoiceWriter:
             self._characters += chr(token)
             reason = "runaway" if len(self.tokens) >= options.min_tokens and is_runaway(self._characters) else None
         chunk = self._emit(self._bytes(token), reason)
+        if request.call_grammar and not (self.constraint or self.finish_reason) and (head := self._stream.call_head()):
+            self.constraint = request.call_grammar.after(head)
         if logprobs is not None:
             self._scores.append(float(logprobs[token]))
             if options.logprobs is not None:

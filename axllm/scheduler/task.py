@@ -19,7 +19,7 @@ from axllm.runtime.runner import Runner
 from axllm.runtime.slot import Prompt, Segment, Slot
 
 if TYPE_CHECKING:
-    from axllm.chat.constraint import Constraint
+    from axllm.chat.constraint import CallGrammar, Constraint
     from axllm.chat.reply_formats import ReplyFormat
     from axllm.tokenizer.tokenizer import Tokenizer
 
@@ -42,7 +42,8 @@ class Request:
     reply_format: "ReplyFormat"
     chat: bool = False
     in_thought: bool = False  # the template has opened a think block
-    constraint: "Constraint | None" = None
+    constraint: "Constraint | None" = None  # of the whole reply
+    call_grammar: "CallGrammar | None" = None  # of each call that the model chooses to open
     dropped_messages: int = 0
     setup_time: float = 0.0
 
