@@ -45,7 +45,6 @@ class ToolCall:
 class Tool:
     name: str
     parameters: dict[str, Any]  # a JSON schema, or empty
-    strict: bool
     listing: dict[str, Any]  # for the chat template, as the caller wrote it: {"type": "function", "function": {...}}
 
 
@@ -378,7 +377,7 @@ def _tool(given: Any, where: str) -> Tool:
     _split_unions(parameters)
     if "function" not in listing:
         listing = {"type": "function", "function": function}
-    return Tool(function["name"], parameters, bool(function.get("strict")), listing)
+    return Tool(function["name"], parameters, listing)
 
 
 def _split_unions(parameters: dict[str, Any]) -> None:

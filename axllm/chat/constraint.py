@@ -188,7 +188,7 @@ class Grammars:
 
     def _compile_one_call(self, tools_json: str, reply_format: ReplyFormat, width: int) -> Constraint | None:
         """A tool whose schema cannot be enforced takes any arguments, and the others are still enforced."""
-        tools = [Tool(name, parameters, False, {}) for name, parameters in json.loads(tools_json)]
+        tools = [Tool(name, parameters, {}) for name, parameters in json.loads(tools_json)]
         options = Options(tools=tools, tool_choice="required", parallel_tool_calls=False, n=width)
         with suppress(InputError):
             return self.compile(options, reply_format, in_thought=False)

@@ -1,42 +1,65 @@
-"""With a strict tool the model writes what it likes, but a call that it begins follows the tool's schema."""
+"""The model writes what it likes, but a call that it opens follows its tool's schema."""
 
-import random
 import sys
-from functools import cache
 
 import jsonschema
+import numpy as np
 import pytest
 
 from axllm import InputError
 from axllm.base.messages import parse_tools
 from axllm.base.options import check_options
+from axllm.chat.constraint import Constraint
+from axllm.runtime.logits import Logits
+from axllm.runtime.slot import Prompt
+from axllm.scheduler.choice import ChoiceWriter
+from axllm.scheduler.task import Request
 from tests.support import tiny, user
 from tests.support.call_templates import TEMPLATES
-from tests.support.calls import FORMATS, accepts, constraint, each_format, read, written
+from tests.support.calls import FORMATS, each_format, read, tokenizer_and_grammars, written
 
 STATE = {"type": "object", "properties": {"state": {"enum": ["on", "off"]}}, "required": ["state"]}
-LIGHT = {"name": "light", "parameters": STATE, "strict": True}
+LIGHT = {"name": "light", "parameters": STATE}
 TOOLS = [LIGHT, {"name": "fan", "parameters": STATE}]
 CALL = '<tool_call>\n{"name": "light", "arguments": {"state": "%s"}}\n</tool_call>'
 TAG = '<tool_call>\n{"name": "tag", "arguments": {"a": %s}}\n</tool_call>'
 
 
 def tag(schema):
-    return {"name": "tag", "parameters": {"type": "object", "properties": {"a": schema}}, "strict": True}
+    return {"name": "tag", "parameters": {"type": "object", "properties": {"a": schema}}}
 
 
 UNIQUE = tag({"type": "array", "uniqueItems": True})
 
 
-@cache
-def strict(family):
-    return constraint(family, TOOLS, tool_choice="auto")
+def steer(family, wish, spelled=False):
+    """The choice of a model that writes its `wish` until a mask stops it, and then the first token that is allowed.
+
+    `spelled` writes the tags without their own tokens. Also returns how many tokens came before the first mask.
+    """
+    tokenizer, grammars = tokenizer_and_grammars(family)
+    options, end = check_options({"tools": TOOLS}, {}), tokenizer.controls["<|im_end|>"]
+    request = Request(Prompt.from_ids([0]), options, 400, tokenizer, [end], None, FORMATS[family], chat=True)
+    request.call_grammar = grammars.one_call(options, FORMATS[family])
+    writer, free = ChoiceWriter(request, 0), None
+    wished = tokenizer.encode(tokenizer.escape(wish) if spelled else wish)
+    while not writer.finish_reason:
+        token, scores = wished.pop(0) if wished else end, np.zeros(tokenizer.size, np.float32)
+        if writer.constraint:
+            free = free or len(writer.tokens)
+            writer.restrict(scores)
+        if scores[token] < 0:
+            token, wished = int(scores.argmax()), []
+        writer.accept(token, None)
+    return writer.choice(0), free
 
 
-def allows(family, text, spelled=False):
-    """Whether the model may write this text and end its turn. `spelled` writes the tags without their own tokens."""
-    tokenizer, start = strict(family)
-    return accepts(tokenizer, start, tokenizer.escape(text) if spelled else text)
+def calls_of(choice):
+    return [(made.name, made.arguments) for made in choice.tool_calls]
+
+
+def is_one_valid_call(choice):
+    return calls_of(choice) in [[(name, {"state": state})] for name in ("light", "fan") for state in ("on", "off")]
 
 
 def call(family, name, **arguments):
@@ -44,28 +67,56 @@ def call(family, name, **arguments):
 
 
 @each_format
-def test_text_is_free_and_only_a_strict_tools_calls_are_not(family):
-    for text in ("", "red", " a < b <tool 客厅\n", '{"name": "Ada"}', "<<>"):
-        assert allows(family, text)
-    assert allows(family, call(family, "light", state="on"))
-    assert allows(family, call(family, "fan", state="dim", speed=3))
-    for arguments in ({"state": "dim"}, {}, {"state": "on", "speed": 3}):
-        for spelled in (False, True):
-            assert not allows(family, call(family, "light", **arguments), spelled)
+def test_text_is_never_masked(family):
+    for text in ("red", "a < b <tool 客厅", '{"name": "Ada"}', '{"name": "fan", "age": 3}', "```json\n{}\n```", "<<>"):
+        choice, free = steer(family, text)
+        assert (choice.text, choice.tool_calls, free) == (text, [], None)
 
 
 @each_format
-def test_no_allowed_reply_is_read_as_an_invalid_call(family):
-    found, choose = FORMATS[family], random.Random(family)
-    good, bad = call(family, "light", state="on"), call(family, "light", state="dim")
-    pieces = [good, good, bad, "Wait.", "\n", "<", found.think, found.end_think]
-    tools, calls = check_options({"tools": TOOLS}, {}).tools, []
-    for _ in range(60):
-        text = "".join(choose.choices(pieces, k=choose.randint(1, 4)))
-        if allows(family, text) or allows(family, text, spelled=True):
-            calls += read(found, text, tools=tools)[2]
-    assert len(calls) > 2
-    assert all(made == ("light", {"state": "on"}) for made in calls)
+def test_a_valid_call_is_left_as_it_is(family):
+    choice, free = steer(family, call(family, "fan", state="off"))
+    assert (calls_of(choice), choice.text, choice.finish_reason) == ([("fan", {"state": "off"})], "", "tool_calls")
+    assert free
+
+
+@each_format
+@pytest.mark.parametrize("arguments", [{"state": "dim"}, {}, {"state": "on", "speed": 3}])
+def test_a_call_that_has_opened_becomes_valid(family, arguments):
+    found, bad = FORMATS[family], call(family, "light", **arguments)
+    assert is_one_valid_call(steer(family, bad)[0])
+    assert is_one_valid_call(steer(family, bad, spelled=True)[0])
+    thought = steer(family, f"{found.think}\nDark.{found.end_think}{found.after_thought}{bad}")[0]
+    assert (thought.reasoning, is_one_valid_call(thought)) == ("Dark.", True)
+
+
+@pytest.mark.parametrize("family", [name for name, found in FORMATS.items() if found.tagged])
+def test_the_name_is_enforced_also_after_text_and_in_a_second_call(family):
+    unknown = call(family, "heater", state="on")
+    choice = steer(family, f"Wait.\n{call(family, 'fan', state='off')}{unknown}")[0]
+    assert (choice.text, len(choice.tool_calls)) == ("Wait.", 2)
+    assert choice.tool_calls[1].name in ("light", "fan")
+
+
+@pytest.mark.parametrize(
+    ("family", "wish"),
+    [
+        ("qwen_json", '{"name": "light", "arguments": {"state": "dim"}}'),
+        ("qwen_json", '```json\n{\n  "name":"light",\n  "parameters": {"state": "dim"}}\n```'),
+        ("qwen_json", '<tool_call>[{"name": "light", "arguments": {"state": "on"}}]</tool_call>'),
+        ("qwen_xml", "<function=light>\n<parameter=state>\ndim\n</parameter>\n</function>"),
+        ("llama", '{"type": "function", "name": "light", "parameters": {"state": "dim"}}'),
+    ],
+)
+def test_a_call_that_opens_with_a_slip_is_enforced(family, wish):
+    choice = steer(family, wish)[0]
+    assert (choice.text, is_one_valid_call(choice)) == ("", True)
+
+
+def test_a_call_that_is_cut_off_is_left_out():
+    for whole in (CALL % "on", '{"name": "light", "arguments": {"state": "on"}}'):
+        for length in range(whole.index("}}") + 2):
+            assert not read(FORMATS["qwen_json"], whole[:length], tools=parse_tools(TOOLS), cut=True, checked=True)[2]
 
 
 @pytest.fixture
@@ -77,16 +128,26 @@ def house(scripted, tmp_path):
 
 
 def test_a_reply_changes_only_where_a_call_would_be_invalid(house):
-    def ask(text, strict, **options):
-        reply = house.chat(user(text), tools=[LIGHT | {"strict": strict}], max_tokens=150, **options)
+    def ask(text, **options):
+        reply = house.chat(user(text), tools=[LIGHT], max_tokens=150, **options)
         return reply.reasoning, reply.text, [made.arguments["state"] for made in reply.tool_calls]
 
-    assert ask("Dim", False)[2] == ["dim"]
-    assert ask("Dim", True)[2][0] in ("on", "off")
-    assert ask("Blink", True) == ask("Blink", False) == ("Dark.", "Wait.Done.", ["on", "off"])
-    assert ask("Blink", True, parallel_tool_calls=False) == ("Dark.", "Wait.", ["on"])
-    assert ask("Hello", True) == ("", "red", [])
+    assert ask("Dim")[2][0] in ("on", "off")
+    assert ask("Blink") == ask("Blink", speculate=False) == ("Dark.", "Wait.Done.", ["on", "off"])
+    assert ask("Blink", parallel_tool_calls=False) == ("Dark.", "Wait.", ["on"])
+    assert ask("Hello") == ("", "red", [])
     assert len(house.chat(user("Hello"), tools=[LIGHT], min_tokens=5, max_tokens=9).token_ids) > 5
+
+
+def test_text_needs_no_mask_and_no_full_logits_and_a_call_skips_its_forced_tokens(house, monkeypatch):
+    used, mask, dense = [], Constraint.mask, Logits.dense
+    house.chat(user("Hello"), tools=[LIGHT])
+    monkeypatch.setattr(Constraint, "mask", lambda *given: used.append("mask") or mask(*given))
+    monkeypatch.setattr(Logits, "dense", lambda *given: used.append("dense") or dense(*given))
+    assert (house.chat(user("Hello"), tools=[LIGHT]).text, used) == ("red", [])
+    reply = house.chat(user("Blink"), tools=[LIGHT], max_tokens=150, parallel_tool_calls=False)
+    assert len(reply.token_ids) > 40
+    assert 1 <= used.count("mask") == used.count("dense") <= 5
 
 
 def arguments_of(reply):
@@ -103,7 +164,7 @@ def test_a_tool_that_cannot_be_enforced_is_checked_and_the_others_are_still_enfo
     assert (reply.tool_calls, reply.text, reply.finish_reason) == ([], TAG % "[1, 1]", "stop")
 
 
-def test_without_the_schema_extra_a_call_is_checked(house, monkeypatch):
+def test_without_a_grammar_a_call_is_checked(house, monkeypatch):
     monkeypatch.setitem(sys.modules, "llguidance", None)
     replies = [house.chat(user(text), tools=[UNIQUE, LIGHT], max_tokens=150) for text in ("Dim", "Twice", "Once")]
     assert list(map(arguments_of, replies)) == [[], [], [{"a": [1, 2]}]]
@@ -112,11 +173,11 @@ def test_without_the_schema_extra_a_call_is_checked(house, monkeypatch):
 def test_a_call_without_its_outer_tag_is_checked_too():
     for state, expected in (("on", [("light", {"state": "on"})]), ("dim", [])):
         text = call("qwen_xml", "light", state=state).removeprefix("<tool_call>\n")
-        assert read(FORMATS["qwen_xml"], text, tools=parse_tools(TOOLS))[2] == expected
+        assert read(FORMATS["qwen_xml"], text, tools=parse_tools(TOOLS), checked=True)[2] == expected
 
 
 def is_a_call(schema, value, family="qwen_json"):
-    return bool(read(FORMATS[family], call(family, "tag", a=value), tools=parse_tools([tag(schema)]))[2])
+    return bool(read(FORMATS[family], call(family, "tag", a=value), tools=parse_tools([tag(schema)]), checked=True)[2])
 
 
 @each_format
