@@ -15,7 +15,7 @@ from typing import Any, TypeGuard
 import numpy as np
 
 from axllm.api.trimming import can_stay_quick, room_for_prompt, trim, turn_starts
-from axllm.base.errors import AxllmError, ContextOverflowError, InputError
+from axllm.base.errors import ContextOverflowError, InputError
 from axllm.base.messages import Message, Part, is_list, with_system
 from axllm.base.options import Options
 from axllm.base.tensors import BF16, Array
@@ -149,12 +149,9 @@ class RequestBuilder:
 
     def _call_grammar(self, options: Options) -> CallGrammar | None:
         """Every call is checked once it is written. A grammar, where possible, makes it pass."""
-        if self._layout.head is OutputHead.BEST_TOKEN:
+        if self._layout.head is OutputHead.BEST_TOKEN or not self._stop_ids:
             return None
-        try:
-            return self._grammars.one_call(options, self._format)
-        except AxllmError:  # for example without llguidance
-            return None
+        return self._grammars.one_call(options, self._format)
 
     @cached_property
     def _grammars(self) -> Grammars:

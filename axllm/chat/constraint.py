@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from axllm.base.errors import InputError, import_extra
+from axllm.base.errors import InputError
 from axllm.base.messages import Tool
 from axllm.base.options import Options
 from axllm.base.tensors import Array
@@ -158,7 +158,9 @@ class Grammars:
     """Compiles a request's constraint. Building this walks the whole vocabulary, so it is kept."""
 
     def __init__(self, tokenizer: Tokenizer, vocab: int, stop_ids: list[int]) -> None:
-        self._llg = import_extra("llguidance", "schema", "Enforcing JSON or a tool call")
+        import llguidance  # late, so that a chat without tools does not wait for it
+
+        self._llg: Any = llguidance
         if not stop_ids:
             raise InputError("This model has no end-of-text token, so a schema cannot be enforced.")
         self._controls, self._stop_ids = tokenizer.controls, stop_ids

@@ -89,10 +89,7 @@ def test_a_mistake_gets_one_line(arguments, cause):
     assert (done.stdout, len(done.stderr.splitlines()), cause in done.stderr) == ("", 1, True)
 
 
-@pytest.mark.parametrize(
-    ("module", "arguments"),
-    [("starlette", ["serve"]), ("llguidance", ["chat", "--json-schema", "{}"]), ("numba", ["chat", "--weights", "s8"])],
-)
+@pytest.mark.parametrize(("module", "arguments"), [("starlette", ["serve"]), ("numba", ["chat", "--weights", "s8"])])
 def test_a_missing_extra_is_named_with_its_packages(checkpoint, module, arguments):
     code = f"import sys; sys.modules['{module}'] = None; import axllm.cli; axllm.cli.main()"
     done = subprocess.run(

@@ -13,7 +13,7 @@ from tests.support import ROOT
 PIP = """#!/bin/sh
 echo "$4" >> pip-calls
 case $4 in *"]") [ ! -e no-extras ] || exit 1 ;; esac
-case $4 in *schema*) touch schema-installed ;; esac
+case $4 in *serve*) touch serve-installed ;; esac
 case $4 in *vision*) touch vision-installed ;; esac
 """
 AXLLM = """
@@ -21,7 +21,7 @@ import os, sys
 
 class HideExtras:
     def find_spec(self, name, *rest):
-        extra = {"llguidance": "schema", "PIL": "vision"}.get(name)
+        extra = {"starlette": "serve", "PIL": "vision"}.get(name)
         if extra and not os.path.exists(f"{extra}-installed"):
             raise ModuleNotFoundError(f"No module named '{name}'")
 
@@ -49,7 +49,7 @@ def installed():
     return [line.rpartition("/")[2] for line in Path("pip-calls").read_text().splitlines()]
 
 
-COMMON = "my clone[serve,schema,vision,audio]"
+COMMON = "my clone[serve,vision,audio]"
 WITH_SCHEMA = ("-", "--json-schema", '{"const": 1}')
 
 
@@ -77,9 +77,10 @@ def test_after_setup_all_no_command_needs_the_network(run):
 
 def test_a_request_that_misses_an_extra_installs_nothing(run, checkpoint):
     Path("no-extras").touch()
-    done = run("generate", checkpoint, *WITH_SCHEMA)
+    done = run("serve", checkpoint)
     assert done.returncode == 1
-    assert f"{shlex.quote(sys.executable)} -m pip install llguidance" in done.stderr
+    assert f"{shlex.quote(sys.executable)} -m pip install starlette" in done.stderr
     assert installed() == [COMMON, "my clone"]
     Path("no-extras").unlink()
     assert run("generate", checkpoint, *WITH_SCHEMA).stdout == "1\n"
+    assert installed()[2:] == [COMMON]

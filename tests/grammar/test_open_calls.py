@@ -1,7 +1,5 @@
 """The model writes what it likes, but a call that it opens follows its tool's schema."""
 
-import sys
-
 import jsonschema
 import numpy as np
 import pytest
@@ -165,7 +163,7 @@ def test_a_tool_that_cannot_be_enforced_is_checked_and_the_others_are_still_enfo
 
 
 def test_without_a_grammar_a_call_is_checked(house, monkeypatch):
-    monkeypatch.setitem(sys.modules, "llguidance", None)
+    monkeypatch.setattr("axllm.chat.constraint.Grammars.one_call", lambda *_: None)  # as on a greedy-only build
     replies = [house.chat(user(text), tools=[UNIQUE, LIGHT], max_tokens=150) for text in ("Dim", "Twice", "Once")]
     assert list(map(arguments_of, replies)) == [[], [], [{"a": [1, 2]}]]
 
