@@ -331,6 +331,7 @@ class Turn:
             logprobs=None if last.logprobs is None else [x for reply in replies for x in reply.logprobs or ()],
             cumulative_logprob=last.cumulative_logprob and sum(reply.cumulative_logprob or 0 for reply in replies),
             reasoning_tokens=sum(reply.reasoning_tokens for reply in replies),
+            stop_text=last.stop_text,
         )
         usage = Usage(*map(sum, zip(*(astuple(reply.usage) for reply in replies), strict=True)))
         stats = stats_of_rounds([reply.stats for reply in replies], usage, self._function_time, reason)

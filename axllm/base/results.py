@@ -31,6 +31,7 @@ class Choice:
     logprobs: list[Logprob] | None
     cumulative_logprob: float | None
     reasoning_tokens: int = field(default=0, kw_only=True)  # of `token_ids`, those up to the thought's last word
+    stop_text: str | None = field(default=None, kw_only=True)  # the one of `stop` that ended it
 
     @property
     def message(self) -> dict[str, Any]:

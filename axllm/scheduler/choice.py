@@ -201,11 +201,26 @@ class ChoiceWriter:
         data = self._request.tokenizer.token_bytes(token)
         return Logprob(token, data.decode(errors="replace"), float(logprobs[token]), list(data), others)
 
+    def _stop_text(self, text: str) -> str | None:
+        """The stop string that has ended the reply: the first that was written after the answer's `text`."""
+        request, stops = self._request, self._request.options.stop
+        if not stops or self.finish_reason != "stop":
+            return None
+        if not self._stream.stopped:
+            name = request.tokenizer.silent_name(self.tokens[-1])
+            return name if name in stops else None
+        written = b"".join(map(self._bytes, self.tokens)).decode(errors="replace")
+        if any(part.reasoning for part in self._parts):
+            written = written.partition(request.reply_format.end_think)[2].lstrip()
+        rest = written[max(written.find(text), 0) + len(text) :]
+        return min((stop for stop in stops if stop in rest), key=rest.index, default=None)
+
     def choice(self, index: int) -> Choice:
         thought = max((count for count, part in enumerate(self._parts, 1) if part.reasoning), default=0)
+        text = "".join(part.text for part in self._parts)
         return Choice(
             index=index,
-            text="".join(part.text for part in self._parts),
+            text=text,
             reasoning="".join(part.reasoning for part in self._parts),
             tool_calls=[call for part in self._parts for call in part.tool_calls],
             token_ids=self.tokens,
@@ -213,4 +228,5 @@ class ChoiceWriter:
             logprobs=None if self._request.options.logprobs is None else self._logprobs,
             cumulative_logprob=self.cumulative if self._scored else None,
             reasoning_tokens=min(thought, len(self.tokens)),  # cancelling adds a part without a token
+            stop_text=self._stop_text(text),
         )

@@ -77,15 +77,17 @@ class Protocol:
     prefix: str  # of its paths. A request belongs to the protocol with the longest one that fits.
     routes: list[Route]
     error_body: Callable[[ApiError], Json]
-    key_header: str
-    key_scheme: str = ""  # a word that stands before the key
+    header: str = ""  # on paths that another protocol has too, the header by which its clients are known
+
+    def fits(self, scope: Scope) -> bool:
+        return scope["path"].startswith(self.prefix) and (not self.header or self.header in Headers(scope=scope))
 
 
 def with_protocol(app: ASGIApp, protocols: list[Protocol]) -> ASGIApp:
     """Note each request's protocol before anything can refuse it, so that every error has the right shape."""
 
     async def note(scope: Scope, receive: Receive, send: Send) -> None:
-        fitting = [protocol for protocol in protocols if scope["path"].startswith(protocol.prefix)]
+        fitting = [protocol for protocol in protocols if protocol.fits(scope)]
         scope["protocol"] = max(fitting, key=lambda protocol: len(protocol.prefix))
         await app(scope, receive, send)
 

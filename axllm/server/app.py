@@ -13,13 +13,14 @@ from starlette.routing import Route
 
 from axllm.base.errors import AxllmError
 from axllm.base.pictures import MAX_FILE_BYTES, open_picture
-from axllm.server import audio, ollama, openai, responses
+from axllm.server import anthropic, audio, ollama, openai, responses
 from axllm.server.answers import ApiError, error_response, json_response, outcome_of
 from axllm.server.guards import BodyBudget, behind_key, body_parts
 from axllm.server.metrics import REGISTRY
 from axllm.server.service import Service
 
-PROTOCOLS = [openai.PROTOCOL, responses.PROTOCOL, audio.PROTOCOL, ollama.PROTOCOL]
+# Of two routes with one path, the first that matches answers.
+PROTOCOLS = [anthropic.PROTOCOL, anthropic.MODELS, openai.PROTOCOL, responses.PROTOCOL, audio.PROTOCOL, ollama.PROTOCOL]
 
 # Not from `mimetypes`, whose answers vary by system: a browser runs a module only if its type is right.
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}

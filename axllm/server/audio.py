@@ -21,6 +21,25 @@ from axllm.server.service import service_of
 _MAX_FIELDS = 256
 _LISTS = ("keywords", "timestamp_granularities")
 _OFF = (*EMPTY, "false", "False", "0")  # a form has only text
+_LANGUAGE_NAMES = {  # as OpenAI's answers have them
+    **{"af": "afrikaans", "am": "amharic", "ar": "arabic", "as": "assamese", "az": "azerbaijani", "ba": "bashkir"},
+    **{"be": "belarusian", "bg": "bulgarian", "bn": "bengali", "bo": "tibetan", "br": "breton", "bs": "bosnian"},
+    **{"ca": "catalan", "cs": "czech", "cy": "welsh", "da": "danish", "de": "german", "el": "greek", "en": "english"},
+    **{"es": "spanish", "et": "estonian", "eu": "basque", "fa": "persian", "fi": "finnish", "fil": "filipino"},
+    **{"fo": "faroese", "fr": "french", "gl": "galician", "gu": "gujarati", "ha": "hausa", "haw": "hawaiian"},
+    **{"he": "hebrew", "hi": "hindi", "hr": "croatian", "ht": "haitian creole", "hu": "hungarian", "hy": "armenian"},
+    **{"id": "indonesian", "is": "icelandic", "it": "italian", "ja": "japanese", "jw": "javanese", "ka": "georgian"},
+    **{"kk": "kazakh", "km": "khmer", "kn": "kannada", "ko": "korean", "la": "latin", "lb": "luxembourgish"},
+    **{"ln": "lingala", "lo": "lao", "lt": "lithuanian", "lv": "latvian", "mg": "malagasy", "mi": "maori"},
+    **{"mk": "macedonian", "ml": "malayalam", "mn": "mongolian", "mr": "marathi", "ms": "malay", "mt": "maltese"},
+    **{"my": "myanmar", "ne": "nepali", "nl": "dutch", "nn": "nynorsk", "no": "norwegian", "oc": "occitan"},
+    **{"pa": "punjabi", "pl": "polish", "ps": "pashto", "pt": "portuguese", "ro": "romanian", "ru": "russian"},
+    **{"sa": "sanskrit", "sd": "sindhi", "si": "sinhala", "sk": "slovak", "sl": "slovenian", "sn": "shona"},
+    **{"so": "somali", "sq": "albanian", "sr": "serbian", "su": "sundanese", "sv": "swedish", "sw": "swahili"},
+    **{"ta": "tamil", "te": "telugu", "tg": "tajik", "th": "thai", "tk": "turkmen", "tl": "tagalog", "tr": "turkish"},
+    **{"tt": "tatar", "uk": "ukrainian", "ur": "urdu", "uz": "uzbek", "vi": "vietnamese", "yi": "yiddish"},
+    **{"yo": "yoruba", "yue": "cantonese", "zh": "chinese"},
+}
 
 # It would print a line of its own for a broken form, outside our log and its limits.
 logging.getLogger("python_multipart").addHandler(logging.NullHandler())
@@ -102,9 +121,10 @@ async def _transcribe(request: Request, translate: bool) -> Response:
 
 
 def _verbose(heard: Transcript, translate: bool) -> Json:
+    code = heard.language or ""
     return {
         "task": "translate" if translate else "transcribe",
-        "language": heard.language or "",
+        "language": _LANGUAGE_NAMES.get(code, code),
         "duration": heard.duration,
         "text": heard.text,
         "segments": [_segment(index, segment) for index, segment in enumerate(heard.segments)],
@@ -121,4 +141,4 @@ _ROUTES = [
     Route("/v1/audio/transcriptions", partial(_transcribe, translate=False), methods=["POST"]),
     Route("/v1/audio/translations", partial(_transcribe, translate=True), methods=["POST"]),
 ]
-PROTOCOL = Protocol("/v1/audio/", _ROUTES, openai.error_body, key_header="Authorization", key_scheme="Bearer")
+PROTOCOL = Protocol("/v1/audio/", _ROUTES, openai.error_body)

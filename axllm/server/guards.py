@@ -29,7 +29,7 @@ from axllm.base.errors import InputError
 from axllm.base.files import parse_json
 from axllm.base.tensors import return_free_memory
 from axllm.server import metrics
-from axllm.server.answers import ApiError, error_response, outcome_of, protocol_of
+from axllm.server.answers import ApiError, error_response, outcome_of
 
 ANY = "*"
 _HOST = re.compile(r"(?P<name>[\w.-]+|\[[0-9a-f:.]+\])(:\d+)?")
@@ -61,16 +61,14 @@ def behind_key(route: Route, api_key: str | None) -> Route:
         return route
 
     async def check(request: Request) -> Response:
-        protocol = protocol_of(request.scope)
-        header = request.headers.get(protocol.key_header, "")
-        scheme, _, key = header.partition(" ") if protocol.key_scheme else ("", "", header)
-        is_right = hmac.compare_digest(key.encode("latin-1"), os.fsencode(api_key))
-        if scheme.lower() != protocol.key_scheme.lower() or not is_right:
+        scheme, _, token = request.headers.get("authorization", "").partition(" ")
+        keys = [token if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]
+        if not any(hmac.compare_digest(key.encode("latin-1"), os.fsencode(api_key)) for key in keys):
             raise ApiError(401, "The API key is missing or wrong.", "invalid_api_key")
         response: Response = await route.endpoint(request)
         return response
 
-    return Route(route.path, check, methods=list(route.methods or ()))
+    return type(route)(route.path, check, methods=list(route.methods or ()))
 
 
 def _is_address(name: str) -> bool:

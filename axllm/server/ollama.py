@@ -310,4 +310,4 @@ _ROUTES = [
         for path in ("pull", "push", "create", "copy", "delete", "blobs/{digest}")
     ),
 ]
-PROTOCOL = Protocol("/api/", _ROUTES, _error_body, key_header="Authorization", key_scheme="Bearer")
+PROTOCOL = Protocol("/api/", _ROUTES, _error_body)

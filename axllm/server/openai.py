@@ -277,4 +277,4 @@ _ROUTES = [
     Route("/v1/models/{name:path}", _models),
 ]
 # It also answers for every path that is no other protocol's.
-PROTOCOL = Protocol("", _ROUTES, error_body, key_header="Authorization", key_scheme="Bearer")
+PROTOCOL = Protocol("", _ROUTES, error_body)

@@ -276,4 +276,4 @@ _ROUTES = [
     reply_route("/v1/responses", ResponsesBody, _Writer),
     Route("/v1/responses/{rest:path}", _stored, methods=["GET", "POST", "DELETE"]),
 ]
-PROTOCOL = Protocol("/v1/responses", _ROUTES, error_body, key_header="Authorization", key_scheme="Bearer")
+PROTOCOL = Protocol("/v1/responses", _ROUTES, error_body)

@@ -68,16 +68,7 @@ class Service:
 
     async def answer(self, request: Request, body: ReplyBody, make_writer: Callable[[str], Writer]) -> Response:
         """Bad input raises here, before anything is sent."""
-        served = self.models.find(body.model)
-        outcome_of(request.scope).model = served.name
-        if served.kind != "chat":
-            kind = "an embedding" if served.kind == "embedding" else "a speech"
-            raise ApiError(400, f"{served.name} is {kind} model, so it cannot reply.", param="model")
-        name = self.models.listed_name(body.model) or served.name
-        asked = ({"adapter": name} if name != served.name else {}) | body.options()
-        # To the library an adapter may be any folder; a client may only choose among the names offered.
-        if asked.get("adapter") not in (None, False, *served.adapters):
-            raise ApiError(400, f"adapter must be one of {served.adapters}.", "unknown_adapter", "adapter")
+        served, name, asked = self._choose(request, body)
         chat, arrived, stopped = body.chat(), perf_counter(), threading.Event()
 
         def submit(engine: Engine) -> Stream:
@@ -97,6 +88,37 @@ class Service:
             stream = await _unless_client_leaves(request.receive, asyncio.wrap_future(preparing), preparing.cancel)
             held.callback(stream.cancel)
             return Answer(stream, body.stream, make_writer(name), held.pop_all())
+
+    async def count_tokens(self, request: Request, body: ReplyBody) -> int:
+        """Of the prompt that `answer` would run, even if it does not fit."""
+        served, _, asked = self._choose(request, body)
+        chat = body.chat()
+        assert isinstance(chat, list)
+
+        def count(engine: Engine) -> int:
+            if len(chat) > engine.layout.limit:  # each takes a token, and some templates take quadratic time
+                raise ContextOverflowError(len(chat), engine.layout.limit, exact=False)
+            messages = self._parse_chat(engine, chat, body.given.get("system"))
+            return len(engine.requests.render(messages, engine.options(with_defaults(asked, self._defaults))).ids)
+
+        async with AsyncExitStack() as held:
+            llm = await _wait_for_model(request.receive, held, self.models.use(served.replier, threading.Event()))
+            counting = self._lane(request, chat, self._defaults | asked).submit(count, llm.engine)
+            return await _unless_client_leaves(request.receive, asyncio.wrap_future(counting), counting.cancel)
+
+    def _choose(self, request: Request, body: ReplyBody) -> tuple[Served, str, Json]:
+        """The model that a body asks for, the name under which it answers, and the body's options."""
+        served = self.models.find(body.model)
+        outcome_of(request.scope).model = served.name
+        if served.kind != "chat":
+            kind = "an embedding" if served.kind == "embedding" else "a speech"
+            raise ApiError(400, f"{served.name} is {kind} model, so it cannot reply.", param="model")
+        name = self.models.listed_name(body.model) or served.name
+        asked = ({"adapter": name} if name != served.name else {}) | body.options()
+        # To the library an adapter may be any folder; a client may only choose among the names offered.
+        if asked.get("adapter") not in (None, False, *served.adapters):
+            raise ApiError(400, f"adapter must be one of {served.adapters}.", "unknown_adapter", "adapter")
+        return served, name, asked
 
     def _lane(self, request: Request, chat: list[Any] | RawPrompt, options: Json) -> ThreadPoolExecutor:
         """Where to prepare a request. It is heavy if it may have a grammar to compile, or much text to tokenise."""

@@ -63,7 +63,7 @@ def test_the_other_formats(server):
     assert transcribe(server, response_format="vtt").startswith("WEBVTT\n\n00:00:00.")
     heard = transcribe(server, response_format="verbose_json", timestamp_granularities=["segment"], temperature=0)
     heard = TranscriptionVerbose.model_validate(heard.to_dict())  # the client itself does not check
-    assert (heard.language, heard.text, heard.segments[0].text.strip()) == ("en", LIGHT, LIGHT)
+    assert (heard.language, heard.text, heard.segments[0].text.strip()) == ("english", LIGHT, LIGHT)
 
 
 def test_a_translation(server):
