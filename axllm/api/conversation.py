@@ -87,7 +87,7 @@ class Conversation:
 
             if parsed.n > 1:
                 raise InputError("A conversation runs the functions of one reply, so n must be 1.")
-            toolbox = Toolbox(functions, [tool.name for tool in parsed.tools or ()])
+            toolbox = Toolbox(functions)
         self._settle()
         self._ahead.options = parsed
         rounds = Turn(self._engine, self.messages, self._answers, said, parsed, toolbox, max_rounds, self._ahead)

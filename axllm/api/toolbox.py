@@ -20,15 +20,13 @@ log = logging.getLogger(__name__)
 
 
 class Toolbox:
-    def __init__(self, functions: Sequence[Callable[..., object]], names: list[str]) -> None:
-        """`names` are those of all the tools, also the ones that were given as dicts."""
+    def __init__(self, functions: Sequence[Callable[..., object]]) -> None:
         self._functions = {tool.name: tool for tool in map(FunctionTool, functions)}
-        self._names = names
         self.errors: list[tuple[ToolCall, Exception]] = []
 
     def answers(self, call: ToolCall) -> bool:
         """False for a tool that was given as a dict, which only the caller can run."""
-        return call.name in self._functions or call.name not in self._names
+        return call.name in self._functions
 
     def run(self, call: ToolCall) -> Any:
         """What the function returns, or else what the model is told of its failure."""
@@ -49,8 +47,6 @@ class Toolbox:
             return self._failure(call, error)
 
     def _call(self, call: ToolCall) -> Any:
-        if call.name not in self._functions:
-            raise ToolError(f"There is no tool {call.name}. There are: {', '.join(self._names)}.")
         return self._functions[call.name].bind(call.arguments)()
 
     def _failure(self, call: ToolCall, error: Exception) -> str:

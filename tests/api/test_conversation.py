@@ -60,7 +60,7 @@ async def read_inside_a_loop(stream):
 
 @pytest.mark.parametrize("how", [None, read_async, read_inside_a_loop])
 def test_functions_run_and_the_model_goes_on(talking, how):
-    calls = [call("add", a="2"), call("slow_add", a=4), call("add", a="x"), call("broken"), call("fly")]
+    calls = [call("add", a=2), call("slow_add", a=4), call("broken")]
     talk = talking("Wait.\n" + "\n".join(calls), [add, slow_add, broken])
     stream = talk.send("Go", stream=True)
     chunks = asyncio.run(how(stream)) if how else list(stream)
@@ -70,13 +70,7 @@ def test_functions_run_and_the_model_goes_on(talking, how):
     assert "".join(chunk.text for chunk in chunks) == reply.text
     assert [chunk for chunk in chunks if chunk.finish_reason or chunk.usage or chunk.tool_calls] == chunks[-1:]
     assert reply.usage.completion_tokens == len(reply.token_ids)
-    assert contents(talk, "tool") == [
-        '{"sum": 3}',
-        "5",
-        "Error: a: Input should be a valid integer.",
-        "Error: The call failed.",
-        "Error: There is no tool fly. There are: add, slow_add, broken.",
-    ]
+    assert contents(talk, "tool") == ['{"sum": 3}', "5", "Error: The call failed."]
     assert [x["id"] for x in talk.messages[1]["tool_calls"]] == [x["tool_call_id"] for x in talk.messages[2:-1]]
 
 

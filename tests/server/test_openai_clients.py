@@ -118,7 +118,7 @@ def test_parallel_tool_calls(server, says, stream, parallel, states):
     assert [json.loads(item.arguments)["state"] for item in items] == states
 
 
-def test_a_strict_tools_call_follows_its_schema_on_both_routes(server, says):
+def test_a_call_follows_its_schema_on_both_routes(server, says):
     says(CALL % "dim")
     tool = LIGHT | {"strict": True}
     (call,) = chat(
