@@ -15,7 +15,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from axllm import __version__
-from axllm.base.errors import AxllmError
+from axllm.base.errors import AxllmError, ContextOverflowError
 from axllm.base.files import encode_json
 from axllm.base.results import Chunk, Reply
 from axllm.chat.loading import load_text
@@ -29,6 +29,11 @@ from axllm.server.service import service_of
 _API_VERSION = "0.12.11"
 _A_CENTURY = 100 * 365 * 24 * 3600
 _NO_TIME = re.compile(r"[+-]?0[0.hmsnuµ]*")  # such as "0", "0.0s" and "0m0s"
+# Home Assistant writes the prompt and chooses the tools, by what is exposed. It reads our error aloud.
+_ASSIST_ADVICE = (
+    "Expose fewer devices, and fewer kinds of them, under Settings, Voice assistants. "
+    "Or use a build with a larger context."
+)
 _template_reader = ThreadPoolExecutor(1, "axllm-show")  # one, since each reading loads a tokenizer
 
 
@@ -53,6 +58,11 @@ class ChatBody(_OllamaBody):
         if len(messages) > 1 and messages[-1] == {"role": "assistant", "content": ""}:
             messages.pop()  # a placeholder for the reply, which may still begin with a thought
         return messages
+
+
+def _comes_from_assist(body: Body) -> bool:
+    """Home Assistant's agent, known by a tool that it offers for the home's devices."""
+    return "HassTurnOn" in str(body.given.get("tools"))
 
 
 def _message(message: Json) -> Json:
@@ -170,7 +180,12 @@ async def _reply(request: Request, is_chat: bool) -> Response:
     if not any(map(body.given.get, ("messages", "prompt", "images"))):
         name, reason = await _load_or_unload(request, body)
         return json_response(OllamaWriter(name, is_chat).part(Chunk(0)) | {"done": True, "done_reason": reason})
-    return await service_of(request).answer(request, body, partial(OllamaWriter, chat=is_chat))
+    try:
+        return await service_of(request).answer(request, body, partial(OllamaWriter, chat=is_chat))
+    except ContextOverflowError as error:
+        if not _comes_from_assist(body):
+            raise
+        raise ApiError(400, f"{error.problem} {_ASSIST_ADVICE}", "context_length_exceeded") from error
 
 
 async def embed(request: Request, is_old_route: bool) -> Response:
@@ -247,12 +262,17 @@ async def version(request: Request) -> Response:
 
 
 async def refuse_management(request: Request) -> Response:
+    names = ", ".join(served.name for served in service_of(request).models.served if served.kind != "speech")
     raise ApiError(
         403,
-        "Clients cannot download, create, copy or delete models on this server. "
-        "On its machine, get a model with 'axllm pull', and name it after 'axllm serve'.",
+        f"Clients cannot download, create, copy or delete models. Choose one that this server has: {names or 'none'}. "
+        "For another, run 'axllm pull' on its machine, and name the model after 'axllm serve'.",
         "models_are_fixed",
     )
+
+
+async def refuse_openai_url(request: Request) -> Response:
+    raise ApiError(404, "Give a client of Ollama's API the server's URL without /v1.")
 
 
 def _entry(served: Served, name: str) -> Json:
@@ -305,6 +325,7 @@ _ROUTES = [
     Route("/api/ps", ps),
     Route("/api/show", show, methods=["POST"]),
     Route("/api/version", version),
+    Route("/v1/api/{rest:path}", refuse_openai_url, methods=["GET", "POST"]),
     *(
         Route(f"/api/{path}", refuse_management, methods=["POST", "DELETE", "HEAD"])
         for path in ("pull", "push", "create", "copy", "delete", "blobs/{digest}")

@@ -26,7 +26,13 @@ def call(room):
     return f"<tool_call>\n{json.dumps({'name': 'read_light', 'arguments': {'room': room}})}\n</tool_call>"
 
 
+TURN_ON = {"name": "intent__HassTurnOn", "arguments": {"name": "Lamp", "domain": ["light"]}}
+STOCK = {"rooms": ["hall", "porch"], "lamp": "light.hall", "language": "en"}
+NO_THOUGHT = "<think></think>"  # the template writes it, and a script counts it as part of the reply
 SCRIPT = {
+    "Lamp on": f"{NO_THOUGHT}<tool_call>\n{json.dumps(TURN_ON)}\n</tool_call>",
+    "switched": f"{NO_THOUGHT}Done.",
+    "Take stock": NO_THOUGHT + json.dumps(STOCK),
     "Which lights?": f"{call('hall')}\n{call('porch')}",
     "porch is off": "Only the hall.",
     "Think first": "<think>\nHard.\n</think>\n\nEasy.",
@@ -194,16 +200,57 @@ def test_a_path_is_no_picture(server, tmp_path):
     assert (response.status, "picture" in json.loads(text)["error"]) == (400, True)
 
 
-def test_as_home_assistant_asks(server):
+def assist_tool(name, /, **properties):
+    return {"type": "function", "function": {"name": name, "parameters": {"type": "object", "properties": properties}}}
+
+
+ASSIST_TOOLS = [
+    assist_tool("homeassistant__GetLiveContext", domain={"description": "One kind of device, or a list"}),  # no type
+    assist_tool("intent__HassTurnOn", name={"type": "string"}, domain={"type": "array", "items": {"type": "string"}}),
+    assist_tool("llm__GetDateTime"),
+]
+
+
+def as_home_assistant(server, *turns, entities=1, **fields):
+    """With its default settings, whose numbers are all floats. Gives the text and the calls."""
+
     async def converse():
         async with connect(server, kind=ollama.AsyncClient) as client:
             name = next(x["model"] for x in (await client.list())["models"] if x["model"].startswith("script"))
-            messages = [ollama.Message(role="system", content="You run a house."), *user("Which lights?")]
-            fields = {"keep_alive": "-1s", "options": {"num_ctx": 8192.0}, "think": None, "format": None}
-            return [x async for x in await client.chat(name, messages, tools=[read_light], stream=True, **fields)]
+            house = ollama.Message(role="system", content="You run a house.\n" + "- names: Lamp\n" * entities)
+            defaults = {"keep_alive": -1, "options": {"num_ctx": 8192.0}, "think": False, "stream": True}
+            return [x.message async for x in await client.chat(name, [house, *turns], **defaults, **fields)]
 
-    calls = [item for part in asyncio.run(converse()) for item in part["message"].get("tool_calls") or ()]
-    assert [item["function"]["arguments"]["room"] for item in calls] == ["hall", "porch"]
+    parts = asyncio.run(converse())
+    return "".join(x.content for x in parts), [item for x in parts for item in x.tool_calls or ()]
+
+
+def test_home_assistant_turns_a_lamp_on(server):
+    _, (made,) = as_home_assistant(server, *user("Lamp on"), tools=ASSIST_TOOLS)
+    assert made.function.model_dump() == TURN_ON
+    called = ollama.Message(role="assistant", tool_calls=[made])
+    result = ollama.Message(role="tool", content='{"data":{"outcome":"switched"},"error":false}')  # no id or name
+    # It shortens a history by counting messages, so one may begin with a result that has lost its call.
+    earlier = [result, ollama.Message(role="assistant", content="Done.")]
+    assert as_home_assistant(server, *earlier, *user("Lamp on"), called, result, tools=ASSIST_TOOLS) == ("Done.", [])
+
+
+def test_home_assistant_is_told_to_expose_fewer_entities(server):
+    with refused("context holds 2559. Expose fewer devices"):
+        as_home_assistant(server, *user("Lamp on"), entities=300, tools=ASSIST_TOOLS)
+    with refused("Shorten the prompt"):
+        as_home_assistant(server, *user("Lamp on"), entities=300)
+
+
+def test_a_task_of_home_assistant(server):
+    fields = {
+        "rooms": {"type": "array", "items": {"type": "string", "enum": ["hall", "porch"]}, "uniqueItems": True},
+        "lamp": {"type": "string", "format": "entity_id"},
+        "language": {"type": "string", "format": "RFC 5646"},
+        "rule": {"type": "string", "format": "jinja2"},
+    }
+    schema = {"type": "object", "properties": fields, "required": ["rooms", "lamp"], "additionalProperties": False}
+    assert json.loads(as_home_assistant(server, *user("Take stock"), format=schema)[0]) == STOCK
 
 
 def test_as_open_webui_asks(server):
@@ -374,10 +421,15 @@ def test_bad_bodies_and_names(server, client, route):
 def test_models_are_managed_on_the_board(client, tmp_path):
     (tmp_path / "blob").write_text("weights")
     for route, *arguments in [("pull", "a"), ("push", "a"), ("create", "a"), ("delete", "tiny"), ("copy", "tiny", "a")]:
-        with refused("axllm pull", 403):
+        with refused("has: tiny, eyes, script, vectors.*axllm pull", 403):
             getattr(client, route)(*arguments)
     with refused("axllm pull", 403):
         client.create_blob(tmp_path / "blob")
+
+
+def test_the_url_of_openais_api_is_corrected(server):
+    response, text = server.fetch(path="/v1/api/tags")
+    assert response.status == 404 and "without /v1" in text
 
 
 def test_the_key(server):
