@@ -20,7 +20,6 @@ from axllm.base.messages import Message, Part, is_list, with_system
 from axllm.base.options import Options
 from axllm.base.tensors import BF16, Array
 from axllm.chat.constraint import CallGrammar, Grammars
-from axllm.chat.reply_formats import REPLY_FORMATS
 from axllm.chat.template import ChatTemplate
 from axllm.device.layout import OutputHead
 from axllm.grammar.limits import naming_tool
@@ -124,12 +123,6 @@ class RequestBuilder:
         self._request(Prompt.from_ids([0]), options)
 
     def _request(self, prompt: Prompt, options: Options, in_thought: bool = False) -> Request:
-        if options.may_call_tools and not self._format.has_calls and not options.constrained:
-            raise InputError(
-                "This model's chat template asks for tool calls in a format that cannot be read, so it takes tools "
-                "only when tool_choice requires a call. "
-                f"The formats are {', '.join(known.name for known in REPLY_FORMATS)}."
-            )
         if not len(prompt):
             raise InputError("The prompt is empty.")
         if len(prompt) > self.limit:

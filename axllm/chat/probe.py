@@ -48,7 +48,7 @@ class InputFacts:
     takes_parts: bool  # content may be a list of parts
     needs_parts: bool  # it must be: SmolVLM's template drops a plain string
     keeps_long_chats: bool
-    lists_tools: bool
+    lists_tools: bool  # and asks for calls that can be read; otherwise the model is told Qwen's format
     writes_calls: dict[bool, bool]  # by whether the request has tools, since a model may have a template for each
     abridges_schemas: bool
     hidden_names: list[str]  # Gemma 4's first template skips a property that is named like a keyword
@@ -59,6 +59,7 @@ class OutputFacts:
     """What a template writes."""
 
     reply_format: ReplyFormat
+    takes_tools: bool  # in its own way or in Qwen's
     turn_ends: set[int]  # the control tokens that come straight after an answer, and after a call
     can_think: bool  # it has a switch for thinking, or opens every reply with a thought
     thinks_by_default: bool  # false if that switch is off until it is set
@@ -67,12 +68,12 @@ class OutputFacts:
 
 
 def probe_input(template: "ChatTemplate", tokenizer: Tokenizer) -> InputFacts:
-    def write(chat: list[Message], tools: list[Tool], in_parts: bool) -> str:
+    def write(chat: list[Message], tools: list[Tool], in_parts: bool, open_reply: bool = True) -> str:
         turns: list[Turn] = [message.as_dict() for message in chat]
         if in_parts:
             turns = [turn | {"content": as_parts(turn["content"])} for turn in turns]
         try:
-            return template.run(turns, [tool.listing for tool in tools], thinking=None, open_reply=True)
+            return template.run(turns, [tool.listing for tool in tools], thinking=None, open_reply=open_reply)
         except AxllmError:  # a missing or broken template is reported when somebody chats
             return ""
 
@@ -86,7 +87,10 @@ def probe_input(template: "ChatTemplate", tokenizer: Tokenizer) -> InputFacts:
     }
     listing = write([_QUESTION], [_TOOL], needs_parts)
     lists_tools = _TOOL.name in listing
-    if lists_tools and not writes_calls[True] and not _ASKS_FOR_QWEN_JSON.search(listing):
+    if lists_tools and writes_calls[True]:
+        called = write([_QUESTION, _CALLING], [_TOOL], needs_parts, open_reply=False)
+        lists_tools = _format_of_call(listing, called) is not None
+    elif lists_tools and not _ASKS_FOR_QWEN_JSON.search(listing):
         # A bare list will do for a model that knows Qwen's tags. Any other model has to be told that format.
         usual_hints = _SAYS_HOW_TO_CALL.findall(write([_QUESTION], [], needs_parts))
         lists_tools = len(_SAYS_HOW_TO_CALL.findall(listing)) <= len(usual_hints) and TOOL_CALL in tokenizer.controls
@@ -115,14 +119,13 @@ def probe_output(template: "ChatTemplate", tokenizer: Tokenizer) -> OutputFacts:
     called = write(_QUESTION, _CALLING, tools=True)
 
     prompt_with_tools = write(_QUESTION, tools=True, open_reply=True)
-    readers = (known for known in REPLY_FORMATS if _reads_call(known, prompt_with_tools, called))
     endings = [answered.partition(_ANSWER.text)[2]]
-    if reply_format := next(readers, None):
+    if reply_format := _format_of_call(prompt_with_tools, called):
         called_twice = write(_QUESTION, _CALLING_TWICE, tools=True)
         reply_format = replace(reply_format, parallel=called_twice.count(_HARBOUR) > called.count(_HARBOUR))
         endings.append(called.rpartition(_HARBOUR)[2].rpartition(reply_format.closing)[2])
     else:
-        reply_format = replace(QWEN_JSON, has_calls=False)
+        reply_format = QWEN_JSON
     leading_space = write(_QUESTION, _ANSWER).startswith(f"{prompts[None]} {_ANSWER.text}")
 
     def tokens_added(prompt: str, without: str) -> int:
@@ -133,6 +136,7 @@ def probe_output(template: "ChatTemplate", tokenizer: Tokenizer) -> OutputFacts:
     before_second = rest.partition(_QUESTION.text)[0]
     return OutputFacts(
         reply_format=replace(reply_format, leading_space=leading_space),
+        takes_tools=bool(prompt_with_tools),
         turn_ends={
             token
             for name, token in tokenizer.controls.items()
@@ -143,6 +147,11 @@ def probe_output(template: "ChatTemplate", tokenizer: Tokenizer) -> OutputFacts:
         question_opening=commonprefix([before_first[::-1], before_second[::-1]])[::-1],  # noqa: RUF071
         reply_opening_tokens={x: tokens_added(prompt, write(_QUESTION, thinking=x)) for x, prompt in prompts.items()},
     )
+
+
+def _format_of_call(prompt: str, chat: str) -> ReplyFormat | None:
+    """`chat` is the `prompt` and a call."""
+    return next((known for known in REPLY_FORMATS if _reads_call(known, prompt, chat)), None)
 
 
 def _reads_call(candidate: ReplyFormat, prompt: str, chat: str) -> bool:

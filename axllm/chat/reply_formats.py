@@ -24,8 +24,7 @@ class ReplyFormat:
     think: str = THINK
     end_think: str = END_THINK
     after_thought: str = "\n\n"
-    # The model's template decides these three.
-    has_calls: bool = True  # False if it asks for calls in none of these formats
+    # The model's template decides these two.
     parallel: bool = True  # whether a turn can hold several calls
     leading_space: bool = False  # the model writes a space after "Assistant:" or the like, before its answer
 

@@ -143,6 +143,11 @@ def _text_before_calls(messages: list[Turn]) -> list[Turn]:
     return turns
 
 
+def _empty_reasoning(messages: list[Turn]) -> list[Turn]:
+    """For a template that demands the reasoning of every answer."""
+    return [{"reasoning_content": ""} | x if x["role"] == "assistant" else x for x in messages]
+
+
 def _count_instructions(messages: list[Turn]) -> int:
     return next((at for at, message in enumerate(messages) if message["role"] != "system"), len(messages))
 
@@ -170,6 +175,7 @@ REWRITES: tuple[Rewrite, ...] = (
     _alternating,
     _one_call_a_turn,
     _text_before_calls,
+    _empty_reasoning,
 )
 
 

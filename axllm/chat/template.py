@@ -3,8 +3,9 @@
 import inspect
 import re
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from contextlib import suppress
 from datetime import date, datetime
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from axllm.base.errors import AxllmError, InputError, ModelError
@@ -80,13 +81,16 @@ class ChatTemplate:
 
     def run(self, turns: list[Turn], listings: list[Listing], thinking: bool | None, open_reply: bool) -> str:
         """The template itself, with nothing escaped or rewritten."""
-        render = self._function(with_tools=bool(listings))
-        variables = {"messages": turns, "tools": listings or None, "add_generation_prompt": open_reply}
+        render = partial(self._function(with_tools=bool(listings)), documents=None, **self._names)
+        variables: dict[str, Any] = {"messages": turns, "add_generation_prompt": open_reply}
         if thinking is not None:
             variables["enable_thinking"] = variables["thinking"] = thinking  # DeepSeek's and Granite's name for it
-        now = self._today or datetime.now()
+        variables["strftime_now"] = (self._today or datetime.now()).strftime
         try:
-            return render(**variables, **self._names, documents=None, strftime_now=now.strftime)
+            if not listings:
+                with suppress(TypeError):  # transformers gives None, but a few templates count their tools regardless
+                    return render(**variables, tools=None)
+            return render(**variables, tools=listings)
         except AxllmError:
             raise
         except Exception as error:  # a template can raise anything that Python can

@@ -306,7 +306,7 @@ def _capabilities(served: Served) -> list[str]:
     abilities = {
         "completion": True,
         "vision": "image" in served.input_modalities,
-        "tools": template.output.reply_format.has_calls,
+        "tools": template.output.takes_tools,
         "thinking": template.output.can_think,
     }
     return [name for name, has in abilities.items() if has]

@@ -66,7 +66,7 @@ def random_calls(choose, count, pieces=AWKWARD):
 
 def check_round_trips(source, family):
     found, choose = chat_template(source).output.reply_format, random.Random(family)
-    assert (found.name, found.has_calls) == (FORMATS[family].name, True)
+    assert found.name == FORMATS[family].name
     for _ in range(100):
         calls = random_calls(choose, choose.randint(1, 3) if found.parallel else 1)
         text = written(source, calls)
@@ -312,13 +312,18 @@ def test_gemmas_thoughts_stay_out_of_the_text(scripted, tmp_path, how):
     assert (reply.reasoning, reply.text, len(reply.tool_calls)) == (("why", "", 1) if how else ("why", "red", 0))
 
 
-def test_an_unknown_call_format_must_be_enforced_and_the_templates_end_of_turn_stops(scripted, tmp_path):
+def test_an_unknown_call_format_gives_way_to_qwens_and_the_templates_end_of_turn_stops(scripted, tmp_path):
     source = template('[CALLS][{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson }}}]', end="<|endoftext|>")
     llm = open_model(scripted, tmp_path, source, "red<|endoftext|>blue")
     assert llm.chat(user("Hello")).text == "red"
-    with pytest.raises(InputError, match="format that cannot be read"):
-        llm.chat(user("Hello"), tools=TOOLS)
+    assert llm.chat(user("Hello"), tools=TOOLS).text == "red"
     assert [call.name for call in llm.chat(user("Hello"), tools=TOOLS, tool_choice="time").tool_calls] == ["time"]
+
+
+def test_a_model_with_an_unknown_call_format_may_choose_to_call(scripted, tmp_path):
+    source = template("[CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}")
+    llm = open_model(scripted, tmp_path, source, written(TEMPLATES["qwen_json"], [PORCH]))
+    assert [(call.name, call.arguments) for call in llm.chat(user("Hello"), tools=TOOLS).tool_calls] == [PORCH]
 
 
 @pytest.mark.parametrize(("name", "expected"), [("qwen3_5", QWEN_XML), ("minicpm5", MINICPM), ("gemma4", GEMMA)])

@@ -18,7 +18,9 @@ from axllm.tokenizer.tokenizer import Tokenizer
 from axllm.tokenizer.vocabulary import Vocabulary
 from tests.support import samples, tiny, user
 from tests.support.call_templates import TEMPLATES
+from tests.support.call_templates import template as calling_with
 from tests.support.chats import TOOLS, assistant, call, result
+from tools import count_templates
 
 TOKENIZER = Tokenizer(Vocabulary(tiny.tokenizer()))
 NAMES = {"bos_token": "<s>", "eos_token": "</s>"}
@@ -51,6 +53,9 @@ SMALL = {
     "no text beside calls": QWEN.replace("{{ m.content }}", "{{ m.content if not m.tool_calls }}"),
     "the first call": QWEN.replace("m.tool_calls or []", "(m.tool_calls or [])[:1]"),
     "one call": refusing("m.tool_calls and m.tool_calls[1:]", TEMPLATES["llama"]),
+    "another call format": calling_with("[CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}"),
+    "always counts its tools": "{{ tools | length }}" + TURNS,
+    "demands reasoning": refusing("m.role == 'assistant' and m.reasoning_content is undefined"),
     "parts": TURNS.replace("{{ m.content }}", "{% for part in m.content %}{{ part.text }}{% endfor %}"),
 }
 
@@ -242,6 +247,28 @@ def test_a_template_that_only_lists_tools_keeps_its_list_and_gets_qwens_calls():
     assert render(source, user("a"), TOOLS) == by_transformers(source, user("a"), TOOLS)
     chat = [*user("a"), assistant("", tool_calls=[call("time", {})])]
     assert render(source, chat, TOOLS).endswith('<tool_call>\n{"name": "time", "arguments": {}}\n</tool_call>')
+
+
+@pytest.mark.parametrize("source", [*SMALL.values(), *TEMPLATES.values()], ids=[*SMALL, *TEMPLATES])
+def test_tools_go_through_a_whole_round(source):
+    count_templates.check_round(count_templates.load(source))
+
+
+def test_the_count_of_templates_names_those_that_fail(tmp_path, monkeypatch, capsys):
+    sources = {
+        "good": QWEN,
+        "copy": QWEN,
+        "terse": TURNS.replace("m.content", "m.content[:99]"),
+        "ranker": "Yes or no?",
+    }
+    for name, source in sources.items():
+        (tmp_path / f"{name}.jinja").write_text(source)
+    monkeypatch.setattr("sys.argv", ["count_templates", str(tmp_path)])
+    count_templates.main()
+    report = capsys.readouterr().out
+    assert "ranker.jinja (hold no chat): The model's chat template has no place for" in report
+    assert "terse.jinja (take no tools)" in report
+    assert "1 of the 2 that hold a chat" in report
 
 
 def test_a_model_is_never_asked_for_calls_that_cannot_be_read():
