@@ -12,7 +12,16 @@ from axllm.base.errors import AxllmError, InputError, ModelError
 from axllm.base.messages import Message, Tool
 from axllm.chat.probe import InputFacts, OutputFacts, probe_input, probe_output
 from axllm.chat.rewrites import Rewrite, TaggedChat, needed_rewrites, plain_tool
-from axllm.chat.turns import Listing, Source, Turn, as_parts, inline_tools, result_in_tags, result_in_words
+from axllm.chat.turns import (
+    Listing,
+    Source,
+    Turn,
+    as_parts,
+    ask_for_answers,
+    inline_tools,
+    result_in_tags,
+    result_in_words,
+)
 from axllm.tokenizer.tokenizer import REPLY_TAGS, TOOL_CALL, Tokenizer
 
 _MOST_OUTLINES = 256  # that a template remembers
@@ -115,11 +124,13 @@ class ChatTemplate:
     def _inline(self, turns: list[Turn], listings: list[Listing]) -> tuple[list[Turn], list[Listing]]:
         """Tools, calls and results that the template cannot write become text, in Qwen's format."""
         has_calls = any(turn["role"] == "tool" or "tool_calls" in turn for turn in turns)
-        write_result = result_in_tags if TOOL_CALL in self._tokenizer.controls else result_in_words
-        if (listings or has_calls) and not self.input.lists_tools:
-            return inline_tools(turns, listings, write_result), []
-        if has_calls and not self.input.writes_calls[bool(listings)]:
-            return inline_tools(turns, [], write_result), listings
+        writes_calls = self.input.lists_tools and self.input.writes_calls[bool(listings)]
+        if (has_calls and not writes_calls) or (listings and not self.input.lists_tools):
+            inlined, listings = ([], listings) if self.input.lists_tools else (listings, [])
+            knows_tags = TOOL_CALL in self._tokenizer.controls
+            turns = inline_tools(turns, inlined, result_in_tags if knows_tags else result_in_words)
+            if not knows_tags and not self.input.writes_calls[True]:  # one that knows tools may need a second call
+                turns = ask_for_answers(turns)
         return turns, listings
 
     def _function(self, with_tools: bool) -> Callable[..., str]:

@@ -82,6 +82,12 @@ def results_as_user_turns(messages: list[Turn], write_result: WriteResult = resu
     return turns
 
 
+def ask_for_answers(turns: list[Turn]) -> list[Turn]:
+    """After results. Without it, a small model that was not trained for tools only repeats its call."""
+    request = "Now answer me in a plain sentence."
+    return [x | {"content": join("\n\n", [x["content"], request])} if x.get("from_tool") else x for x in turns]
+
+
 def inline_tools(messages: list[Turn], tools: list[Listing], write_result: WriteResult) -> list[Turn]:
     """The same chat in plain system, user and assistant turns."""
     turns: list[Turn] = []

@@ -49,7 +49,8 @@ def test_a_model_without_qwens_tags_gets_results_in_plain_words():
     template = ChatTemplate(tokenizer, CHAT_FORMATS["chatml"], {}, None)
     results = [{"role": "tool", "tool_call_id": x, "content": f"seen_{x}"} for x in "ab"]
     chat = parse_messages([*user("Look"), calling(*"ab"), *results])
-    assert "user\nResult of look_a: seen_a\nResult of look_b: seen_b<|im_end|>" in template.render(chat)
+    turn = "user\nResult of look_a: seen_a\nResult of look_b: seen_b\n\nNow answer me in a plain sentence.<|im_end|>"
+    assert turn in template.render(chat)
     assert "<tool_response>\nseen_a\n</tool_response>" in built_in("chatml").render(chat)
 
 
