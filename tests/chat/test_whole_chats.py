@@ -27,6 +27,7 @@ NAMES = {"bos_token": "<s>", "eos_token": "</s>"}
 TURNS = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
 LISTING = "{% if tools %}Tools: {{ tools | tojson }}{% endif %}"
 QWEN = TEMPLATES["qwen_json"]
+UNKNOWN_CALLS = calling_with("[CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}")
 
 
 def skipping(condition, source=QWEN):
@@ -53,7 +54,6 @@ SMALL = {
     "no text beside calls": QWEN.replace("{{ m.content }}", "{{ m.content if not m.tool_calls }}"),
     "the first call": QWEN.replace("m.tool_calls or []", "(m.tool_calls or [])[:1]"),
     "one call": refusing("m.tool_calls and m.tool_calls[1:]", TEMPLATES["llama"]),
-    "another call format": calling_with("[CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}"),
     "always counts its tools": "{{ tools | length }}" + TURNS,
     "demands reasoning": refusing("m.role == 'assistant' and m.reasoning_content is undefined"),
     "parts": TURNS.replace("{{ m.content }}", "{% for part in m.content %}{{ part.text }}{% endfor %}"),
@@ -249,7 +249,9 @@ def test_a_template_that_only_lists_tools_keeps_its_list_and_gets_qwens_calls():
     assert render(source, chat, TOOLS).endswith('<tool_call>\n{"name": "time", "arguments": {}}\n</tool_call>')
 
 
-@pytest.mark.parametrize("source", [*SMALL.values(), *TEMPLATES.values()], ids=[*SMALL, *TEMPLATES])
+@pytest.mark.parametrize(
+    "source", [*SMALL.values(), *TEMPLATES.values(), UNKNOWN_CALLS], ids=[*SMALL, *TEMPLATES, "unknown"]
+)
 def test_tools_go_through_a_whole_round(source):
     count_templates.check_round(count_templates.load(source))
 
