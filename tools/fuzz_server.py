@@ -21,7 +21,7 @@ def main(count=2000, first=0):
         qwen_sized_tokenizer(checkpoint)
         findings = fuzz(checkpoint, folder, range(first, first + count))
     for (route, status), times in sorted(findings.statuses.items()):
-        print(f"{route:22} {status} {times:5}")
+        print(f"{route:26} {status} {times:5}")
     slowest = sorted(findings.seconds.items(), key=lambda item: -item[1])[:5]
     print("Slowest:", ", ".join(f"seed {seed} {seconds:.1f} s" for seed, seconds in slowest))
     for name, waits in findings.waits.items():

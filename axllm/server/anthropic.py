@@ -235,7 +235,7 @@ class _Writer(answers.Writer):
     def start(self) -> list[bytes]:
         """How much comes from the cache is not known yet. The last event's counts replace these."""
         usage = {"input_tokens": 0, "output_tokens": 0}
-        empty = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         return [_event("message_start", message=self._head | empty)]
 
     def chunk(self, chunk: Chunk | Reply) -> list[bytes]:

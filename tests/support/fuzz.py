@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tests.support import COMMAND
+from tests.support import COMMAND, recordings, tiny, tiny_qwen3_asr
 from tests.support.embedding_models import write_embedding_checkpoint
 from tests.support.hard_schemas import REFUSED, nest, random_schema
 
@@ -27,7 +27,11 @@ _FIELDS = (
     *("temperature", "top_p", "top_k", "seed", "stop", "n", "best_of", "beam_width", "logit_bias", "logprobs", "trim"),
     *("top_logprobs", "min_tokens", "thinking_budget", "adapter", "dimensions", "truncate", "encoding_format"),
     *("keep_alive", "context", "include", "chat_template_kwargs", "content", "role", "type", "name", "tool_calls"),
+    *("thinking", "stop_sequences", "output_config", "input_schema", "input_examples", "source", "is_error"),
 )
+_FORM_FIELDS = ("file", "model", "language", "prompt", "keywords[]", "temperature", "response_format", "stream")
+_AUDIO_ROUTES = ("/v1/audio/transcriptions", "/v1/audio/translations")
+_BOUNDARY = "fuzz-boundary"
 _REPLY_LENGTHS = ("max_tokens", "max_output_tokens", "num_predict")
 _SMALL = (
     *(None, True, False, 0, -1, 2, 64, 2**64, 10**400, 1.5, 1e308, float("nan"), float("inf")),
@@ -48,14 +52,21 @@ def _valid_bodies(schema, as_tool, model, embedder):
     messages, function = [{"role": "user", "content": "Hi"}], {"name": "f", "parameters": schema}
     tools, named = [{"type": "function", "function": function}], {"name": "x", "schema": schema}
     if schema is None:
-        chat = responses = ollama = {}
+        chat = responses = ollama = anthropic = {}
     elif as_tool:
         chat, ollama = {"tools": tools, "tool_choice": "required"}, {"tools": tools}
         responses = {"tools": [{"type": "function"} | function], "tool_choice": "required"}
+        anthropic = {"tools": [{"name": "f", "input_schema": schema}], "tool_choice": {"type": "any"}}
     else:
         chat, ollama = {"response_format": {"type": "json_schema", "json_schema": named}}, {"format": schema}
         responses = {"text": {"format": {"type": "json_schema"} | named}}
+        anthropic = {"output_config": {"format": {"type": "json_schema", "schema": schema}}}
+    call = {"type": "tool_use", "id": "a", "name": "f", "input": {}}
+    result = {"type": "tool_result", "tool_use_id": "a", "content": [{"type": "text", "text": "Hi"}]}
+    blocks = [{"role": "assistant", "content": [call]}, {"role": "user", "content": [result]}]
     writing = {
+        "/v1/messages": {"messages": messages + blocks, "max_tokens": 16} | anthropic,
+        "/v1/messages/count_tokens": {"messages": messages + blocks} | anthropic,
         "/v1/chat/completions": {"messages": messages, "max_tokens": 16} | chat,
         "/v1/completions": {"prompt": "Hi", "max_tokens": 16} | chat,
         "/v1/responses": {"input": messages, "max_output_tokens": 16} | responses,
@@ -79,13 +90,39 @@ def _spoil(choose, value):
             return value | {key: choose.choice([None, 0, -7, 1.5, "x", []])}
         return value | {key: _spoil(choose, value.get(key))}
     if isinstance(value, list) and value and choose.random() < 0.7:
-        return [_spoil(choose, value[0]), *value[1:]]
+        at = choose.randrange(len(value))
+        return [*value[:at], _spoil(choose, value[at]), *value[at + 1 :]]
     return choose.choice(_LARGE if choose.random() < 0.2 else _SMALL)
+
+
+def _form(choose):
+    """A multipart form with a short recording. A field, the recording or the form itself may be spoilt."""
+    sound = bytearray(recordings.encode(recordings.samples("yes"), *choose.choice([("wav",), ("flac", "flac")])))
+    fields = {"file": sound, "response_format": choose.choice(["json", "text", "verbose_json", "srt", "vtt"])}
+    fault = choose.choice(["none", "field", "field", "header", "recording", "form"])
+    if fault == "field":
+        fields[choose.choice(_FORM_FIELDS)] = _spoil(choose, None)
+    elif fault == "header":
+        sound[choose.randrange(44)] = choose.randrange(256)
+    elif fault == "recording":
+        del sound[choose.randrange(len(sound)) :]
+    data = b""
+    for name, value in fields.items():
+        file_name = '; filename="voice"' if value is sound else ""
+        data += f'--{_BOUNDARY}\r\nContent-Disposition: form-data; name="{name}"{file_name}\r\n\r\n'.encode()
+        data += (sound if value is sound else str(value).encode(errors="surrogatepass")) + b"\r\n"
+    data += f"--{_BOUNDARY}--\r\n".encode()
+    if fault == "form":
+        at = choose.randrange(choose.choice([90, len(data)]))
+        data = data[:at] + choose.choice([b"", b"\xff" + data[at:], data])
+    return data
 
 
 def request(seed, model, embedder):
     """A route and a body."""
     choose, schema = random.Random(seed), None
+    if choose.random() < 0.1:
+        return choose.choices(_AUDIO_ROUTES, [4, 1])[0], _form(choose)
     if choose.random() < 0.5:
         schema = choose.choice([*REFUSED.values()])[0] if choose.random() < 0.15 else random_schema(choose)
     route, body = choose.choice([*_valid_bodies(schema, choose.random() < 0.3, model, embedder).items()])
@@ -110,10 +147,18 @@ class Findings:
     log: str = ""
 
 
+def _write_speech_model(folder):
+    """Every token ends its reply. With random weights it would never come to an end, which is a 500."""
+    tiny_qwen3_asr.write_checkpoint(folder)
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": list(range(tiny.VOCAB))}))
+    return folder
+
+
 def fuzz(checkpoint, folder, seeds):
-    """Start a server with the checkpoint and an embedding model, send it the seeds' requests, and stop it."""
+    """Start a server with the checkpoint, an embedding and a speech model, and send it the seeds' requests."""
     embedder, log = write_embedding_checkpoint(folder / "embedder"), folder / "log"
-    command = [*COMMAND, "serve", checkpoint, embedder, "--port", "0", "--max-context", "2047", "--max-tokens", "16"]
+    models = [checkpoint, embedder, _write_speech_model(folder / "ears")]
+    command = [*COMMAND, "serve", *models, "--port", "0", "--max-context", "2047", "--max-tokens", "16"]
     env = os.environ | {"AXLLM_API_KEY": "key", "AXLLM_CACHE_DIR": str(folder / "cache"), "OPENBLAS_NUM_THREADS": "1"}
     with log.open("w") as output, subprocess.Popen(command, stderr=output, env=env) as process:
         try:
@@ -139,7 +184,8 @@ def _send_all(port, seeds, model, embedder):
     def exchange(route, data=None):
         connection, began = http.client.HTTPConnection("127.0.0.1", port, timeout=TIME_CAP), time.perf_counter()
         try:
-            headers = {"Authorization": "Bearer key", "Content-Type": "application/json"}
+            kind = f"multipart/form-data; boundary={_BOUNDARY}" if route in _AUDIO_ROUTES else "application/json"
+            headers = {"Authorization": "Bearer key", "Content-Type": kind}
             connection.request("GET" if data is None else "POST", route, data, headers)
             response = connection.getresponse()
             return response.status, response.read(), time.perf_counter() - began
