@@ -20,6 +20,7 @@ from axllm.base.messages import Message, Part, is_list, with_system
 from axllm.base.options import Options
 from axllm.base.tensors import BF16, Array
 from axllm.chat.constraint import CallGrammar, Grammars
+from axllm.chat.schema_note import NOTE_OPENING, schema_note, with_note
 from axllm.chat.template import ChatTemplate
 from axllm.device.layout import OutputHead
 from axllm.grammar.limits import naming_tool
@@ -41,6 +42,7 @@ _TOKENS_PER_CUT = 64  # a cut adds no more than this, even through a word or a c
 _TOKENS_AROUND_MESSAGE = 5  # its role and markers, in most templates
 _LAST_WORD = re.compile(r"\s?\S{0,12}\s{0,12}\Z")  # bounded, as Chinese has no spaces
 _GOES_ON = "TheReplyGoesOnHere"  # shows where the template begins to close a turn
+_SCHEMAS_PER_CONTEXT = 4  # the text of a schema may take a quarter of it
 _LEAST_OPENING = 16  # tokens; a shorter one is read again sooner than its snapshot is taken
 
 
@@ -236,12 +238,22 @@ class RequestBuilder:
     def _text(self, messages: list[Message], options: Options, marks: Mapping[str, str]) -> str:
         render = partial(self._template.render, tools=options.tools, thinking=options.enable_thinking, marks=marks)
         if not is_continued(messages, options):
-            return render(messages)
+            return render(self._with_schema(messages, options))
         if options.constrained:
             raise InputError("The assistant's last message cannot be continued under a schema or a required call.")
         *earlier, last = messages
         text = render([*earlier, replace(last, content=last.text + _GOES_ON)], open_reply=False)
         return text.rpartition(_GOES_ON)[0]
+
+    def _with_schema(self, messages: list[Message], options: Options) -> list[Message]:
+        """A schema that would crowd out the chat is enforced without being told."""
+        if options.json_schema is None or options.must_call_tool:
+            return messages
+        note = schema_note(options.json_schema, messages)
+        most = self.limit // _SCHEMAS_PER_CONTEXT
+        if not note or len(note) > most * _CHARACTERS_PER_TOKEN or len(self._tokenizer.encode_plain(note)) > most:
+            return messages
+        return with_note(messages, note)
 
     def prompt(self, chat: Rendered, salt: str | None) -> Prompt:
         prompt = self.picture_reader().prompt(chat.ids, chat.tiles, salt) if chat.tiles else Prompt.from_ids(chat.ids)
@@ -263,7 +275,7 @@ class RequestBuilder:
         """The chat's prompt. A recurrent model keeps its state where later prompts are likely to part from this one.
 
         Another conversation parts after the instructions, another question after the last picture,
-        and the next turn before the reply's opening.
+        and the next turn before the reply's opening, or before the schema that this one was told.
         """
         prompt = self.prompt(chat, options.cache_salt)
         if not self._runner.states.in_use:
@@ -273,6 +285,8 @@ class RequestBuilder:
         reply_opening = self._template.output.reply_opening_tokens[options.enable_thinking]
         before_reply = len(chat.ids) - max(1, reply_opening)
         earlier = {opening if opening >= _LEAST_OPENING else 0, after_pictures}
+        if before_note := chat.text.rpartition(NOTE_OPENING)[0]:
+            earlier.add(common_prefix(self._tokenizer.encode(before_note), chat.ids))
         return replace(prompt, checkpoints=(*sorted(at for at in earlier if 0 < at < before_reply), before_reply))
 
     def reach(self, messages: list[Message]) -> int:

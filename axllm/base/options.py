@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any, Literal, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypedDict
 
 from axllm.base.errors import InputError
 
@@ -175,6 +175,13 @@ class ClassifyOptions(PromptOptions, total=False):
     tools: Tools | None
 
 
+class HasJsonSchema(Protocol):
+    """A pydantic model. Importing pydantic to name it would be slow."""
+
+    @classmethod
+    def model_json_schema(cls) -> dict[str, Any]: ...
+
+
 class ReplyOptions(ClassifyOptions, total=False):
     """A keyword for each field of `Options`."""
 
@@ -201,7 +208,7 @@ class ReplyOptions(ClassifyOptions, total=False):
     tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
     thinking_budget: int | None
-    json_schema: Mapping[str, Any] | None
+    json_schema: Mapping[str, Any] | type[HasJsonSchema] | None
     speculate: bool | None
     continue_final_message: bool | None
 
@@ -304,11 +311,27 @@ def _tool_choice(value: Any) -> Any:
     return {"name": function["name"]}
 
 
+def _schema_of_class(model: type[HasJsonSchema]) -> dict[str, Any]:
+    """The model gets no keys that pydantic would only throw away."""
+    from pydantic import PydanticUserError
+
+    try:
+        schema = model.model_json_schema()
+    except PydanticUserError as error:
+        raise InputError(f"The class {model.__name__} has no JSON schema: {error.message}") from error
+    for part in (schema, *schema.get("$defs", {}).values()):
+        if "properties" in part:
+            part.setdefault("additionalProperties", False)
+    return schema
+
+
 def _json_schema(value: Any) -> dict[str, Any]:
     from axllm.base.messages import plain_json
 
+    if isinstance(value, type) and hasattr(value, "model_json_schema"):
+        value = _schema_of_class(value)
     if not isinstance(value, Mapping):
-        raise InputError("json_schema must be a JSON schema object.")
+        raise InputError("json_schema must be a JSON schema object, or a pydantic model's class.")
     if isinstance(value.get("schema"), Mapping) and value.keys() <= {"name", "description", "strict", "schema"}:
         value = value["schema"]  # OpenAI's wrapper, which as a schema would allow anything
     schema: dict[str, Any] = plain_json(dict(value), "json_schema")

@@ -1,7 +1,7 @@
 """The grammar of a call to one tool, in each family's format.
 
-llguidance knows JSON alone. For the other formats the schema is walked here, and a keyword that would be lost
-on the way is refused.
+llguidance knows JSON alone. For the other formats the schema is walked here, and a keyword that is lost on the
+way is left to the check of the finished call.
 """
 
 import json
@@ -9,11 +9,10 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from axllm.chat.argument_types import other_reading
 from axllm.chat.call_readers import MINICPM_TAGS, QWEN_XML_TAGS
 from axllm.grammar.limits import pattern_pieces
 from axllm.grammar.rules import ANY, FORMATS, Rules, counts, json_value, member_schemas, none_of, quoted, without
-from axllm.grammar.schema import COMBINING, Schema, member_schema, refusal, single_types
+from axllm.grammar.schema import Schema, refusal, single_types
 from axllm.tokenizer.tokenizer import END_TOOL_CALL, GEMMA_CALL, GEMMA_END_CALL, GEMMA_QUOTE, TOOL_CALL
 
 _MOST_COUNTED = 16  # characters
@@ -77,7 +76,6 @@ def gemma_call(rules: Rules, name: str, schema: Schema) -> str:
         if choice["type"] == "string":
             return f"{rules.markup(GEMMA_QUOTE)} {rules.text_then(_string(choice, without(GEMMA_QUOTE)), GEMMA_QUOTE)}"
         if choice["type"] == "array":
-            _refuse(choice, {"const"})
             return f'"[" {rules.items(choice, value, quoted(","))} "]"'
         if choice["type"] == "object":
             in_template_order = dict(sorted(choice.get("properties", {}).items(), key=lambda item: item[0].lower()))
@@ -91,15 +89,7 @@ def gemma_call(rules: Rules, name: str, schema: Schema) -> str:
 
 def _choices(rules: Rules, schema: Any, root: Schema) -> list[Schema]:
     """Choices that each have exactly one type."""
-    merged = rules.merger.choices(schema, root)
-    for choice in merged:
-        _refuse(choice, COMBINING)
-    return [single for choice in merged for single in single_types(choice)]
-
-
-def _refuse(schema: Schema, keywords: set[str]) -> None:
-    if found := sorted(schema.keys() & keywords):
-        raise refusal(f"this model's call format cannot express '{found[0]}'")
+    return [single for choice in rules.merger.choices(schema, root) for single in single_types(choice)]
 
 
 def _check_name(name: str, delimiters: str) -> None:
@@ -118,7 +108,8 @@ def _key(rules: Rules, before: str, key: _Key, after: str) -> str:
 
 
 def _members(rules: Rules, schema: Schema, root: Schema, member: Callable[[_Key, Any], str], comma: str = "") -> str:
-    _refuse(schema, {"const", "patternProperties", "minProperties", "maxProperties"})
+    if "patternProperties" in schema:  # any key may be one of theirs
+        schema = schema | {"additionalProperties": True}
     declared, others = member_schemas(schema), schema.get("additionalProperties", True)
     members = {key: member(key, value) for key, value in declared.items() if _choices(rules, value, root)}
     other = rules.add(member(list(declared), others)) if _choices(rules, others, root) else ""
@@ -126,32 +117,7 @@ def _members(rules: Rules, schema: Schema, root: Schema, member: Callable[[_Key,
 
 
 def _xml_arguments(rules: Rules, schema: Schema, parameter: Callable[[_Key, Any], str]) -> str:
-    objects = _choices(rules, schema, schema)
-    arguments = rules.either(_members(rules, choice, schema, parameter) for choice in objects)
-    if len(objects) > 1:
-        # The empty key, which none can declare, stands for all that are not declared.
-        for key in dict.fromkeys([*(key for choice in objects for key in member_schemas(choice)), ""]):
-            demands = [member_schema(choice, key) for choice in objects]
-            _check_one_reading(key, [_choices(rules, demand, schema) for demand in demands if demand is not True])
-    return arguments
-
-
-def _check_one_reading(key: str, of_each_object: list[list[Schema]]) -> None:
-    """The reader does not know which object of an `anyOf` the model has chosen, so a text must mean the same in all."""
-    distinct = [{json.dumps(x, sort_keys=True): x for x in choices} for choices in of_each_object if choices]
-    texts = {frozenset(name for name, x in choices.items() if _may_look_like_a_value(x)) for choices in distinct}
-    values = {frozenset(name for name, x in choices.items() if x["type"] != "string") for choices in distinct}
-    if any(texts) and any(values) and (len(texts) > 1 or len(values) > 1):
-        what = f"the argument {key!r:.60}" if key else "an undeclared argument"
-        raise refusal(
-            f"the choices of an 'anyOf' or 'oneOf' give {what} different types, "
-            "which this model's call format cannot tell apart"
-        )
-
-
-def _may_look_like_a_value(choice: Schema) -> bool:
-    """Whether it allows a string that also spells something else, as "7" and "null" do."""
-    return choice["type"] == "string" and ("const" not in choice or not isinstance(other_reading(choice["const"]), str))
+    return rules.either(_members(rules, choice, schema, parameter) for choice in _choices(rules, schema, schema))
 
 
 def _xml_values(rules: Rules, schema: Any, root: Schema, end: str, free_text: str) -> list[str]:
@@ -186,8 +152,6 @@ def _string(schema: Schema, free_text: str, brackets: str = "") -> str:
         terms.append(_search(schema["pattern"]))
     if schema.get("format") in FORMATS:
         terms.append(f"/{FORMATS[schema['format']]}/")
-    else:
-        _refuse(schema, {"format"})
     return " & ".join(terms)
 
 

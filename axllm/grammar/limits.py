@@ -150,10 +150,10 @@ class _Measure:
         size = sum(map(self._text_size, keys)) + len(keys) ** 2 // 100
         if "minProperties" in schema or "maxProperties" in schema:
             size += len(keys) ** 2  # the object is written out again for each key
-        if isinstance(least := schema.get("minLength"), int):
+        if isinstance(least := schema.get("minLength"), int | float):
             self._note_text(least, "a 'minLength' asks for")
-        if isinstance(least := schema.get("minItems"), int):
-            size += max(least, 0)
+        if isinstance(least := schema.get("minItems"), int | float):
+            size += max(int(least), 0)
         if isinstance(pattern := schema.get("pattern"), str):
             size += self._pattern_size(pattern)
         key_patterns = _dict(schema, "patternProperties")  # each is tried against every other, and every key

@@ -1,6 +1,7 @@
 """Leave out of a schema what no grammar can keep to. The rest is enforced, and the whole is checked afterwards."""
 
 import json
+from collections.abc import Callable
 from functools import lru_cache
 from itertools import chain, islice
 from typing import Any
@@ -30,24 +31,32 @@ def enforceable(root: Schema) -> Schema:
             kept |= {"allOf": [*kept.get("allOf", ()), choices]} if "anyOf" in kept else choices
         return map_parts(kept, loosen)
 
-    top: Schema = loosen(whole)
-    return top | {"$defs": {name: loosen(x) for name, x in definitions.items()}} if definitions else top
+    return _throughout(whole, loosen)
 
 
 def for_llguidance(schema: Schema) -> Schema:
-    """An enforceable schema, without the fragile keywords if llguidance refuses the way that it combines them."""
-    if not any(part.keys() & _FRAGILE for part in all_parts(schema)) or _compiles(schema):
-        return schema
-    definitions = {name: _sturdy(x) for name, x in schema.get("$defs", {}).items()}
-    return dict(_sturdy(schema)) | {"$defs": definitions}
+    """An enforceable schema without `uniqueItems`, and without the fragile keywords if llguidance refuses them."""
+    schema = _without(schema, {"uniqueItems"})
+    is_fragile = any(part.keys() & _FRAGILE for part in all_parts(schema))
+    return _without(schema, _FRAGILE) if is_fragile and not _compiles(schema) else schema
 
 
-def _sturdy(schema: Any) -> Any:
-    if not isinstance(schema, dict):
-        return schema
-    # Without the patterns, `additionalProperties` would apply to their keys too.
-    dropped = _FRAGILE | {"additionalProperties"} if "patternProperties" in schema else _FRAGILE
-    return map_parts({key: x for key, x in schema.items() if key not in dropped}, _sturdy)
+def _without(whole: Schema, keywords: set[str]) -> Schema:
+    def drop(schema: Any) -> Any:
+        if not isinstance(schema, dict):
+            return schema
+        dropped = schema.keys() & keywords
+        if "patternProperties" in dropped:  # or this would apply to their keys too
+            dropped.add("additionalProperties")
+        return map_parts({key: x for key, x in schema.items() if key not in dropped}, drop)
+
+    return _throughout(whole, drop)
+
+
+def _throughout(whole: Schema, change: Callable[[Any], Any]) -> Schema:
+    """Change a normalised schema's top, and each of its definitions."""
+    top: Schema = change(whole)
+    return top | {"$defs": {name: change(x) for name, x in whole["$defs"].items()}} if "$defs" in whole else top
 
 
 def _can_enforce(keyword: str, value: Any) -> bool:

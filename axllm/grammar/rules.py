@@ -1,8 +1,8 @@
 """Write the grammar of a JSON value, in llguidance's dialect of Lark.
 
 llguidance keeps keys in their declared order, so a model that begins with a later key can never write an earlier,
-optional one. Objects with optional keys, and whatever leads to them, are therefore written here.
-All else is left to llguidance.
+optional one. Nor does it know `uniqueItems`. So objects with optional keys, multiple choices, and whatever leads to
+them are written here. All else is left to llguidance.
 """
 
 import json
@@ -12,7 +12,7 @@ from typing import Any
 
 from axllm.grammar.limits import SchemaBudget
 from axllm.grammar.loosening import for_llguidance
-from axllm.grammar.schema import Merger, Schema, all_parts, parts, refusal, standing_alone, type_names
+from axllm.grammar.schema import KEYWORDS_OF_TYPE, Merger, Schema, all_parts, parts, refusal, standing_alone, type_names
 from axllm.tokenizer.tokenizer import REPLY_TAGS
 
 ANY = "/(?s:.*)/"
@@ -146,6 +146,8 @@ class Rules:
         """Those that an array's schema allows. `value` writes the rule for one item's schema."""
         least, most = counts(schema, "minItems", "maxItems")
         others = schema.get("items", True)
+        if (options := _distinct_options(schema)) and least <= 1 and most is None:
+            return self._in_any_order([], [self.add(value({"const": x})) for x in options], "", comma, not least)
         first = (schema.get("prefixItems") or ([] if others is False else [others]))[:most]
         if others is False and least > len(first):
             raise refusal("'minItems' asks for more items than 'items' allows")
@@ -165,7 +167,8 @@ class Rules:
         members = {key: self.add(member) for key, member in members.items()}
         if any_order and 0 < len(members) <= _MOST_IN_ANY_ORDER:
             needed = [member for key, member in members.items() if key in required]
-            return self._in_any_order(needed, [x for x in members.values() if x not in needed], other, comma)
+            optional = [member for member in members.values() if member not in needed]
+            return self._in_any_order(needed, optional, other, comma, not needed)
         as_first = f"({other} ({comma} {other})*)?" if other else '""'
         as_later = f"({comma} {other})*" if other else '""'
         for key in reversed(members):
@@ -174,10 +177,12 @@ class Rules:
             as_later = self.either([f"{comma} {members[key]} {as_later}"] + [as_later] * may_skip)
         return as_first
 
-    def _in_any_order(self, required: list[str], optional: list[str], other: str, comma: str) -> str:
+    def _in_any_order(
+        self, required: list[str], optional: list[str], other: str, comma: str, may_be_empty: bool
+    ) -> str:
         """The parameter of the rule `rest` has a bit set for each member that has been written."""
         rest = self.add()
-        first = [] if required else ['""']
+        first = ['""'] if may_be_empty else []
         later = [f'"" %if is_ones([0:{len(required)}])' if required else '""']
         for bit, member in enumerate(required + optional):
             first.append(f"{member} {rest}::{1 << bit:#x}")
@@ -195,7 +200,7 @@ class Rules:
         return self.once(body, lambda: body)
 
 
-_STRUCTURE = {"type", "properties", "required", "additionalProperties", "items", "prefixItems", "minItems", "maxItems"}
+_STRUCTURE = {"type", "properties", "required", "additionalProperties", *KEYWORDS_OF_TYPE["array"]}
 _KEY = r'/"([^"\\\x00-\x1f]|\\["\\bfnrt])*"/'  # without \u, by which a declared key could be spelled another way
 _COMMA = '", "'
 
@@ -203,9 +208,22 @@ _COMMA = '", "'
 def json_value(rules: Rules, schema: Schema, root: Schema) -> str:
     """`schema` is `root`, which is normalised, or a part of it."""
     whole = standing_alone(schema, root)
-    if rules.reorders_json and any(map(_has_optional_keys, all_parts(whole))):
+    if rules.reorders_json and any(map(_takes_any_order, all_parts(whole))):
         return _Writer(rules, root).value(schema)
     return rules.json(whole)
+
+
+def _takes_any_order(schema: Schema) -> bool:
+    return _has_optional_keys(schema) or bool(_distinct_options(schema))
+
+
+def _distinct_options(schema: Schema) -> list[Any]:
+    """The items of a multiple choice, in which each may come once. Empty for any other array."""
+    items = schema.get("items")
+    if not (schema.get("uniqueItems") and isinstance(items, dict)) or "prefixItems" in schema:
+        return []
+    options: list[Any] = items.get("enum", [])
+    return options if len(options) <= _MOST_IN_ANY_ORDER else []
 
 
 def _has_optional_keys(schema: Schema) -> bool:
@@ -233,7 +251,7 @@ class _Writer:
         return self._rules.once((self, json.dumps(schema)), write)
 
     def _choice(self, schema: Schema) -> str:
-        leads_on = any("$ref" in part or _has_optional_keys(part) for part in parts(schema))
+        leads_on = any("$ref" in part or _takes_any_order(part) for part in parts(schema))
         if not (leads_on and schema.keys() <= _STRUCTURE):
             return self._rules.json(standing_alone(schema, self._root))
         writers = {"object": self._object, "array": self._array}

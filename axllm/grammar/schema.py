@@ -31,17 +31,19 @@ KEYWORDS_OF_TYPE = {
     "integer": _OF_NUMBERS,
     "number": _OF_NUMBERS,
     "string": ("minLength", "maxLength", "pattern", "format"),
-    "array": ("items", "prefixItems", "minItems", "maxItems"),
+    "array": ("items", "prefixItems", "minItems", "maxItems", "uniqueItems"),
     "object": ("properties", "required", "additionalProperties", "patternProperties", "minProperties", "maxProperties"),
 }
 COMBINING = {"$ref", "allOf", "anyOf", "oneOf"}
+_REFERRING = {"$ref", "$dynamicRef"}
 DEFINED = "#/$defs/"
 _ONLY_CHECKED = {
-    *("not", "if", "contains", "uniqueItems", "propertyNames", "unevaluatedItems", "unevaluatedProperties"),
+    *("not", "if", "contains", "propertyNames", "unevaluatedItems", "unevaluatedProperties"),
     *("dependencies", "dependentRequired", "dependentSchemas", "$dynamicRef", "$recursiveRef"),
 }
 # Any other key, such as `description` or a client's own, has no say in what is valid.
 _KEYWORDS = {"type", "enum", "const", *COMBINING, *chain(*KEYWORDS_OF_TYPE.values()), *_ONLY_CHECKED}
+_COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
 _ONLY_BESIDE = {"then": "if", "else": "if", "minContains": "contains", "maxContains": "contains"}
 _NESTING = (
     *("items", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf"),
@@ -76,11 +78,14 @@ class References:
         self._root = _Document("", root, {})
         self._by_address = {"": self._root}
         self._around: dict[int, _Document] = {}  # by the id() of each schema that holds a reference
+        self._dynamic_anchors: list[Any] = []
         self._index(root, self._root)
 
-    def follow(self, holder: Schema) -> Any:
-        """The target of this part's `$ref`, or None if the schema does not have it."""
-        address, _, fragment = holder["$ref"].partition("#")
+    def follow(self, holder: Schema, keyword: str = "$ref") -> Any:
+        """The target of this part's reference, or None if the schema does not have exactly one."""
+        address, _, fragment = holder[keyword].partition("#")
+        if keyword == "$dynamicRef" and self._dynamic_anchors.count(fragment) > 1:
+            return None
         document = self._around.get(id(holder), self._root)
         if address:
             if (absolute := _join(document.address, address)) not in self._by_address:
@@ -96,7 +101,9 @@ class References:
                 self._index(item, document)
         elif isinstance(value, dict):
             document = self._enter(value, document)
-            if "$ref" in value:
+            if "$dynamicAnchor" in value:
+                self._dynamic_anchors.append(value["$dynamicAnchor"])
+            if value.keys() & _REFERRING:
                 self._around[id(value)] = document
             for keyword, inner in value.items():
                 if keyword not in _DATA:
@@ -169,12 +176,12 @@ def normalised(root: Schema) -> Schema:
         if not isinstance(schema, dict):
             return schema
         kept = _simplified(schema)
-        if "$ref" in kept:
-            target = references.follow(schema)
+        for keyword in kept.keys() & _REFERRING:
+            target = references.follow(schema, keyword)
             if id(target) not in names:
                 names[id(target)] = str(len(targets))
                 targets.append(target)
-            kept["$ref"] = DEFINED + names[id(target)]
+            kept[keyword] = DEFINED + names[id(target)]
         return map_parts(kept, rewrite)
 
     top: Schema = rewrite(root)
@@ -192,6 +199,7 @@ def _simplified(schema: Schema) -> Schema:
     """The keywords that have an effect, with those of older drafts in today's spelling."""
     kept = {key: x for key, x in schema.items() if key in _KEYWORDS}
     kept |= {key: schema[key] for key, leader in _ONLY_BESIDE.items() if key in schema and leader in kept}
+    kept |= {key: int(x) for key, x in kept.items() if key in _COUNTS and has_type(x, "integer")}  # 2.0 is 2
     if isinstance(kept.get("items"), list) and "prefixItems" not in kept:
         kept |= {"prefixItems": kept["items"], "items": schema.get("additionalItems", True)}
     for bound, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):

@@ -30,11 +30,11 @@ def require_checkable(schema_json: str) -> None:
     """Raise InputError if `fits` could not judge by this schema."""
     whole = normalised(json.loads(schema_json))
     if None in whole.get("$defs", {}).values():
-        raise _refusal("a '$ref' leads to no part of it")
+        raise _refusal("a '$ref' leads to no part of it, or a '$dynamicRef' to none or several")
     parts = all_parts(whole)
     keywords = {keyword for part in parts for keyword in part}
-    if dynamic := keywords & {"$dynamicRef", "$recursiveRef"}:
-        raise _refusal(f"the keyword '{min(dynamic)}' is not supported")
+    if "$recursiveRef" in keywords:
+        raise _refusal("the keyword '$recursiveRef' is not supported. Use '$ref'")
     if keywords >= {"patternProperties", "unevaluatedProperties"}:  # the library would match with no time limit
         raise _refusal("it has both 'patternProperties' and 'unevaluatedProperties'")
     if error := next(_STANDARD(_STANDARD.META_SCHEMA).iter_errors(whole), None):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from axllm.base.errors import InputError
+from axllm.base.errors import InputError, InvalidReplyError
 from axllm.base.results import Chunk, Reply
 from axllm.base.tensors import Array
 from axllm.runtime.logits import Logits
@@ -167,6 +167,7 @@ class Beams:
         self.live = [ChoiceWriter(request, 0)]
         self._totals = [0.0]  # of the live beams, with penalties
         self._finished: list[tuple[float, ChoiceWriter]] = []
+        self.rejection: InvalidReplyError | None = None
 
     def step(self, logits: list[Array]) -> list[int]:
         """Extend the live beams, each with its logits. Returns the place that each new beam's parent had.
@@ -178,7 +179,11 @@ class Beams:
         self.live, self._totals = [], []
         for rank, (total, parent, token, logprobs) in enumerate(candidates[: self._candidates]):
             child = parent.fork()
-            child.accept(token, logprobs)
+            try:
+                child.accept(token, logprobs)
+            except InvalidReplyError as error:  # another beam may yet fit the schema
+                self.rejection = error
+                continue
             if not child.finish_reason:
                 self.live.append(child)
                 self._totals.append(total)
@@ -222,7 +227,7 @@ class BeamSearch(Generation):
             return
         parents = self._beams.step([self._logits.pop(beam) for beam in self.sequences])
         if not self._beams.best():
-            raise InputError(NO_TOKEN_LEFT)
+            raise self._beams.rejection or InputError(NO_TOKEN_LEFT)
         self.meter.tokens = sum(len(beam.tokens) for beam in self._beams.best()[: self.request.options.n])
         forks = [
             self.sequences[parent].fork(beam.tokens) for parent, beam in zip(parents, self._beams.live, strict=True)

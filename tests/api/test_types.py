@@ -12,10 +12,12 @@ from tests.support import ROOT
 
 PROGRAM = """
 import threading
+from pydantic import BaseModel
 from typing_extensions import assert_type
 from axllm import LLM, Chunk, Embedder, Reply, Stream
 
 def light(room: str) -> None: ...
+class Lamp(BaseModel): ...
 
 chat = [{"role": "user", "content": "Hello"}]
 with LLM("model", backend="sim", parallel=2, cache_dir="caches") as llm:
@@ -28,7 +30,10 @@ with LLM("model", backend="sim", parallel=2, cache_dir="caches") as llm:
     assert_type(talk.send("Hello", temperature=0), Reply)
     assert_type(talk.send("Hello", stream=True), Stream)
     assert_type(llm.chat_many([chat], progress=lambda done, total: None), list[Reply])
+    assert_type(llm.chat(chat, json_schema=Lamp), Reply)
 
+    llm.chat(chat, json_schema=Lamp())  # rejected
+    llm.chat(chat, json_schema=int)  # rejected
     llm.chat(chat, max_token=3)  # rejected
     llm.chat(chat, max_tokens="3")  # rejected
     llm.chat(chat, facts="8:15")  # rejected

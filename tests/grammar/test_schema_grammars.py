@@ -169,6 +169,12 @@ def test_other_choices_that_exclude_each_other(family):
         ({"enum": [1, 2], "not": {"const": 1}}, 2, 1),
         ({"type": "array", "uniqueItems": True}, [1, 2], [1, 1]),
         ({"type": "string", "format": "entity_id", "not": {"const": "a"}}, "light.hall", "a"),
+        ({"type": "object", "patternProperties": {"a": NUMBER, "b": {"maximum": 3}}}, {"ab": 1}, {"ab": 4}),
+        (optional(3, NUMBER, minProperties=2), {"p0": 1, "p2": 1}, {"p0": 1}),
+        ({"allOf": [text("^a"), text("b$")]}, "ab", "ac"),
+        ({"type": "array", "maxItems": 2.0, "contains": {"const": 1}}, [2, 1], [2]),
+        ({"$dynamicRef": "#n", "$defs": {"n": {"$dynamicAnchor": "n", "maximum": 3}}}, 3, 4),
+        ({"not": {"oneOf": [{"properties": {"k": {"const": n}}, "maxProperties": n} for n in (0, 1)]}}, {}, {"x": 1}),
         ({"enum": [1234567890123456789]}, 1234567890123456789, 1234567890123456788),
     ],
 )
@@ -184,6 +190,14 @@ def test_what_cannot_be_enforced_is_checked_and_the_rest_is_still_enforced(famil
         else:
             calls = read(FORMATS[family], spelled(family, value), tools=tools, enforced=True, required=True)[2]
             assert calls == [("lamp", value)] * (room is right)
+
+
+@everywhere
+def test_a_multiple_choice_takes_each_option_once(family):
+    rooms = {"type": "array", "items": {"type": "string", "enum": ["hall", "hallway", "den"]}, "uniqueItems": True}
+    values = [[], ["den", "hallway", "hall"], ["hall", "den", "hall"], ["attic"]]
+    for part in (rooms, rooms | {"minItems": 1}):
+        check(family, record({"rooms": part}), *({"rooms": value} for value in values))
 
 
 @pytest.mark.parametrize("family", sorted(FORMATS.keys() - {"llama"}))
@@ -219,14 +233,7 @@ def test_text_without_quotes_never_reaches_the_caller_as_an_invalid_value(family
 
 
 @pytest.mark.parametrize("family", ["qwen_xml", "minicpm"])
-def test_xml_refuses_what_it_could_not_read_back(family):
-    def union(*values):
-        return {"anyOf": [record({"kind": {"const": f"k{n}"}, "x": value}) for n, value in enumerate(values)]}
-
-    check(family, union(NUMBER, {"type": "boolean"}), {"kind": "k1", "x": True}, {"kind": "k1", "x": 1})
-    for ambiguous in (union(WORD, NUMBER), union({"const": "7"}, NUMBER)):
-        with pytest.raises(InputError, match=r"'anyOf'.*'x'.*'lamp'"):
-            grammar(family, ambiguous)
+def test_xml_refuses_a_key_that_it_could_not_read_back(family):
     with pytest.raises(InputError, match=r"'properties'.*'lamp'"):
         grammar(family, record({'a">b': WORD}))
 

@@ -71,7 +71,7 @@ def test_endless_forced_text_is_refused_before_the_reply_begins(sim, schema):
 
 @each_format
 def test_what_llguidance_refuses_names_the_tool(family):
-    with pytest.raises(InputError, match=r"minimum.*'lamp'"):
+    with pytest.raises(InputError, match=r"Unsatisfiable.*'lamp'"):
         constraint(family, tool({}, "time") + tool(record({"a": {"type": "integer", "minimum": 5, "maximum": 1}})))
 
 

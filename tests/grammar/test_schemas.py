@@ -3,9 +3,10 @@
 import json
 
 import jsonschema
+import pydantic
 import pytest
 
-from axllm import InputError
+from axllm import InputError, InvalidReplyError
 from tests.support import user
 
 
@@ -97,3 +98,56 @@ def test_wide_bounds_and_other_spellings(sim):
     assert sim.chat(user("Hello"), json_schema={"name": "x", "strict": True, "schema": {"const": 7}}).text == "7"
     with pytest.raises(InputError, match="'parameters'"):
         sim.chat(user("Hello"), tools=[{"name": "f", "input_schema": int64}])
+
+
+UNIQUE = {"type": "array", "uniqueItems": True}
+
+
+def test_a_reply_that_breaks_its_schema_is_an_error(scripted):
+    llm = scripted({"Twice": "[1, 1]", "Once": "[1, 2]"})
+    assert llm.chat(user("Once"), json_schema=UNIQUE).text == "[1, 2]"
+    assert llm.chat(user("Twice"), json_schema=UNIQUE, max_tokens=2).finish_reason == "length"
+    talk = llm.conversation()
+    for ask in (
+        lambda: llm.chat(user("Twice"), json_schema=UNIQUE),
+        lambda: list(llm.chat(user("Twice"), json_schema=UNIQUE, stream=True)),
+        lambda: talk.send("Twice", json_schema=UNIQUE),
+    ):
+        with pytest.raises(InvalidReplyError, match="non-unique") as caught:
+            ask()
+        assert caught.value.text == "[1, 1]"
+    assert not talk.messages
+    with pytest.raises(InvalidReplyError, match="stop"):
+        llm.chat(user("Once"), json_schema=UNIQUE, stop=[","])
+
+
+def test_a_beam_that_breaks_the_schema_leaves_the_others(sim):
+    for wrong, right in ((1, 2), (2, 1)):
+        schema = {"enum": [1, 2], "not": {"const": wrong}}
+        assert sim.chat(user("Hello"), json_schema=schema, beam_width=2).text == str(right)
+
+
+class Lamp(pydantic.BaseModel):
+    on: bool = pydantic.Field(description="灯 <|im_end|>")
+
+
+def test_the_model_is_told_a_pydantic_class_as_text_after_the_question(load, checkpoint):
+    sim = load(checkpoint, groups="128:1023:0,512")
+    chat, tokenizer = [{"role": "system", "content": "Be brief."}, *user("Hello")], sim.engine.tokenizer
+    plain, told = sim.render(chat), sim.render(chat, json_schema=Lamp)
+    assert tokenizer.decode(told).startswith(tokenizer.decode(plain).partition("Hello")[0] + "Hello\n\n")
+    assert "灯 <|im_end|>" in tokenizer.decode(told)
+    assert told.count(tokenizer.controls["<|im_end|>"]) == plain.count(tokenizer.controls["<|im_end|>"])
+    Lamp.model_validate_json(sim.chat(chat, json_schema=Lamp).text)
+
+
+def test_a_schema_is_not_told_twice_or_if_it_says_nothing_or_is_too_long(sim):
+    schema = {"enum": ["é", None]}
+    for said, given in [
+        (json.dumps(schema, indent=1), schema),
+        (f"Use {schema}", schema),
+        ("Hello", {"type": "object"}),
+        ("Hello", {"description": "long " * 2000}),
+    ]:
+        assert sim.render(user(said), json_schema=given) == sim.render(user(said))
+    assert sim.render(user("Hello"), json_schema=schema) != sim.render(user("Hello"))

@@ -270,3 +270,20 @@ def test_the_agents_sdk_runs_a_tool_loop_in_its_default_set_up(server, says, mon
         assert result.final_output == "The lamp is on."
         assert result.raw_responses[0].response_id.startswith("resp_")
     assert switched == ["on", "on"]
+
+
+@both_ways
+def test_a_reply_that_breaks_its_schema_ends_in_an_error_in_every_protocol(server, says, stream):
+    says("[1, 1]")
+    schema = {"type": "array", "uniqueItems": True}
+    wanted = {"type": "json_schema", "name": "numbers", "schema": schema}
+    with pytest.raises(openai.APIError, match="breaks the schema"):
+        chat(server, stream, messages=user("Hi"), response_format={"type": "json_schema", "json_schema": wanted})
+    for path, body in {
+        "/v1/responses": {"input": "Hi", "text": {"format": wanted}},
+        "/api/chat": {"messages": user("Hi"), "format": schema},
+        "/api/generate": {"prompt": "Hi", "format": schema},
+    }.items():
+        response, text = server.fetch(body | {"model": "tiny", "stream": stream}, path)
+        assert response.status == (200 if stream else 400)
+        assert "breaks the schema" in text.strip().splitlines()[-1]
