@@ -188,7 +188,7 @@ def test_what_cannot_be_enforced_is_checked_and_the_rest_is_still_enforced(famil
         if family == "reply":
             assert fits(schema, value) == (room is right)
         else:
-            calls = read(FORMATS[family], spelled(family, value), tools=tools, enforced=True, required=True)[2]
+            calls = read(FORMATS[family], spelled(family, value), tools=tools, enforced=True, checked=True)[2]
             assert calls == [("lamp", value)] * (room is right)
 
 
