@@ -20,7 +20,7 @@ def passes(reply):
     return reply.stats.prefill_passes + reply.stats.decode_passes
 
 
-@pytest.mark.parametrize(("choice", "most"), [("required", 5), ("set_light", 4)])
+@pytest.mark.parametrize(("choice", "most"), [("auto", 6), ("required", 5), ("set_light", 4)])
 def test_an_enforced_call_pays_only_for_its_choices(scripted, card, choice, most):
     llm, options = with_cheap_chunks(scripted(CALL, groups=BUILD)), {"tools": [LIGHT], "tool_choice": choice}
     llm.prefill(user("Switch the porch light off"), **options)
