@@ -36,6 +36,7 @@ R = TypeVar("R", bound=ReplyBody)
 
 MAX_TEXTS = 2048  # to embed in one request, as at OpenAI
 MAX_LOGPROBS = 60_000  # in one reply, alternatives included; each takes about 1 KB until the reply has been sent
+_COUNTED_CHARACTERS = 32  # for each token of the context; tokenising more would hold up other requests
 _PICTURE_THREADS = 8  # their requests take turns picture by picture, so one with many holds up no other
 
 
@@ -99,6 +100,9 @@ class Service:
             if len(chat) > engine.layout.limit:  # each takes a token, and some templates take quadratic time
                 raise ContextOverflowError(len(chat), engine.layout.limit, exact=False)
             messages = self._parse_chat(engine, chat, body.given.get("system"))
+            most = _COUNTED_CHARACTERS * engine.layout.limit
+            if sum(len(x.text) + len(x.reasoning) + len(str(x.tool_calls)) for x in messages) > most:
+                raise ApiError(400, f"Chats of up to {most:,} characters are counted.", "context_length_exceeded")
             return len(engine.requests.render(messages, engine.options(with_defaults(asked, self._defaults))).ids)
 
         async with AsyncExitStack() as held:

@@ -191,6 +191,8 @@ def test_a_chat_that_does_not_fit_is_counted_but_not_answered(client):
     assert client.messages.count_tokens(model="tiny", messages=long).input_tokens > 3000
     with pytest.raises(anthropic.BadRequestError, match="prompt is too long"):
         ask(client, True, messages=long)
+    with pytest.raises(anthropic.BadRequestError, match="characters are counted"):
+        client.messages.count_tokens(model="tiny", messages=user("绿" * 100_000))
 
 
 @pytest.mark.parametrize(
