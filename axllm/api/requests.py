@@ -14,7 +14,7 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
-from axllm.api.trimming import can_stay_quick, room_for_prompt, trim, turn_starts
+from axllm.api.trimming import ANY_QUESTION, can_stay_quick, room_for_prompt, trim, turn_starts
 from axllm.base.errors import ContextOverflowError, InputError
 from axllm.base.messages import Message, Part, is_list, with_system
 from axllm.base.options import Options
@@ -209,14 +209,27 @@ class RequestBuilder:
                 chat = self.render_within_context(messages, options)
                 if len(chat.ids) <= self.last_prefill_start or not can_stay_quick(self, messages, options):
                     return chat, messages
-        if options.trim:
-            return trim(self, messages, options)
         try:
+            if options.trim:
+                return trim(self, messages, options)
             return self.render_within_context(messages, options), messages
         except ContextOverflowError as error:
-            if len(turn_starts(messages)) > 1:
+            if self._tools_take_the_room(options):
+                count = len(options.tools or ())
+                tools = "Its tool takes" if count == 1 else f"Its {count} tools take"
+                error.advice = f"{tools} more than half of the context. Offer fewer tools, or shorter ones."
+                error.tools_take_the_room = True
+            elif not options.trim and len(turn_starts(messages)) > 1:
                 error.advice = "Shorten the chat, or set trim to leave its oldest turns out of the prompt."
             raise
+
+    def _tools_take_the_room(self, options: Options) -> bool:
+        """A client may add tools that its user never sees, so that even a greeting is too long."""
+        if not options.tools:
+            return False
+        half = self.limit // 2
+        text = self._template.render([ANY_QUESTION], tools=options.tools)
+        return len(self._tokenizer.encode(enough_of(self._tokenizer, text, half))) > half
 
     def _render(self, messages: list[Message], options: Options, *, any_length: bool = False) -> Rendered:
         """A chat that is far too long raises as soon as that is certain, unless its caller wants `any_length`."""

@@ -24,6 +24,8 @@ class InputError(AxllmError, ValueError):
 class ContextOverflowError(InputError):
     """The prompt has more tokens than the context holds."""
 
+    tools_take_the_room = False
+
     def __init__(
         self,
         prompt_tokens: int,

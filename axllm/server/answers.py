@@ -26,6 +26,7 @@ Json = dict[str, Any]
 
 KEEP_ALIVE = 2.0  # seconds after which a stream is sent something that means nothing, so that it is never silent
 _HEADERS = {429: {"Retry-After": "1"}, 503: {"Retry-After": "5"}, 401: {"WWW-Authenticate": "Bearer"}}
+_HIDDEN_TOOLS = "Open WebUI adds tools of its own, unless you untick Builtin Tools in the model's capabilities."
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +42,8 @@ class ApiError(Exception):
         if isinstance(error, ApiError):
             return error
         if isinstance(error, ContextOverflowError):
-            return cls(400, str(error), "context_length_exceeded")
+            message = f"{error} {_HIDDEN_TOOLS}" if error.tools_take_the_room else str(error)
+            return cls(400, message, "context_length_exceeded")
         if isinstance(error, InputError):
             return cls(400, str(error))
         return cls(500, str(error) if isinstance(error, AxllmError) else "The server failed; its log says why.")

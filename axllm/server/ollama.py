@@ -175,13 +175,33 @@ def _ending(reply: Reply) -> Json:
     }
 
 
+class _JsonWriter(OllamaWriter):
+    """Frigate, for one, reads no `done_reason`. It would only report that the JSON is broken, and not why."""
+
+    def __init__(self, model: str, chat: bool, served: Served) -> None:
+        super().__init__(model, chat)
+        self._served = served
+
+    def whole(self, reply: Reply) -> Json:
+        prompt_tokens, context = reply.usage.prompt_tokens, self._served.max_context
+        if reply.finish_reason == "length" and context and prompt_tokens + reply.usage.completion_tokens >= context:
+            message = (
+                f"The prompt takes {prompt_tokens} of the context's {context} tokens, and the JSON did not fit "
+                "in the rest. Shorten the prompt, or use a build with a larger context."
+            )
+            raise ApiError(400, message, "context_length_exceeded")
+        return super().whole(reply)
+
+
 async def _reply(request: Request, is_chat: bool) -> Response:
     body = await service_of(request).read(request, ChatBody if is_chat else GenerateBody)
     if not any(map(body.given.get, ("messages", "prompt", "images"))):
         name, reason = await _load_or_unload(request, body)
         return json_response(OllamaWriter(name, is_chat).part(Chunk(0)) | {"done": True, "done_reason": reason})
+    served = service_of(request).models.find(body.model)
+    writer = OllamaWriter if body.format is None else partial(_JsonWriter, served=served)
     try:
-        return await service_of(request).answer(request, body, partial(OllamaWriter, chat=is_chat))
+        return await service_of(request).answer(request, body, partial(writer, chat=is_chat))
     except ContextOverflowError as error:
         if not _comes_from_assist(body):
             raise

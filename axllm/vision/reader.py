@@ -153,15 +153,16 @@ class PictureReader:
         """A decode step takes one position, so rows that have three must all go through prefill."""
         layout, tokens = self._layout, self._geometry.tokens
         taken = f"{'1 picture takes' if pictures == 1 else f'{pictures} pictures take'} {len(tiles) * tokens} tokens"
-        advice = "Send fewer pictures, or less text."
         if self._family.mrope and (end := self.end_of(tiles)) > layout.prefill_limit:
             problem = (
                 f"{taken} and the last ends at token {end}, "
                 f"but this build's prefill groups read pictures only within the first {layout.prefill_limit}."
             )
+            advice = "Send fewer pictures or less text before them, or use a build with a larger prefill limit."
             raise ContextOverflowError(end, layout.prefill_limit, problem=problem, advice=advice)
         if length > layout.limit:
             problem = f"{taken} and the whole prompt {length}, but the context holds {layout.limit}."
+            advice = "Send fewer pictures or less text, or use a build with a larger context."
             raise ContextOverflowError(length, layout.limit, problem=problem, advice=advice)
 
     def prompt(self, ids: list[int], tiles: Mapping[int, Tile], salt: str | None) -> Prompt:
