@@ -186,7 +186,7 @@ class Grammars:
         """For a reply in which the model chooses between text and calls. None if not even the names can be enforced."""
         tools = json.dumps([(tool.name, tool.parameters) for tool in options.tools or ()])
         start = self._one_call(tools, reply_format, options.width)
-        return start and CallGrammar(start, self._encode)
+        return None if start is None else CallGrammar(start, self._encode)
 
     def _compile_one_call(self, tools_json: str, reply_format: ReplyFormat, width: int) -> Constraint | None:
         """A tool whose schema cannot be enforced takes any arguments, and the others are still enforced."""
