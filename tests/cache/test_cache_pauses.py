@@ -43,7 +43,7 @@ def note_device_work(llm, monkeypatch):
     """Each pass as None, and each read of one layer's cache as its number of rows."""
     work, runner = [], llm.engine.runner
     run, read = runner.run, runner.stack.read_rows
-    monkeypatch.setattr(runner, "run", lambda *arguments: work.append(None) or run(*arguments))
+    monkeypatch.setattr(runner, "run", lambda *arguments, **keywords: work.append(None) or run(*arguments, **keywords))
     monkeypatch.setattr(
         runner.stack, "read_rows", lambda x, start, stop: work.append(stop - start) or read(x, start, stop)
     )
