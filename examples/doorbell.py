@@ -1,6 +1,6 @@
 """A doorbell. It prints a line of JSON for each frame, so an automation can act without reading prose.
 
-python examples/doorbell.py MODEL frame.jpg [more frames ...]
+./run python examples/doorbell.py MODEL frame.jpg [more frames ...]
 """
 
 import json
