@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from axllm.base.messages import ToolCall
     from axllm.base.results import Choice, Chunk, Logprob, Reply, Transcript, TranscriptSegment
     from axllm.base.stats import Stats, Usage
+    from axllm.cache.store import StoredCache
 
 __version__ = "0.1.0"
 __all__ = [
@@ -41,6 +42,7 @@ __all__ = [
     "ModelError",
     "Reply",
     "Stats",
+    "StoredCache",
     "Stream",
     "ToolCall",
     "ToolError",
@@ -60,6 +62,7 @@ _HOMES = {
     "base.results": ("Choice", "Chunk", "Logprob", "Reply", "Transcript", "TranscriptSegment"),
     "base.stats": ("Stats", "Usage"),
     "base.messages": ("ToolCall",),
+    "cache.store": ("StoredCache",),
 }
 
 

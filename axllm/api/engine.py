@@ -31,7 +31,7 @@ from axllm.cache.disk import DiskCache
 from axllm.cache.file import Entry
 from axllm.cache.identity import Identifier
 from axllm.cache.kv import KVCache
-from axllm.cache.store import Store, cache_directory, named_directory
+from axllm.cache.store import Store, named_directory, open_store
 from axllm.device.contract import may_hold_norm
 from axllm.device.drivers.process import release_postponed
 from axllm.device.layout import OutputHead
@@ -89,7 +89,7 @@ class Engine:
             self.input_modalities = input_modalities(model, stack.layout)
             self.runner = self._open_runner(stack, int(settings.snapshot_memory * MIB))
             self.stop_ids = sorted(token for token in stop_ids if 0 <= token < self.runner.vocab)
-            store = Store(cache_directory(settings.cache_dir))
+            store = open_store(settings.cache_dir)
             is_named = bool(named_directory(settings.cache_dir))
             self.disk = DiskCache(stack, model.name, identifier, store, is_named)
             self.requests = RequestBuilder(

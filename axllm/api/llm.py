@@ -16,6 +16,7 @@ from axllm.base.messages import Message, count_instructions, is_list, parse_mess
 from axllm.base.options import ChatOptions, ClassifyOptions, PromptOptions, ReplyOptions, Tools, read_switch
 from axllm.base.results import Reply
 from axllm.base.tensors import Array, to_float32
+from axllm.cache.store import StoredCache, check_name
 from axllm.device.layout import OutputHead
 from axllm.model.description import Progress
 from axllm.scheduler.scoring import Classification
@@ -142,6 +143,7 @@ class LLM(LoadedModel):
         system: str | None = None,
         tools: Tools | None = None,
         *,
+        name: str | None = None,
         messages: Messages | None = None,
         metadata: Mapping[str, Any] | None = None,
         progress: Progress | None = None,
@@ -149,16 +151,29 @@ class LLM(LoadedModel):
     ) -> Path:
         """Store the opening that conversations with this system prompt, tools and example `messages` share.
 
-        The examples may hold pictures.
+        Call it at every start: a cache that is there already is not computed again. It replaces the cache that had
+        this `name`. The examples may hold pictures.
         """
+        if name is not None:
+            check_name(name)
         check_callbacks(progress, None)
         checked = self.engine.options({"tools": tools, **options})
         examples = parse_messages(messages) if messages else []
         if system is not None and count_instructions(examples):
             raise InputError("The example messages begin with a system prompt of their own. Give only one.")
-        path = store_opening(self.engine, with_system(examples, system), checked, metadata, progress=progress)
+        opening = with_system(examples, system)
+        path = store_opening(self.engine, opening, checked, metadata, progress=progress, name=name)
         assert path, "a pinned entry is always written"
         return path
+
+    def caches(self) -> list[StoredCache]:
+        """The prompt caches in the cache directory, also those of other models. The oldest comes first."""
+        return self.engine.store.listing()
+
+    def remove_cache(self, name: str) -> None:
+        """Delete the stored cache that has this name or id."""
+        check_name(name)
+        self.engine.store.remove(self.engine.store.find(name, by_start=False))
 
     def conversation(self, system: str | None = None, **options: Unpack[TurnOptions]) -> Conversation:
         """A chat that keeps its history. `options` apply to every turn."""

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from axllm.api.engine import Engine
-from axllm.base.errors import ContextOverflowError, InputError
+from axllm.base.errors import CacheError, ContextOverflowError, InputError
 from axllm.base.messages import Message, count_instructions, plain_json, with_system
 from axllm.base.options import Options
 from axllm.base.tensors import Array
@@ -22,6 +22,9 @@ from axllm.runtime.states import State
 from axllm.scheduler.task import Ended, Output, Prefill, Sequence, Task
 
 T = TypeVar("T")
+_NOT_SHIPPED = (
+    "No cache there was built for this prompt and model. Build one in a folder that can be written, and copy it there."
+)
 
 log = logging.getLogger(__name__)
 
@@ -133,6 +136,7 @@ def store_opening(
     metadata: Any = None,
     pinned: bool = True,
     progress: Progress | None = None,
+    name: str | None = None,
 ) -> Path | None:
     """An entry that is not `pinned` may be evicted, and is skipped if one much like it exists or the store is busy."""
     metadata = plain_json(metadata or {}, "metadata")
@@ -157,9 +161,14 @@ def store_opening(
             return None  # before any pass: reading the last token again would mean going back to a snapshot
     engine.disk.prepare_to_save(adapter)
     if pinned:
-        if path := engine.disk.find_built(prompt.keys, adapter, metadata):
+        if path := engine.disk.find_built(prompt.keys, adapter, metadata, name):
             return path
-        engine.store.wait_for_writer()  # a directory that cannot be written fails here, before any pass
+        try:
+            engine.store.wait_for_writer()  # a directory that cannot be written fails here, before any pass
+        except CacheError as error:
+            if path := engine.disk.find_built(prompt.keys, adapter, metadata):
+                return path  # it lacks only the name
+            raise CacheError(f"{error} {_NOT_SHIPPED}") from error
     snapshots: dict[int, State] = {}
     if engine.layout.recurrent_layers:
         snapshots = _inner_snapshots(engine, messages, prompt, options, adapter, progress)
@@ -169,7 +178,7 @@ def store_opening(
             return None
         states = snapshots | at_end
         return engine.disk.save(
-            prompt, adapter, layers, states, opening.text, pinned, metadata, system, options.cache_salt
+            prompt, adapter, layers, states, opening.text, pinned, metadata, system, options.cache_salt, name
         )
 
     attempt = partial(_with_rows, engine, prompt, adapter, save, progress)

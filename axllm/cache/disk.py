@@ -64,7 +64,7 @@ class DiskCache:
             self._reported.add(near.entry.path)
             log.warning(
                 "This prompt resembles the cache %s, but differs after %d of its %d tokens, so only %d are reused. "
-                "Build the cache again. 'axllm cache verify MODEL --system-file FILE' shows the difference.",
+                "Build the cache again. 'axllm cache check MODEL --system-file FILE' shows the difference.",
                 *(near.entry.path, near.shared, len(near.entry.tokens), near.entry.usable(near.shared)),
             )
 
@@ -109,10 +109,12 @@ class DiskCache:
             for shared, entry in self.store.matches(keys)
         )
 
-    def find_built(self, keys: Array, adapter: Adapter | None, metadata: dict[str, Any]) -> Path | None:
-        """A sound, built cache of exactly these tokens, with this metadata if any is asked for."""
+    def find_built(
+        self, keys: Array, adapter: Adapter | None, metadata: dict[str, Any], name: str | None = None
+    ) -> Path | None:
+        """A sound, built cache of exactly these tokens, with this metadata and name if any are asked for."""
         for length, entry in self.store.matches(keys):
-            is_same = entry.pinned and length == len(keys) == len(entry.tokens)
+            is_same = entry.pinned and length == len(keys) == len(entry.tokens) and name in (None, entry.name)
             if is_same and metadata in ({}, entry.metadata) and not self.why_miss(entry, adapter):
                 with suppress(CacheError):  # a damaged one is built again
                     entry.verify()
@@ -142,6 +144,7 @@ class DiskCache:
         metadata: dict[str, Any],
         system: str,
         salt: str | None = None,
+        name: str | None = None,
     ) -> Path:
         """`layers` gives the prompt's rows, `snapshots` its recurrent states by length. May raise StoreBusyError."""
         layout, keys = self._stack.layout, prompt.keys.tolist()
@@ -149,9 +152,9 @@ class DiskCache:
         identity = self.identifier.identity(adapter)
         if not all(state_is_finite(part) for state in snapshots.values() for part in state):
             raise CorruptCacheError(_NOT_FINITE)
-        path = self.store.path_for(identity, keys)
+        path = self.store.path_for(identity, keys, name)
         with self.store.writing(path, private=not pinned):
-            if isinstance(older := self.store.scan().get(path.name), Entry):
+            if isinstance(older := self.store.scan().get(path), Entry):
                 if not pinned:
                     return path  # another process was quicker, and may have pinned it
                 if not older.pinned:
@@ -169,7 +172,10 @@ class DiskCache:
                 pinned=pinned,
                 metadata=metadata,
                 salt_hash=salt_digest(salt).hex(),
+                name=name,
             )
+            if name:
+                self.store.remove([copy for copy in self.store.named(name) if not copy.samefile(path)])
         return path
 
 

@@ -87,6 +87,10 @@ class Entry:
     checksums: StoredTensor
 
     @property
+    def name(self) -> str | None:
+        return self.fields.get("name") or None
+
+    @property
     def pinned(self) -> bool:
         return self.fields["pinned"] == "true"
 
@@ -237,6 +241,7 @@ def write_entry(
     pinned: bool,
     metadata: dict[str, Any],
     salt_hash: str = "",
+    name: str | None = None,
 ) -> None:
     """`widths` has each layer's D, and `layers` gives (2, tokens, D) for those whose D is not 0. Raises OSError."""
     ids = np.array(tokens, "<i8")
@@ -255,6 +260,7 @@ def write_entry(
         "created": datetime.now(timezone.utc).isoformat(timespec="seconds"),
         "metadata": json.dumps(metadata),
         "salt": salt_hash,
+        "name": name or "",
     }
     seal = fields["checksum"] = _seal(fields, table, ids)
     with atomic_write(path, private=not pinned) as file:

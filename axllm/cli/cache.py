@@ -15,7 +15,7 @@ from axllm.base.options import Options
 from axllm.cache.disk import tidy_system_prompt
 from axllm.cache.file import Entry, read_entry
 from axllm.cache.identity import Identifier, why_foreign
-from axllm.cache.store import Store, cache_directory, named_directory
+from axllm.cache.store import Store, named_directory, open_store
 from axllm.cache.vendor import VendorCache, check_format_holds
 from axllm.chat.loading import load_text
 from axllm.chat.template import ChatTemplate
@@ -40,22 +40,25 @@ def build(flags: Flags) -> None:
     notes = dict(item.split("=", 1) for item in flags.metadata if "=" in item)
     if len(notes) != len(flags.metadata):
         raise InputError("--metadata takes KEY=VALUE, and each KEY once.")
+    if flags.name is not None and len(prompts) > 1:
+        raise InputError("--name names one cache. Give one system prompt with it.")
     with flags.load() as llm:
         if not (prompts or examples or "tools" in options or llm.engine.model.system_prompt):
             raise InputError("Give --system-file, --system, --tools, --messages or --image: there is nothing to store.")
         for prompt in prompts or [None]:
             with terminal.progress_bar("Reading") as progress:
-                path = llm.precompute(prompt, messages=examples, metadata=notes, progress=progress, **options)
+                path = llm.precompute(
+                    prompt, name=flags.name, messages=examples, metadata=notes, progress=progress, **options
+                )
             terminal.say(f"{path}\n")
 
 
 def rm(flags: Flags) -> None:
     if bool(flags.ids) == flags.all:
         raise InputError("Name the caches to remove, or pass --all.")
-    store = Store(cache_directory(flags.cache_dir))
-    paths = store.cache_files() if flags.all else [store.find(name) for name in flags.ids]
-    for path in paths:
-        path.unlink(missing_ok=True)
+    store = open_store(flags.cache_dir)
+    paths = store.cache_files() if flags.all else [path for name in flags.ids for path in store.find(name)]
+    store.remove(paths)
     if flags.json:
         terminal.print_json({"removed": [path.stem for path in paths]})
     else:
@@ -63,14 +66,14 @@ def rm(flags: Flags) -> None:
 
 
 def list_caches(flags: Flags) -> None:
-    store = Store(cache_directory(flags.cache_dir))
-    entries = [_facts(store.directory / name, found) for name, found in sorted(store.scan().items())]
+    store = open_store(flags.cache_dir)
+    entries = [_facts(path, found) for path, found in sorted(store.scan().items())]
     if flags.json:
         terminal.print_json(entries)
     elif not entries:
         terminal.note(_why_empty(store))
     else:
-        headings = ("id", "model", "tokens", "snapshots", "MiB", "kind", "created (UTC)", "metadata", "prompt")
+        headings = ("id", "name", "model", "tokens", "snapshots", "MiB", "kind", "created (UTC)", "metadata", "prompt")
         terminal.print_table(headings, (_table_row(entry, entries) for entry in entries))
 
 
@@ -80,9 +83,10 @@ def _why_empty(store: Store) -> str:
 
 def _table_row(entry: dict[str, Any], entries: list[dict[str, Any]]) -> tuple[object, ...]:
     if "problem" in entry:
-        return (entry["id"], "", "", "", "", "damaged", "", "", entry["problem"])
+        return (entry["id"], "", "", "", "", "", "damaged", "", "", entry["problem"])
     return (
         entry["id"],
+        entry["name"] or "",
         entry["model"],
         entry["tokens"],
         len(entry["snapshots"]),
@@ -99,7 +103,7 @@ def _facts(path: Path, found: Entry | CacheError) -> dict[str, Any]:
     if isinstance(found, CacheError):
         return facts | {"problem": str(found)}
     facts |= {key: found.fields[key] for key in ("model", "created", "text")}
-    facts |= {key: getattr(found, key) for key in ("pinned", "system", "identity", "metadata")}
+    facts |= {key: getattr(found, key) for key in ("name", "pinned", "system", "identity", "metadata")}
     facts |= {"version": int(found.fields["version"]), "bytes": path.stat().st_size}
     return facts | {"tokens": len(found.tokens), "snapshots": list(found.states)}
 
@@ -125,7 +129,7 @@ def _around(text: str, at: int) -> str:
 
 
 def verify(flags: Flags) -> int:
-    store = Store(cache_directory(flags.cache_dir))
+    store = open_store(flags.cache_dir)
     results = verify_entries(store, flags.model, Settings(**flags.settings()), flags.adapter, flags.system_prompt())
     if flags.json:
         terminal.print_json(results)
@@ -164,7 +168,7 @@ def verify_entries(
             reason = _why_other_prompt(found, system, text[0] if text else None)
         return ("miss", reason) if reason else ("ok", None)
 
-    results = ((Path(file).stem, *judge(found)) for file, found in sorted(store.scan().items()))
+    results = ((path.stem, *judge(found)) for path, found in sorted(store.scan().items()))
     return [dict(zip(("id", "status", "reason"), result, strict=True)) for result in results]
 
 
@@ -240,7 +244,7 @@ def _stored_system_prompt(engine: Engine, name: str | None) -> str:
     """That of the named cache, or of the only one that this model has, for export."""
     check_format_holds(engine.layout)
     store = engine.store
-    entries = [read_entry(store.find(name))] if name else store.entries()
+    entries = [read_entry(store.find(name)[0])] if name else store.entries()
     if name and (reason := engine.why_miss(entries[0])):
         raise InputError(f"The cache {name} does not suit this model: {reason}.")
     entries = [entry for entry in entries if entry.system and not engine.why_miss(entry)]

@@ -135,6 +135,7 @@ _CACHE_COMMANDS: list[click.Command] = [
         Option(["--system"], multiple=True, help="A system prompt. Can be repeated."),
         Option(["--system-file"], multiple=True, type=_FILE, help="A file with one. Can be repeated."),
         Option(["--messages"], type=_FILE, help="A JSON file with example turns that follow the system prompt."),
+        Option(["--name"], help="A name for the cache. It replaces the cache that had this name."),
         Option(["--metadata"], multiple=True, metavar="KEY=VALUE", help="Your own notes, kept in the file."),
         _ENCODING,
         _IMAGE,
@@ -157,7 +158,7 @@ _CACHE_COMMANDS: list[click.Command] = [
     _Command(
         "rm",
         "cache.rm",
-        "Remove caches by id, or by the start of one.",
+        "Remove caches by name, by id, or by the start of an id.",
         Argument(["ids"], nargs=-1),
         Option(["--all"], is_flag=True, help="Remove every cache."),
         "cache_dir",
