@@ -120,6 +120,10 @@ def test_everything_public_is_documented():
         assert not [word for word in (command.name, *own) if word not in commands]
 
 
+def test_the_manual_is_short():
+    assert sum(len(page.read_text("utf-8").splitlines()) for page in (ROOT / "docs").iterdir()) <= 3100
+
+
 def test_the_package_offers_only_its_public_names():
     assert [name for name in dir(axllm) if not name.startswith("_")] == sorted(axllm.__all__)
 
