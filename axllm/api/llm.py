@@ -1,5 +1,6 @@
 """The public face of a loaded model."""
 
+import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, overload
@@ -11,7 +12,7 @@ from axllm.api.engine import Engine, LoadedModel, check_callbacks, check_text, s
 from axllm.api.precompute import store_opening
 from axllm.api.settings import SETTINGS, LLMSettings, PathLike, read_settings
 from axllm.api.stream import Stream
-from axllm.base.errors import ContextOverflowError, InputError
+from axllm.base.errors import AxllmError, ContextOverflowError, InputError
 from axllm.base.messages import Message, count_instructions, is_list, parse_messages, with_system
 from axllm.base.options import ChatOptions, ClassifyOptions, PromptOptions, ReplyOptions, Tools, read_switch
 from axllm.base.results import Reply
@@ -92,9 +93,15 @@ class LLM(LoadedModel):
         return self.engine.prefill(parse_messages(messages), self.engine.options(given), progress, cancel)
 
     def classify(
-        self, messages: Messages, labels: Sequence[str], **options: Unpack[ClassifyOptions]
+        self,
+        messages: Messages,
+        labels: Sequence[str],
+        *,
+        cancel: threading.Event | None = None,
+        **options: Unpack[ClassifyOptions],
     ) -> dict[str, float]:
         """The probability of each label as the whole reply, if only these were allowed. The likeliest comes first."""
+        check_callbacks(None, cancel)
         engine, known = self.engine, ClassifyOptions.__annotations__
         for name, value in options.items():
             if name not in known and value is not None:
@@ -110,7 +117,11 @@ class LLM(LoadedModel):
         longest = len(request.prompt) + max(map(len, label_ids.values()))
         if longest > self.max_context:
             raise ContextOverflowError(longest, self.max_context)
-        return engine.run(Classification(request.prompt, request.adapter, label_ids, engine.stop_ids))
+        task = Classification(request.prompt, request.adapter, label_ids, engine.stop_ids)
+        task.cancel_event = cancel
+        if not (probabilities := engine.run(task)):
+            raise AxllmError("classify was cancelled.")
+        return probabilities
 
     def tokenize(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         """The token ids of a text. `add_special_tokens` adds what `generate` does, such as a BOS token."""

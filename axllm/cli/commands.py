@@ -243,8 +243,9 @@ _COMMANDS = [
     _Command(
         "serve",
         "serve.serve",
-        "Serve models over HTTP. Several are loaded when asked for. Sampling flags set the defaults.",
-        _MODELS,
+        "Serve models over HTTP. Several take turns on a full device. Sampling flags set the defaults.",
+        Argument(["sources"], metavar="[MODEL]...", type=_MODEL_NAME, nargs=-1),
+        Option(["--models"], type=_FILE, metavar="FILE", help="A TOML file with each model's name, flags and prompt."),
         Option(["--host"], default="127.0.0.1", show_default=True, help="0.0.0.0 lets the whole network in."),
         Option(["--port"], type=click.IntRange(0, 65535), default=8000, show_default=True),
         Option(["--api-key"], help="Require this bearer token. Also AXLLM_API_KEY."),

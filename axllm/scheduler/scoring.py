@@ -20,6 +20,7 @@ class Classification(Task[dict[str, float]]):
         self, prompt: Prompt, adapter: Adapter | None, labels: Mapping[str, list[int]], stop_ids: list[int]
     ) -> None:
         super().__init__(adapter)
+        self.result = {}  # if it is cancelled
         self._stop_ids = np.array(stop_ids, np.intp)
         self._paths = {label: [*ids, _END] for label, ids in labels.items()}
         self._logprobs = dict.fromkeys(labels, 0.0)

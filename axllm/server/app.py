@@ -13,7 +13,7 @@ from starlette.routing import Route
 
 from axllm.base.errors import AxllmError
 from axllm.base.pictures import MAX_FILE_BYTES, open_picture
-from axllm.server import anthropic, audio, ollama, openai, responses
+from axllm.server import anthropic, audio, classify, ollama, openai, responses
 from axllm.server.answers import ApiError, error_response, json_response, outcome_of
 from axllm.server.guards import BodyBudget, behind_key, body_parts
 from axllm.server.metrics import REGISTRY
@@ -46,7 +46,8 @@ _HEADERS = {
 
 
 def create_app(service: Service, api_key: str | None) -> Starlette:
-    guarded = [*(route for protocol in PROTOCOLS for route in protocol.routes), Route("/metrics", _metrics)]
+    guarded = [route for protocol in PROTOCOLS for route in protocol.routes]
+    guarded += [classify.ROUTE, Route("/metrics", _metrics)]
     if service.models.take_pictures:
         guarded.append(Route("/picture", _picture, methods=["POST"]))
     routes = [behind_key(route, api_key) for route in guarded]

@@ -9,7 +9,7 @@ import logging
 import math
 import re
 import threading
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass
@@ -17,10 +17,15 @@ from time import monotonic
 from typing import Any, Generic, Literal, TypeVar
 
 from axllm.api.embedder import Embedder
+from axllm.api.engine import Engine
 from axllm.api.llm import LLM
+from axllm.api.precompute import store_opening
 from axllm.api.settings import EMBEDDER_SETTINGS, Settings
 from axllm.api.transcriber import TRANSCRIBER_SETTINGS, Transcriber
-from axllm.base.errors import AxllmError, DeviceError, DeviceMemoryError, InputError
+from axllm.api.trimming import ANY_QUESTION
+from axllm.base.errors import AxllmError, CacheError, DeviceError, DeviceMemoryError, InputError
+from axllm.base.messages import Message, with_pictures, with_system
+from axllm.base.pictures import Picture
 from axllm.base.tensors import return_free_memory
 from axllm.device.contract import check_build, model_headers
 from axllm.model.description import Model, Progress
@@ -36,7 +41,6 @@ Kind = Literal["chat", "embedding", "speech"]
 PATIENCE = 5.0
 
 _SETTINGS_OF: dict[type, tuple[str, ...]] = {Embedder: EMBEDDER_SETTINGS, Transcriber: TRANSCRIBER_SETTINGS}
-_OF_ONE_MODEL = {"adapters": "--lora", "tokenizer": "--tokenizer", "encoder": "--encoder"}
 # Clients that are made for OpenAI send these, and some cannot send another.
 _OPENAI_SPEECH = re.compile(r"whisper(-1)?|gpt(-4o)?(-mini)?-transcribe[-\d]*", re.IGNORECASE)
 
@@ -46,11 +50,20 @@ log = logging.getLogger(__name__)
 class Served:
     """A model that clients can ask for, loaded or not."""
 
-    def __init__(self, source: str, settings: Mapping[str, Any]) -> None:
-        """This downloads and checks the files, but does not touch the device."""
+    def __init__(
+        self,
+        source: str,
+        settings: Mapping[str, Any],
+        name: str | None = None,
+        defaults: Mapping[str, Any] | None = None,
+        system: str | None = None,
+        pictures: Sequence[Picture] = (),
+    ) -> None:
+        """This downloads and checks the files, but does not touch the device. `defaults` are requests' options."""
         self.source, self.settings = source, settings
+        self.defaults, self.system, self.pictures = dict(defaults or {}), system, pictures
         self.model = model = Settings(**settings).find(source)
-        self.name, self.modified = model.name, model.folder.stat().st_mtime
+        self.name, self.modified = name or model.name, model.folder.stat().st_mtime
         self.replier, self.embedder = Loadable(self, LLM), Loadable(self, Embedder)
         self.transcriber = Loadable(self, Transcriber)
         self.kind: Kind = "speech"
@@ -74,6 +87,40 @@ class Served:
         layout = check_build(model, model_headers(model), self.settings.get("max_context")) if model.compiled else None
         self.input_modalities = input_modalities(model, layout)
         self.max_context = layout.limit if layout else None
+
+    def refuse_unused(self, flags: Iterable[str]) -> None:
+        """Raises for a flag that only another kind of model has a use for."""
+        if known := _SETTINGS_OF.get(self.main.kind):
+            for flag in sorted(set(flags) - set(known)):
+                kind = "an embedding" if self.kind == "embedding" else "a speech"
+                raise InputError(f"--{flag.replace('_', '-')} does not apply to {kind} model.")
+
+    @property
+    def has_prompt(self) -> bool:
+        """Whether its flags give every chat the same opening."""
+        return self.kind == "chat" and bool(self.system or self.pictures or self.defaults.get("tools"))
+
+    def with_prompt(self, messages: list[Message]) -> list[Message]:
+        return with_system(with_pictures(messages, self.pictures), self.system)
+
+    def check_flags(self, engine: Engine) -> None:
+        engine.check(self.defaults)
+        for adapter in self.settings.get("adapters") or ():
+            engine.check({"adapter": adapter})
+        engine.check_pictures(self.pictures)
+
+    def warm(self, engine: Engine, progress: Progress | None) -> None:
+        """Read the opening that chats share, from a stored cache or by computing it, so that no client waits for it."""
+        if not (self.has_prompt or engine.model.system_prompt):
+            return
+        options = engine.options(self.defaults)
+        if self.system:
+            try:
+                store_opening(engine, with_system([], self.system), options, pinned=False, progress=progress)
+            except CacheError as error:
+                log.warning("The next load of %s will compute its system prompt again. %s", self.name, error)
+        if reading := engine.prepare_ahead(self.with_prompt([ANY_QUESTION]), options):
+            engine.run(reading, progress)
 
     @property
     def languages(self) -> list[str]:
@@ -104,8 +151,7 @@ class Loadable(Generic[M]):
     kind: type[M]
     opened: M | None = None
 
-    def open(self, progress: Progress | None, check: Callable[[LLM], None]) -> None:
-        """`check` raises if a chat model cannot take the server's own flags."""
+    def open(self, progress: Progress | None) -> None:
         served = self.served
         known = _SETTINGS_OF.get(self.kind) or served.settings.keys() - {"final_norm"}
         settings = {name: value for name, value in served.settings.items() if name in known}
@@ -113,7 +159,8 @@ class Loadable(Generic[M]):
             opened = self.kind(served.source, **settings, progress=progress)
             on_failure.callback(opened.close)
             if isinstance(opened, LLM):
-                check(opened)
+                served.check_flags(opened.engine)
+                served.warm(opened.engine, progress)
             on_failure.pop_all()
         self.opened = opened
         if not isinstance(opened, Transcriber):
@@ -135,21 +182,15 @@ class _Request:
 class Models:
     """After the start, only the event loop uses it."""
 
-    def __init__(self, sources: Sequence[str], settings: Mapping[str, Any], max_queue: int) -> None:
-        of_one_model = [flag for name, flag in _OF_ONE_MODEL.items() if settings.get(name)]
-        if of_one_model and len(sources) > 1:
-            raise InputError(f"{of_one_model[0]} belongs to one model. Serve that model alone.")
-        self.settings = settings
-        self.parallel, self.max_queue = Settings(**settings).parallel, max_queue
-        self.check: Callable[[LLM], None] = lambda llm: None  # of each chat model, as it is loaded
-        self.served = [Served(source, settings) for source in sources]
+    def __init__(self, served: Sequence[Served], parallel: int, max_queue: int) -> None:
+        self.served, self.parallel, self.max_queue = served, parallel, max_queue
         self.take_pictures = any("image" in served.input_modalities for served in self.served)
         self.take_speech = any(served.kind == "speech" for served in self.served)
-        if of_one_model and self.take_speech:
-            raise InputError(f"{of_one_model[0]} does not apply to a speech model.")
-        names = [served.name for served in self.served]
+        names = [name for x in self.served for name in (x.name, *(x.settings.get("adapters") or ()))]
         if twice := next((name for name in names if names.count(name) > 1), None):
-            raise InputError(f"Two models are named '{twice}', so clients could not tell them apart. Rename a folder.")
+            raise InputError(
+                f"Two models are named '{twice}'. Give each model or adapter its own name, in --models FILE."
+            )
         self._loaded: list[Loadable[Any]] = []  # least recently used first
         self._requests: list[_Request] = []  # waiting or running, oldest first
         self._admit_until = math.inf  # a time, while a model waits for room
@@ -191,12 +232,27 @@ class Models:
                 return matches.pop()
         raise ApiError(404, f"This server has only {', '.join(offered)}.", "model_not_found", "model")
 
-    def load_if_alone(self, progress: Progress | None) -> None:
-        """Before the server starts, so that a fault in the model or the flags stops the command."""
-        if len(self.served) == 1:
-            model = self.served[0].main
-            model.open(progress, self.check)
-            self._loaded.append(model)
+    def load_at_start(self, progress: Progress | None, every_one: bool) -> None:
+        """Before the server starts, so that prompts are read, and a fault in a model or its flags stops the command.
+
+        The first model is loaded last, so that it stays if the device cannot hold them all.
+        """
+        for served in reversed(self.served):
+            if every_one or served.has_prompt or len(self.served) == 1:
+                while not self._try_to_open(served.main, progress):
+                    self._loaded.pop(0).close()
+                self._loaded.append(served.main)
+
+    def _try_to_open(self, model: Loadable[Any], progress: Progress | None) -> bool:
+        try:
+            model.open(progress)
+        except DeviceError:
+            if not self._loaded:
+                raise
+            return False
+        except InputError as error:
+            raise InputError(f"{model.served.name}: {error}") from error
+        return True
 
     @asynccontextmanager
     async def use(self, model: Loadable[M], stopped: threading.Event) -> AsyncIterator[M]:
@@ -276,7 +332,7 @@ class Models:
             has_others = bool(self._loaded)
             held_by_others = sum(served.device_memory for served in self.served)
             try:
-                await asyncio.wrap_future(self._loader.submit(model.open, self._check_running, self.check))
+                await asyncio.wrap_future(self._loader.submit(model.open, self._check_running))
             except DeviceError as error:
                 can_never_fit = isinstance(error, DeviceMemoryError) and error.missing > held_by_others
                 if can_never_fit or not has_others:

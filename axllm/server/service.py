@@ -1,4 +1,4 @@
-"""What every protocol asks of the models: a reply, vectors, or a load. A request waits here for its turn."""
+"""What every protocol asks of the models: a reply, labels, vectors, or a load. A request waits here for its turn."""
 
 import asyncio
 import threading
@@ -19,9 +19,8 @@ from axllm.api.engine import Engine
 from axllm.api.llm import LLM
 from axllm.api.stream import Stream
 from axllm.base.errors import AxllmError, ContextOverflowError, ModelError
-from axllm.base.messages import Message, parse_messages, with_pictures, with_system
-from axllm.base.options import Options, with_defaults
-from axllm.base.pictures import Picture
+from axllm.base.messages import Message, parse_messages, with_system
+from axllm.base.options import ClassifyOptions, Options, with_defaults
 from axllm.base.results import Transcript
 from axllm.base.tensors import Array
 from axllm.scheduler.task import Request as Prepared
@@ -48,36 +47,29 @@ class Embedded(NamedTuple):
 
 
 class Service:
-    def __init__(self, models: Models, defaults: Json, system: str | None, pictures: Sequence[Picture]) -> None:
+    def __init__(self, models: Models) -> None:
         self.models = models
-        self._defaults, self._system, self._pictures = defaults, system, pictures
         # One thread each bounds the memory that preparing takes, and a plain chat never queues behind schemas.
         self._light, self._heavy = (ThreadPoolExecutor(1, f"axllm-{lane}") for lane in ("light", "heavy"))
         self._with_pictures = ThreadPoolExecutor(_PICTURE_THREADS, "axllm-pictures")
         self._embedding = ThreadPoolExecutor(models.parallel, "axllm-embed")
         self._hearing = ThreadPoolExecutor(models.parallel, "axllm-transcribe")
-        models.check = self._check_flags
-
-    def _check_flags(self, llm: LLM) -> None:
-        llm.engine.check(self._defaults)
-        for adapter in self.models.settings.get("adapters") or ():
-            llm.engine.check({"adapter": adapter})
-        llm.engine.check_pictures(self._pictures)
+        self._classifying = ThreadPoolExecutor(models.parallel, "axllm-classify")
 
     async def read(self, request: Request, kind: type[B]) -> B:
         return kind.parse(await read_json(request, kind.may_have_pictures and self.models.take_pictures))
 
     async def answer(self, request: Request, body: ReplyBody, make_writer: Callable[[str], Writer]) -> Response:
         """Bad input raises here, before anything is sent."""
-        served, name, asked = self._choose(request, body)
+        served, name, asked = self._choose(request, body.model, body.options())
         chat, arrived, stopped = body.chat(), perf_counter(), threading.Event()
 
         def submit(engine: Engine) -> Stream:
             if stopped.is_set():
                 raise shutting_down()
             waited = perf_counter() - arrived
-            messages = [] if isinstance(chat, RawPrompt) else self._parse_chat(engine, chat, body.given.get("system"))
-            options = _limit_logprobs(engine.options(with_defaults(asked, self._defaults)), engine.layout.limit)
+            messages = [] if isinstance(chat, RawPrompt) else _parse_chat(served, engine, chat, body)
+            options = _limit_logprobs(engine.options(with_defaults(asked, served.defaults)), engine.layout.limit)
             truncates = asked.get("trim") is True and "trim" not in body.given
             prepared = _prepare(engine, chat if isinstance(chat, RawPrompt) else messages, options, truncates)
             body.refuse_what_matters(engine, messages, prepared)
@@ -85,40 +77,40 @@ class Service:
 
         async with AsyncExitStack() as held:
             llm = await _wait_for_model(request.receive, held, self.models.use(served.replier, stopped))
-            preparing = self._lane(request, chat, self._defaults | asked).submit(submit, llm.engine)
+            preparing = self._lane(request, chat, served.defaults | asked).submit(submit, llm.engine)
             stream = await _unless_client_leaves(request.receive, asyncio.wrap_future(preparing), preparing.cancel)
             held.callback(stream.cancel)
             return Answer(stream, body.stream, make_writer(name), held.pop_all())
 
     async def count_tokens(self, request: Request, body: ReplyBody) -> int:
         """Of the prompt that `answer` would run, even if it does not fit."""
-        served, _, asked = self._choose(request, body)
+        served, _, asked = self._choose(request, body.model, body.options())
         chat = body.chat()
         assert isinstance(chat, list)
 
         def count(engine: Engine) -> int:
             if len(chat) > engine.layout.limit:  # each takes a token, and some templates take quadratic time
                 raise ContextOverflowError(len(chat), engine.layout.limit, exact=False)
-            messages = self._parse_chat(engine, chat, body.given.get("system"))
+            messages = _parse_chat(served, engine, chat, body)
             most = _COUNTED_CHARACTERS * engine.layout.limit
             if sum(len(x.text) + len(x.reasoning) + len(str(x.tool_calls)) for x in messages) > most:
                 raise ApiError(400, f"Chats of up to {most:,} characters are counted.", "context_length_exceeded")
-            return len(engine.requests.render(messages, engine.options(with_defaults(asked, self._defaults))).ids)
+            return len(engine.requests.render(messages, engine.options(with_defaults(asked, served.defaults))).ids)
 
         async with AsyncExitStack() as held:
             llm = await _wait_for_model(request.receive, held, self.models.use(served.replier, threading.Event()))
-            counting = self._lane(request, chat, self._defaults | asked).submit(count, llm.engine)
+            counting = self._lane(request, chat, served.defaults | asked).submit(count, llm.engine)
             return await _unless_client_leaves(request.receive, asyncio.wrap_future(counting), counting.cancel)
 
-    def _choose(self, request: Request, body: ReplyBody) -> tuple[Served, str, Json]:
+    def _choose(self, request: Request, model: str | None, options: Json) -> tuple[Served, str, Json]:
         """The model that a body asks for, the name under which it answers, and the body's options."""
-        served = self.models.find(body.model)
+        served = self.models.find(model)
         outcome_of(request.scope).model = served.name
         if served.kind != "chat":
             kind = "an embedding" if served.kind == "embedding" else "a speech"
             raise ApiError(400, f"{served.name} is {kind} model, so it cannot reply.", param="model")
-        name = self.models.listed_name(body.model) or served.name
-        asked = ({"adapter": name} if name != served.name else {}) | body.options()
+        name = self.models.listed_name(model) or served.name
+        asked = ({"adapter": name} if name != served.name else {}) | options
         # To the library an adapter may be any folder; a client may only choose among the names offered.
         if asked.get("adapter") not in (None, False, *served.adapters):
             raise ApiError(400, f"adapter must be one of {served.adapters}.", "unknown_adapter", "adapter")
@@ -131,14 +123,22 @@ class Service:
         is_large = int(request.headers.get("content-length", SMALL_BODY + 1)) > SMALL_BODY
         return self._heavy if is_large or options.get("json_schema") or options.get("tools") else self._light
 
-    def _parse_chat(self, engine: Engine, chat: list[Any], system: Any) -> list[Message]:
-        messages = parse_messages(chat, allow_paths=False)  # a client must not make the server open its files
-        own = with_system([], system or None)
-        if own and own[0] not in messages:  # some clients send it in both places
-            messages = own + messages
-        if (vision := engine.model.vision) and vision.problem and any(x.pictures for x in messages):
-            raise ModelError(vision.problem)  # its files are at fault, not the request
-        return with_system(with_pictures(messages, self._pictures), self._system)
+    async def classify(
+        self, request: Request, body: Body, chat: list[Any], labels: list[str], options: Json
+    ) -> tuple[str, dict[str, float]]:
+        """The name under which the model answers, and each label's probability."""
+        served, name, asked = self._choose(request, body.model, options)
+        known = ClassifyOptions.__annotations__.keys() - {"enable_thinking"}  # a label is never thought about
+        defaults = {option: value for option, value in served.defaults.items() if option in known}
+        stopped = threading.Event()
+
+        def classify(llm: LLM) -> dict[str, float]:
+            messages = _parse_chat(served, llm.engine, chat, body)
+            return llm.classify(messages, labels, cancel=stopped, **defaults | asked)
+
+        async with AsyncExitStack() as held:
+            llm = await _wait_for_model(request.receive, held, self.models.use(served.replier, stopped))
+            return name, await _unless_stopped(request.receive, self._classifying.submit(classify, llm), stopped)
 
     async def embed(self, request: Request, body: EmbeddingBody, texts: Sequence[Any]) -> Embedded:
         served, outcome = self.models.find(body.model, "embedding"), outcome_of(request.scope)
@@ -184,6 +184,7 @@ class Service:
         self.models.close()
         self._embedding.shutdown()
         self._hearing.shutdown()
+        self._classifying.shutdown()
 
 
 def service_of(request: Request) -> Service:
@@ -228,6 +229,16 @@ async def _unless_stopped(receive: Receive, work: Future[T], stopped: threading.
         if stopped.is_set():
             raise shutting_down() from error
         raise
+
+
+def _parse_chat(served: Served, engine: Engine, chat: list[Any], body: Body) -> list[Message]:
+    messages = parse_messages(chat, allow_paths=False)  # a client must not make the server open its files
+    own = with_system([], body.given.get("system") or None)
+    if own and own[0] not in messages:  # some clients send it in both places
+        messages = own + messages
+    if (vision := engine.model.vision) and vision.problem and any(x.pictures for x in messages):
+        raise ModelError(vision.problem)  # its files are at fault, not the request
+    return served.with_prompt(messages)
 
 
 def _has_pictures(message: Any) -> bool:

@@ -13,7 +13,7 @@ from PIL import Image
 from axllm.base import pictures
 from axllm.server.answers import with_protocol
 from axllm.server.app import PROTOCOLS, create_app
-from axllm.server.models import Models
+from axllm.server.models import Models, Served
 from axllm.server.service import Service
 from tests.support import user
 from tests.support.emulator.models import compile_model
@@ -89,7 +89,7 @@ def serve(card, folders):
 
     def run(scenario, holds, sources=folders):
         card["capacity"] = SPARE + holds * SMALL
-        app = create_app(Service(Models(list(map(str, sources)), {}, 32), {}, None, ()), None)
+        app = create_app(Service(Models([Served(str(source), {}) for source in sources], 16, 32)), None)
         with closing(app.state.service):
             asyncio.run(scenario(app))
         return card["loads"] // FILES
