@@ -8,6 +8,7 @@ python examples/voice.py MODEL SPEECH_MODEL en_US-ljspeech-medium.onnx [RECORDIN
 import argparse
 import queue
 import re
+import shutil
 import sys
 import threading
 import time
@@ -19,10 +20,11 @@ from functools import partial
 
 import numpy as np
 
-from axllm import LLM, AxllmError, Conversation, Transcriber
+from axllm import LLM, AxllmError, Conversation, Transcriber, Transcript
 from axllm.speech.audio import RATE, has_speech
 
 SYSTEM = "You are a voice assistant. Answer in one or two short sentences, without lists or markup."
+ONE_MOMENT = "One moment."
 
 # The microphone gives blocks of a tenth of a second, and these count them.
 BLOCK = RATE // 10
@@ -40,9 +42,9 @@ NO_END = re.compile(r"(\b(Dr|Mr|Mrs|Ms|Prof|St|Jr|vs|approx|[A-HJ-Z]|[a-z]\.[a-z
 def microphone(muted: Callable[[], bool]) -> Iterator[np.ndarray]:
     import sounddevice
 
-    blocks = queue.SimpleQueue()  # it fills while the models work, so no word is lost
+    blocks: queue.SimpleQueue[np.ndarray] = queue.SimpleQueue()  # it fills while the models work, so no word is lost
 
-    def keep(block, *_):
+    def keep(block: np.ndarray, *_: object) -> None:
         if not muted():
             blocks.put(block[:, 0].copy())
 
@@ -52,9 +54,10 @@ def microphone(muted: Callable[[], bool]) -> Iterator[np.ndarray]:
             yield blocks.get()
 
 
-def listen(blocks: Iterable[np.ndarray], transcribe: Callable) -> Iterator[tuple[str, bool]]:
+def listen(blocks: Iterable[np.ndarray], transcribe: Callable[[np.ndarray], Transcript]) -> Iterator[tuple[str, bool]]:
     """Gives the words so far at each pause, with False, and once more when the turn is over, with True."""
-    turn, words, quiet = [], "", None  # quiet counts the blocks of a pause, and is None between turns
+    turn: list[np.ndarray] = []
+    words, quiet = "", None  # quiet counts the blocks of a pause, and is None between turns
     for block in blocks:
         turn.append(block)
         if len(turn) < LONGEST_TURN and has_speech(np.concatenate(turn[-PAUSE:])):
@@ -117,7 +120,7 @@ class Voice:
         return 1
 
 
-def speak(voice: Voice, sentence: str, sound: Future, interrupted: threading.Event) -> str:
+def speak(voice: Voice, sentence: str, sound: Future[np.ndarray], interrupted: threading.Event) -> str:
     """Returns about the words that were played."""
     if interrupted.is_set():
         sound.cancel()
@@ -134,10 +137,23 @@ def answer(talk: Conversation, voice: Voice, heard: str, interrupted: threading.
     stream = talk.send(heard, stream=True, cancel=interrupted)
     # A stream pauses when it is not read. So this thread only reads, a second synthesizes, and a third plays.
     with ThreadPoolExecutor(1) as synthesizer, ThreadPoolExecutor(1) as speaker:
-        speeches = []
-        for sentence in sentences(chunk.text for chunk in stream):
+        speeches: list[Future[str]] = []
+
+        def say(sentence: str) -> Future[str]:
             sound = synthesizer.submit(voice.synthesize, sentence)
-            speeches.append(speaker.submit(speak, voice, sentence, sound, interrupted))
+            return speaker.submit(speak, voice, sentence, sound, interrupted)
+
+        def pieces() -> Iterator[str]:
+            filler = None  # it is no part of the reply, so it is not among the speeches
+            for chunk in stream:
+                yield chunk.text
+                if chunk.tool_started:  # the function runs when the next chunk is asked for
+                    yield "\n"  # a sentence before it need not wait
+                    if not speeches and not filler:
+                        filler = say(ONE_MOMENT)
+
+        for sentence in sentences(pieces()):
+            speeches.append(say(sentence))
     spoken = " ".join(speech.result() for speech in speeches)
     if interrupted.is_set():
         talk.cut(spoken)  # else the model would believe that all of its reply was heard
@@ -149,7 +165,8 @@ class Assistant:
 
     def __init__(self, talk: Conversation, voice: Voice) -> None:
         self.talk, self.voice = talk, voice
-        self.thread, self.reply, self.interrupted = ThreadPoolExecutor(1), None, threading.Event()
+        self.thread, self.interrupted = ThreadPoolExecutor(1), threading.Event()
+        self.reply: Future[None] | None = None
 
     def hear(self, words: str, is_final: bool) -> None:
         if not words:  # a door, or a cough
@@ -177,6 +194,11 @@ def clock() -> str:
     return time.strftime("(It is %H:%M.)")
 
 
+def free_disk_space() -> str:
+    """Tell how much room is left on this device's disk."""
+    return f"{shutil.disk_usage('/').free / 1e9:.1f} gigabytes"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model", help="the language model")
@@ -186,6 +208,7 @@ def main() -> None:
     parser.add_argument("--out", help="write the answers to this WAV file, in place of the loudspeaker")
     parser.add_argument("--language", help="such as en; it is detected otherwise")
     parser.add_argument("--headset", action="store_true", help="listen while speaking, so that you can interrupt")
+    parser.add_argument("--tools", action="store_true", help="offer a function, to a model that is trained for tools")
     given = parser.parse_args()
 
     with ExitStack() as cleanup:
@@ -193,7 +216,8 @@ def main() -> None:
         ears = cleanup.enter_context(Transcriber(given.speech_model))
         llm = cleanup.enter_context(LLM(given.model))
         transcribe = partial(ears.transcribe, language=given.language)
-        talk = llm.conversation(SYSTEM, facts=clock, max_tokens=96, enable_thinking=False, trim=True)
+        tools = [free_disk_space] if given.tools else None
+        talk = llm.conversation(SYSTEM, tools=tools, facts=clock, max_tokens=96, enable_thinking=False, trim=True)
         assistant = Assistant(talk, voice)
         cleanup.callback(assistant.interrupt)
 

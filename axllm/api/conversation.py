@@ -223,6 +223,7 @@ class Turn:
         ahead: ReadAhead,
     ) -> None:
         self.runs_functions = toolbox is not None
+        self.has_announced = False  # the next call, which has not run yet
         self._engine, self._history, self._answers, self._ahead = engine, history, answers, ahead
         self._unrecorded = said  # until the first reply ends
         self._options, self._toolbox, self._rounds_left = options, toolbox, max_rounds
@@ -267,22 +268,30 @@ class Turn:
             budget = self._options.thinking_budget if self._options.enable_thinking else 0
             self._options = replace(self._options, tool_choice="auto", thinking_budget=budget)
 
-    def run_calls(self, is_cancelled: Callable[[], bool]) -> None:
-        while self._toolbox and self._calls and not is_cancelled():
-            (call, message), began = self._calls.popleft(), perf_counter()
-            self._record_result(message, self._toolbox.run(call), began)
+    def announce_call(self) -> Chunk | None:
+        """The chunk that goes before the round's next call, if one is left."""
+        self.has_announced = bool(self._calls)
+        return Chunk(0, tool_started=self._calls[0][0]) if self._calls else None
 
-    async def run_calls_async(self, is_cancelled: Callable[[], bool]) -> None:
-        while self._toolbox and self._calls and not is_cancelled():
-            (call, message), began = self._calls.popleft(), perf_counter()
-            self._record_result(message, await self._toolbox.run_async(call), began)
+    def run_call(self) -> Chunk:
+        """Run the call that was announced. Returns the chunk that goes after it."""
+        assert self._toolbox
+        (call, message), began = self._take_call(), perf_counter()
+        self._record_result(message, self._toolbox.run(call), began)
+        return Chunk(0, tool_finished=call)
 
-    def after_calls(self, cancelled: bool) -> Request | Reply:
+    async def run_call_async(self) -> Chunk:
+        assert self._toolbox
+        (call, message), began = self._take_call(), perf_counter()
+        self._record_result(message, await self._toolbox.run_async(call), began)
+        return Chunk(0, tool_finished=call)
+
+    def after_calls(self, cancel_reason: str | None) -> Request | Reply:
         """The next round's request, or at the end the whole turn's reply."""
         last = self._replies[-1]
         own, left = self._split(last.tool_calls)
-        if own and cancelled:
-            return self._whole_reply("cancelled", left)
+        if own and cancel_reason:
+            return self._whole_reply(cancel_reason, left)
         if left or not own:
             return self._whole_reply(last.finish_reason, left)
         self._rounds_left -= 1
@@ -291,6 +300,10 @@ class Turn:
 
     def end(self) -> None:
         self._ahead.start(self._history)
+
+    def _take_call(self) -> tuple[ToolCall, dict[str, Any]]:
+        self.has_announced = False
+        return self._calls.popleft()
 
     def _split(self, calls: list[ToolCall]) -> tuple[list[ToolCall], list[ToolCall]]:
         """The calls that are answered here, and those that are left to the caller."""

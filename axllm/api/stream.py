@@ -5,6 +5,7 @@ import threading
 from collections import deque
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
+from time import perf_counter
 from typing import TYPE_CHECKING
 
 from axllm.base.errors import AxllmError
@@ -41,6 +42,8 @@ class Stream(Iterator[Chunk]):
         self._chunks: deque[Chunk] = deque()  # received, and not yet read
         self._wants_chunks = True  # False once only the whole reply matters
         self._cancelled = self._ended = False
+        asked_at = perf_counter() - request.setup_time - waited
+        self._deadline = asked_at + (request.options.timeout or math.inf)  # one for all rounds
         self._begin_round(request)
         self._task.meter.waited_before = waited
 
@@ -87,7 +90,10 @@ class Stream(Iterator[Chunk]):
             while not self._ended:
                 self._engine.worker.refuse_forked_child()  # no event would ever come
                 if self._turn and self._between_rounds:
-                    await self._turn.run_calls_async(lambda: self._task.cancelled)
+                    if self._turn.has_announced and not self._task.cancelled:
+                        finished = await self._turn.run_call_async()
+                        if not self._ended:  # by a `close` meanwhile
+                            self._chunks.append(finished)
                 else:
                     self._task.on_event = on_event
                     self._ask_for_more()
@@ -130,6 +136,7 @@ class Stream(Iterator[Chunk]):
         self._cut_short = False  # by a reader that has seen only `_tokens_read`
         task = start_generation(request)
         task.wants_progress, task.cancel_event = self._progress is not None, self._cancel_event
+        task.deadline = self._deadline
         self._task = task
         if self._cancelled:  # by another thread, while the round was being made
             self.cancel()
@@ -152,9 +159,11 @@ class Stream(Iterator[Chunk]):
 
     def _ask_for_more(self) -> None:
         task = self._task
-        if task.cancelled:
+        if task.is_unwanted:
             self._cut_short = self._wants_chunks
             self.cancel()
+        elif task.cancelled:  # out of time; the reader still gets all that was written
+            self._engine.worker.wake()
         elif not self._started:
             task.chunks_allowed = _AHEAD if self._wants_chunks else math.inf
             self._engine.enqueue([task])
@@ -170,12 +179,11 @@ class Stream(Iterator[Chunk]):
                 self._advance()
 
     def _advance(self) -> None:
-        """Wait for the task's next event, or run a round's calls. An error or an interrupt ends the stream."""
+        """Wait for the task's next event, or take a step between rounds. An error or an interrupt ends the stream."""
         task = self._task
         try:
             if self._turn and self._between_rounds:
-                self._turn.run_calls(lambda: task.cancelled)
-                self._go_on(self._turn.after_calls(task.cancelled))
+                self._advance_calls(self._turn)
             else:
                 self._engine.worker.refuse_forked_child()  # a callback may have forked
                 self._ask_for_more()
@@ -187,6 +195,17 @@ class Stream(Iterator[Chunk]):
         finally:
             if self._ended and task.on_event:  # an event loop may be waiting for what this thread has taken
                 task.on_event()
+
+    def _advance_calls(self, turn: "Turn") -> None:
+        """To announce a call and to run it are two steps, so that the reader can act between them."""
+        if self._task.cancelled:
+            self._go_on(turn.after_calls(self._task.cancel_reason))
+        elif turn.has_announced:
+            self._chunks.append(turn.run_call())
+        elif announcement := turn.announce_call():
+            self._chunks.append(announcement)
+        else:
+            self._go_on(turn.after_calls(None))
 
     def _handle(self, event: Written | Progressed | Ended) -> None:
         if isinstance(event, Progressed):

@@ -102,6 +102,7 @@ class Options:
     stop: tuple[str, ...] = declare((), str, "End the reply at this text. Can be repeated.", repeats=True)
     ignore_eos: bool = declare(False, bool, "Go on past the end-of-text token.")
     runaway_guard: bool = declare(False, bool, "End a reply that loops (on in chat).")
+    timeout: float | None = declare(None, float, "End the reply after so long.", 1e-3, metavar="SECONDS")
     logprobs: int | None = declare(None, int, "Report log-probabilities, with N alternatives.", 0, 20, metavar="N")
     n: int = declare(1, int, "How many replies.", 1, MAX_CHOICES, other_flags=("-n",))
     best_of: int | None = declare(None, int, "Sample this many, and keep the n likeliest.", 1, MAX_CHOICES)
@@ -200,6 +201,7 @@ class ReplyOptions(ClassifyOptions, total=False):
     stop: str | Sequence[str] | None
     ignore_eos: bool | None
     runaway_guard: bool | None
+    timeout: float | None
     logprobs: int | None
     n: int | None
     best_of: int | None

@@ -27,7 +27,7 @@ class Choice:
     reasoning: str
     tool_calls: list[ToolCall]
     token_ids: list[int]
-    finish_reason: str  # stop, length, tool_calls, runaway or cancelled
+    finish_reason: str  # stop, length, tool_calls, runaway, timeout or cancelled
     logprobs: list[Logprob] | None
     cumulative_logprob: float | None
     reasoning_tokens: int = field(default=0, kw_only=True)  # of `token_ids`, those up to the thought's last word
@@ -61,6 +61,8 @@ class Chunk:
     logprobs: list[Logprob] | None = None
     usage: Usage | None = None
     stats: Stats | None = None
+    tool_started: ToolCall | None = None  # a conversation runs this call's function when the next chunk is asked for
+    tool_finished: ToolCall | None = None  # its function has returned or raised
 
 
 @dataclass(frozen=True)

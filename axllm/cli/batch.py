@@ -110,11 +110,13 @@ class Batch:
         """Yields the number of rows that are done. A device error stops it, so that resuming tries that row again."""
         engine.check(prompting.options)  # a bad flag is the command's error, not every row's
         window: deque[tuple[Row, Stream | str]] = deque()  # each with its reply, or why it has none
+        # A row's time must not run out in a queue of our own making.
+        in_flight = engine.parallel * (1 if prompting.options.get("timeout") else _ROWS_PER_PLACE)
         with self._open_output(_describe_run(engine, prompting, settings or {})) as file:
             remaining = islice(self._source.rows(), self.done, None)
             try:
                 while True:
-                    room = _ROWS_PER_PLACE * engine.parallel - len(window)
+                    room = in_flight - len(window)
                     new = [(row, _submit(engine, prompting, row)) for row in islice(remaining, room)]
                     window.extend(new)
                     engine.start([stream for _, stream in new if isinstance(stream, Stream)])
@@ -229,7 +231,7 @@ def _describe_run(engine: Engine, prompting: Prompting, settings: Mapping[str, A
     """All that changes answers. A model counts by its content, so it may move between two runs."""
     model, adapter = engine.model, engine.requests.adapter(prompting.options.get("adapter"))
     templates = [model.tokenizer / name for name in _TEMPLATE_FILES]
-    record = {**engine.defaults, **prompting.options, "speculate": None}  # drafts change only the speed
+    record = {**engine.defaults, **prompting.options, "speculate": None, "timeout": None}  # both are about time
     record |= {
         "model": [sample_digest(path) for path in (*model.compiled, *model.weights, model.embeddings) if path],
         "template": [file_digest(path).hex() for path in templates if path.is_file()],

@@ -55,7 +55,12 @@ def generate(flags: Flags) -> None:
             note(status_line(reply, llm.max_context))
 
 
-_ENDINGS = {"cancelled": "stopped", "length": "cut at the length limit", "runaway": "stuck in a loop, so it was cut"}
+_ENDINGS = {
+    "cancelled": "stopped",
+    "timeout": "cut at the time limit",
+    "length": "cut at the length limit",
+    "runaway": "stuck in a loop, so it was cut",
+}
 
 
 def show_reply(stream: Stream, several: bool = False) -> Reply:

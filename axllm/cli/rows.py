@@ -28,7 +28,8 @@ from axllm.scheduler.task import Request
 
 PICTURE_KEYS = ("image", "images")
 # The last two are OpenAI's. They would change the answer, so a row that has them is refused.
-OPTION_KEYS = OPTION_NAMES | {"response_format", "max_completion_tokens"}
+# A column named timeout is a data set's own. The option goes under 'options'.
+OPTION_KEYS = (OPTION_NAMES - {"timeout"}) | {"response_format", "max_completion_tokens"}
 _OPTION_TYPES = {name: {hint, *get_args(hint)} for name, hint in Options.__annotations__.items()}
 
 

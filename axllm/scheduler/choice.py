@@ -171,8 +171,8 @@ class ChoiceWriter:
                 self._logprobs += chunk.logprobs
         return chunk
 
-    def cancel(self) -> Chunk:
-        return self._emit(b"", "cancelled")
+    def cancel(self, reason: str) -> Chunk:
+        return self._emit(b"", reason)
 
     def _bytes(self, token: int) -> bytes:
         return b"" if token in self._request.stop_ids else self._request.tokenizer.token_bytes(token)

@@ -66,7 +66,7 @@ class Generation(Task[None], ABC):
 
     @abstractmethod
     def finish(self, tokens_read: dict[int, int] | None) -> tuple[list[Chunk], Reply]:
-        """The last chunks and the reply, once the scheduler has let go. What is unfinished ends as cancelled.
+        """The last chunks and the reply, once the scheduler has let go. What is unfinished gets `cancel_reason`.
 
         `tokens_read` says, by choice, how far a reader that cancelled had come. The reply then ends there.
         """
@@ -155,7 +155,7 @@ class Sampling(Generation):
                 writer.rewind(tokens_read.get(writer.index, 0))
             self.meter.tokens = sum(len(writer.tokens) for writer in self._writers)
         writers = sorted(self._writers, key=lambda writer: -writer.cumulative)
-        chunks += [writer.cancel() for writer in writers if not writer.finish_reason]
+        chunks += [writer.cancel(self.cancel_reason) for writer in writers if not writer.finish_reason]
         reply = self._reply(writers, ranked=not self._streams)
         return chunks if self._streams else _whole_chunks(reply), reply
 
@@ -239,7 +239,7 @@ class BeamSearch(Generation):
         writers = self._beams.best()
         for writer in writers:
             if not writer.finish_reason:
-                writer.cancel()
+                writer.cancel(self.cancel_reason)
         reply = self._reply(writers, ranked=True)
         return _whole_chunks(reply), reply
 

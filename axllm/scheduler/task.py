@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from queue import SimpleQueue
+from time import perf_counter
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -163,6 +164,7 @@ class Task(Generic[T]):
         # The caller's side
         self.cancel_requested = False
         self.cancel_event: threading.Event | None = None
+        self.deadline = math.inf  # by `perf_counter`
         self.wants_progress = False
         self.progress_seen = 0
         self.chunks_allowed = math.inf
@@ -178,7 +180,17 @@ class Task(Generic[T]):
 
     @property
     def cancelled(self) -> bool:
+        """By its caller, or by its deadline."""
+        return self.is_unwanted or perf_counter() >= self.deadline
+
+    @property
+    def is_unwanted(self) -> bool:
         return self.cancel_requested or (self.cancel_event is not None and self.cancel_event.is_set())
+
+    @property
+    def cancel_reason(self) -> str:
+        """The finish reason of what it leaves unfinished."""
+        return "cancelled" if self.is_unwanted else "timeout"
 
     @property
     def paused(self) -> bool:

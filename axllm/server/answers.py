@@ -156,7 +156,7 @@ def new_id(prefix: str) -> str:
 
 def ending_json(field: str, reason: str | None) -> Json:
     """Typed clients reject a reason that their API lacks. So ours goes beside it, under vLLM's name for the detail."""
-    return {field: "length", "stop_reason": reason} if reason == "runaway" else {field: reason}
+    return {field: "length", "stop_reason": reason} if reason in ("runaway", "timeout") else {field: reason}
 
 
 def arguments_text(call: ToolCall) -> str:

@@ -40,7 +40,7 @@ _TIMES = {
     name: Histogram(f"request_{name}_seconds", "The times of requests.", buckets=_BUCKETS, **_OURS)
     for name in ("queue", "first_token", "output_token", "duration")
 }
-for _ending in ("stop", "length", "tool_calls", "runaway", "cancelled", "error"):
+for _ending in ("stop", "length", "tool_calls", "runaway", "timeout", "cancelled", "error"):
     _REPLIES.labels(_ending)  # shown from the start, so that a rate sees the first of each
 disable_created_metrics()  # type: ignore[no-untyped-call]
 

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from axllm import Chunk
 from tests.support import ROOT, recordings, smolvlm
 
 VOICE = runpy.run_path(str(ROOT / "examples/voice.py"))
@@ -105,14 +106,33 @@ def test_voice_speaks_before_the_rest_is_written():
     spoken = threading.Event()
 
     def send(*_, **options):
-        yield SimpleNamespace(text="One. Tw")
+        yield Chunk(0, "One. Tw")
         assert spoken.wait(30)
-        yield SimpleNamespace(text="o.")
+        yield Chunk(0, "o.")
 
     played = []
     voice = Voice(lambda sound, interrupted: played.append(sound) or spoken.set() or 1)
     VOICE["answer"](SimpleNamespace(send=send), voice, "Count.", threading.Event())
     assert played == ["One.", "Two."]
+
+
+@pytest.mark.parametrize(("before", "said"), [("", "One moment."), ("Let me look.", "Let me look.")])
+def test_voice_speaks_while_a_function_runs(scripted, before, said):
+    call = '<tool_call>\n{"name": "look", "arguments": {}}\n</tool_call>'
+    llm = scripted({"Go": before + call, "</tool_response>": "It is red."}, groups="128:2559:0,512,1024,2048")
+    played, spoken, interrupted = [], threading.Event(), threading.Event()
+
+    def look():
+        assert spoken.wait(30)
+
+    def play(sound, interrupted):
+        played.append(sound)
+        (interrupted if spoken.is_set() else spoken).set()  # so the reply is cut, which the filler must not upset
+        return 1
+
+    talk = llm.conversation(tools=[look])
+    VOICE["answer"](talk, Voice(play), "Go", interrupted)
+    assert (played, talk.tool_errors, talk.messages[-1]["content"]) == ([said, "It is red."], [], "It is red.")
 
 
 def test_voice_keeps_a_sentence_that_the_next_one_interrupts(scripted):
