@@ -50,8 +50,7 @@ def main(embedding_model: str, chat_model: str, handbook: str | Path = HANDBOOK)
     with Embedder(embedding_model) as embedder, LLM(chat_model, cache_dir=prompts) as llm:
         passages = split(embedder, Path(handbook).read_text("utf-8"))
         vectors = embed_once(embedder, passages)
-        if not prompts.exists():
-            llm.precompute(system=SYSTEM)
+        llm.precompute(SYSTEM, name="handbook")
         for question in filter(None, map(str.strip, sys.stdin)):
             # The vectors have length 1, so a dot product is their cosine similarity.
             scores = vectors @ embedder.encode(question, instruction=TASK)

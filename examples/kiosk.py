@@ -6,7 +6,7 @@ python examples/kiosk.py MODEL < questions.txt
 import sys
 from pathlib import Path
 
-from axllm import LLM
+from axllm import LLM, CacheError
 
 CACHE = Path("kiosk-cache")  # ship this folder with the device
 SYSTEM = """You answer questions at the ferry pier, in one or two sentences.
@@ -16,8 +16,11 @@ A return ticket costs 9 euros. Children under six, bicycles and dogs travel free
 
 def main(model: str) -> None:
     with LLM(model, cache_dir=CACHE) as llm:
-        if not CACHE.exists():
-            llm.precompute(system=SYSTEM)
+        try:
+            # At every start: nothing is computed if the cache is there, and an edited prompt replaces the old one.
+            llm.precompute(SYSTEM, name="kiosk", enable_thinking=False)
+        except CacheError as error:  # the prompt has changed, and the folder is read-only
+            print(f"The first answer will be slow. {error}", file=sys.stderr)
         for question in sys.stdin:
             # Each visitor starts afresh, and only the question itself has to be read.
             messages = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": question.strip()}]

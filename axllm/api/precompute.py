@@ -129,6 +129,24 @@ def _inner_snapshots(
     return snapshots
 
 
+def _already_built(
+    engine: Engine, prompt: Prompt, adapter: Adapter | None, metadata: dict[str, Any], name: str | None
+) -> Path | None:
+    """None means that it is to be built. A directory that cannot take it raises here, before any pass."""
+    near_enough = None
+    for entry in engine.disk.serving(prompt.keys, adapter, metadata):
+        if len(entry.tokens) == len(prompt) and name in (None, entry.name):
+            return entry.path
+        near_enough = entry.path  # it goes on further, or lacks the name
+    try:
+        engine.store.wait_for_writer()
+    except CacheError as error:
+        if not near_enough:
+            raise CacheError(f"{error} {_NOT_SHIPPED}") from error
+        return near_enough
+    return None
+
+
 def store_opening(
     engine: Engine,
     messages: list[Message],
@@ -160,15 +178,8 @@ def store_opening(
         if engine.layout.recurrent_layers and engine.disk.mostly_stored(prompt.keys, adapter):
             return None  # before any pass: reading the last token again would mean going back to a snapshot
     engine.disk.prepare_to_save(adapter)
-    if pinned:
-        if path := engine.disk.find_built(prompt.keys, adapter, metadata, name):
-            return path
-        try:
-            engine.store.wait_for_writer()  # a directory that cannot be written fails here, before any pass
-        except CacheError as error:
-            if path := engine.disk.find_built(prompt.keys, adapter, metadata):
-                return path  # it lacks only the name
-            raise CacheError(f"{error} {_NOT_SHIPPED}") from error
+    if pinned and (path := _already_built(engine, prompt, adapter, metadata, name)):
+        return path
     snapshots: dict[int, State] = {}
     if engine.layout.recurrent_layers:
         snapshots = _inner_snapshots(engine, messages, prompt, options, adapter, progress)

@@ -3,7 +3,6 @@
 import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -109,24 +108,15 @@ class DiskCache:
             for shared, entry in self.store.matches(keys)
         )
 
-    def find_built(
-        self, keys: Array, adapter: Adapter | None, metadata: dict[str, Any], name: str | None = None
-    ) -> Path | None:
-        """A sound, built cache of exactly these tokens, with this metadata and name if any are asked for."""
+    def serving(self, keys: Array, adapter: Adapter | None, metadata: dict[str, Any]) -> Iterator[Entry]:
+        """The sound, built caches that supply all these tokens, with this metadata if any is asked for."""
         for length, entry in self.store.matches(keys):
-            is_same = entry.pinned and length == len(keys) == len(entry.tokens) and name in (None, entry.name)
-            if is_same and metadata in ({}, entry.metadata) and not self.why_miss(entry, adapter):
-                with suppress(CacheError):  # a damaged one is built again
-                    entry.verify()
-                    return entry.path
-        return None
+            fits = entry.pinned and length == len(keys) and metadata in ({}, entry.metadata)
+            if fits and not self.why_miss(entry, adapter) and not why_damaged(entry):
+                yield entry
 
     def spelling(self, system: str, salt: str | None) -> str:
-        """The system prompt as a built cache has it, if one holds the same file, read in another way."""
-        salt_hash, tidy = salt_digest(salt).hex(), tidy_system_prompt(system)
-        built = [x for x in self.store.entries() if x.pinned and x.salt_hash == salt_hash and self._has_our_size(x)]
-        alike = sorted(x.system for x in built if x.system and tidy_system_prompt(x.system) == tidy)
-        return alike[0] if alike and system not in alike else system
+        return stored_spelling(system, salt, filter(self._has_our_size, self.store.entries()))
 
     def prepare_to_save(self, adapter: Adapter | None) -> None:
         """Hash the model, and refuse a replaced file before any pass."""
@@ -177,6 +167,23 @@ class DiskCache:
             if name:
                 self.store.remove([copy for copy in self.store.named(name) if not copy.samefile(path)])
         return path
+
+
+def why_damaged(entry: Entry) -> str | None:
+    """This reads all of it."""
+    try:
+        entry.verify()
+    except CacheError as error:
+        return str(error)
+    return None
+
+
+def stored_spelling(system: str, salt: str | None, entries: Iterable[Entry]) -> str:
+    """The system prompt as a built cache has it, if one holds the same file, read in another way."""
+    salt_hash, tidy = salt_digest(salt).hex(), tidy_system_prompt(system)
+    built = [x for x in entries if x.pinned and x.salt_hash == salt_hash]
+    alike = sorted(x.system for x in built if x.system and tidy_system_prompt(x.system) == tidy)
+    return alike[0] if alike and system not in alike else system
 
 
 def tidy_system_prompt(text: str) -> str:

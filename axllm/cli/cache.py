@@ -1,7 +1,9 @@
-"""`axllm cache`: build, list, verify and convert stored prompt caches."""
+"""`axllm cache`: build, check, list, verify and convert stored prompt caches."""
 
 import json
 from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +12,13 @@ from axllm.api.precompute import export_vendor, import_vendor
 from axllm.api.settings import Settings
 from axllm.base.errors import CacheError, InputError
 from axllm.base.files import read_prompt
-from axllm.base.messages import Message, parse_tools, with_pictures, with_system
-from axllm.base.options import Options
-from axllm.cache.disk import tidy_system_prompt
-from axllm.cache.file import Entry, read_entry
+from axllm.base.messages import Message, count_instructions, parse_tools, with_pictures, with_system
+from axllm.base.options import Options, check_options
+from axllm.base.tensors import Array
+from axllm.cache.disk import stored_spelling, tidy_system_prompt, why_damaged
+from axllm.cache.file import Entry, Identity, read_entry
 from axllm.cache.identity import Identifier, why_foreign
-from axllm.cache.store import Store, named_directory, open_store
+from axllm.cache.store import Store, check_name, named_directory, open_store
 from axllm.cache.vendor import VendorCache, check_format_holds
 from axllm.chat.loading import load_text
 from axllm.chat.template import ChatTemplate
@@ -23,34 +26,138 @@ from axllm.cli import terminal
 from axllm.cli.chat import load_chat
 from axllm.cli.flags import Flags
 from axllm.model.adapters import open_adapter
+from axllm.model.description import Model
 from axllm.runtime.backends import computed_by
-from axllm.runtime.slot import common_prefix
+from axllm.runtime.slot import Prompt, common_prefix, salt_digest
 from axllm.tokenizer.tokenizer import Tokenizer
+from axllm.vision.reader import family_of
 
 _EXCERPT = 40  # characters
 
 
-def build(flags: Flags) -> None:
-    prompts: list[str | None] = [*flags.system, *(read_prompt(path, flags.encoding) for path in flags.system_file)]
-    options, pictures = flags.options(), flags.pictures()
-    examples = load_chat(flags.messages, flags.encoding) if flags.messages else []
-    if pictures and not examples:  # they begin the user's first turn
-        examples = [Message("user", "")]
-    examples = with_pictures(examples, pictures)
-    notes = dict(item.split("=", 1) for item in flags.metadata if "=" in item)
-    if len(notes) != len(flags.metadata):
-        raise InputError("--metadata takes KEY=VALUE, and each KEY once.")
-    if flags.name is not None and len(prompts) > 1:
-        raise InputError("--name names one cache. Give one system prompt with it.")
-    with flags.load() as llm:
-        if not (prompts or examples or "tools" in options or llm.engine.model.system_prompt):
+@dataclass(frozen=True)
+class _Wanted:
+    """The caches that the flags of `build` and `check` describe: one for each system prompt."""
+
+    prompts: list[str | None]
+    examples: list[Message]
+    options: dict[str, Any]
+    metadata: dict[str, str]
+    name: str | None
+
+    @classmethod
+    def read(cls, flags: Flags) -> "_Wanted":
+        prompts = [*flags.system, *(read_prompt(path, flags.encoding) for path in flags.system_file)]
+        options, pictures = flags.options(), flags.pictures()
+        examples = load_chat(flags.messages, flags.encoding) if flags.messages else []
+        if pictures and not examples:  # they begin the user's first turn
+            examples = [Message("user", "")]
+        if prompts and count_instructions(examples):
+            raise InputError("The example messages begin with a system prompt of their own. Give only one.")
+        notes = dict(item.split("=", 1) for item in flags.metadata if "=" in item)
+        if len(notes) != len(flags.metadata):
+            raise InputError("--metadata takes KEY=VALUE, and each KEY once.")
+        if flags.name is not None:
+            check_name(flags.name)
+            if len(prompts) > 1:
+                raise InputError("--name names one cache. Give one system prompt with it.")
+        return cls(prompts or [None], with_pictures(examples, pictures), options, notes, flags.name)
+
+    def refuse_if_empty(self, model: Model) -> None:
+        if self.prompts == [None] and not (self.examples or "tools" in self.options or model.system_prompt):
             raise InputError("Give --system-file, --system, --tools, --messages or --image: there is nothing to store.")
-        for prompt in prompts or [None]:
+
+
+def build(flags: Flags) -> None:
+    wanted = _Wanted.read(flags)
+    with flags.load() as llm:
+        wanted.refuse_if_empty(llm.engine.model)
+        store = partial(llm.precompute, name=wanted.name, messages=wanted.examples, metadata=wanted.metadata)
+        for prompt in wanted.prompts:
             with terminal.progress_bar("Reading") as progress:
-                path = llm.precompute(
-                    prompt, name=flags.name, messages=examples, metadata=notes, progress=progress, **options
-                )
+                path = store(prompt, progress=progress, **wanted.options)
             terminal.say(f"{path}\n")
+
+
+def check(flags: Flags) -> int:
+    """Text needs only the model's files, so a PC can check what a board has built."""
+    wanted, store, settings = _Wanted.read(flags), open_store(flags.cache_dir), Settings(**flags.settings())
+    model = settings.locate(flags.model)
+    wanted.refuse_if_empty(model)
+    identity = _identity(model, settings, flags.adapter)
+    reserved = family.reserved if (family := family_of(model)) else ()
+    tokenizer, template, _ = load_text(model, settings.today(), settings.trust_remote_code, reserved)
+    options = check_options(wanted.options, {"enable_thinking": model.thinking})
+    ours = [entry for entry in store.entries() if not why_foreign(entry.identity, identity)]
+    status = 0
+    for prompt in wanted.prompts:
+        messages = with_system(with_system(wanted.examples, prompt), model.system_prompt)
+        system = None
+        if messages and messages[0].role == "system":
+            system = stored_spelling(messages[0].text, options.cache_salt, ours)
+            messages = [replace(messages[0], content=system), *messages[1:]]
+        if any(message.media for message in messages):
+            keys = _keys_with_pictures(flags, messages)
+        else:
+            keys = _keys_of_text(tokenizer, template, messages, options)
+        reasons = {
+            path: _why_no_hit(found, keys, identity, wanted, system, options.cache_salt)
+            for path, found in sorted(store.scan().items())
+        }
+        if hits := [path for path, reason in reasons.items() if not reason]:
+            terminal.say(f"hit: all {len(keys)} tokens come from {hits[0]}\n")
+            continue
+        status = 1
+        terminal.say(f"miss: no cache in {store.directory} has all {len(keys)} tokens. Run 'axllm cache build'.\n")
+        for line in [f"{path.stem}: {reason}" for path, reason in reasons.items()] or [_why_empty(store)]:
+            terminal.say(f"  {line}\n")
+    if template.follows_clock:
+        terminal.note("This model's template prints the date, so a hit today is a miss tomorrow. --date pins it.")
+    return status
+
+
+def _keys_of_text(tokenizer: Tokenizer, template: ChatTemplate, messages: list[Message], options: Options) -> Array:
+    """What two chats that begin with these messages share."""
+    chats = ([*messages, Message("user", word)] for word in ("Ask", "7"))
+    one, other = (tokenizer.encode(template.render(chat, options.tools, options.enable_thinking)) for chat in chats)
+    if not (shared := common_prefix(one, other)):
+        raise InputError("With this template, conversations share no opening that could be stored.")
+    return Prompt.from_ids(one[:shared]).salted(options.cache_salt).keys
+
+
+def _keys_with_pictures(flags: Flags, messages: list[Message]) -> Array:
+    """Only the loaded encoder knows how many rows a picture takes."""
+    with flags.load() as llm:
+        requests, options = llm.engine.requests, llm.engine.options(flags.options())
+        return requests.prompt(requests.opening(messages, options), options.cache_salt).keys
+
+
+def _why_no_hit(
+    found: Entry | CacheError, keys: Array, identity: Identity, wanted: _Wanted, system: str | None, salt: str | None
+) -> str | None:
+    if isinstance(found, CacheError):
+        return str(found)
+    if wanted.name not in (None, found.name):
+        return f"its name is not {wanted.name!r}"
+    if reason := why_foreign(found.identity, identity):
+        return reason
+    if not found.pinned:
+        return "it was not built, and may be evicted"
+    if found.salt_hash != salt_digest(salt).hex():
+        return "it has another salt"
+    if (reused := found.usable(common_prefix(found.tokens, keys))) < len(keys):
+        cause = _why_other_prompt(found, system, None) if system else None
+        return f"{cause or 'the tools, the examples, the template or the date differ'}. It supplies {reused} tokens"
+    if wanted.metadata not in ({}, found.metadata):
+        return "it has other metadata"
+    return why_damaged(found)
+
+
+def _identity(model: Model, settings: Settings, adapter: str | None) -> Identity:
+    """What a cache for this model must have. No device is opened."""
+    adapter = adapter or model.default_adapter
+    opened = open_adapter(adapter, model.adapters, len(model.windows)) if adapter else None
+    return Identifier(model, computed_by(model, settings.weights)).identity(opened)
 
 
 def rm(flags: Flags) -> None:
@@ -149,9 +256,7 @@ def verify_entries(
     identity = text = None
     if name:
         model = settings.locate(name)
-        adapter = adapter or model.default_adapter
-        opened = open_adapter(adapter, model.adapters, len(model.windows)) if adapter else None
-        identity = Identifier(model, computed_by(model, settings.weights)).identity(opened)
+        identity = _identity(model, settings, adapter)
         text = (*load_text(model, settings.today(), settings.trust_remote_code)[:2], model.thinking)
     elif adapter:
         raise InputError("--adapter can be checked only with a MODEL.")
@@ -159,10 +264,8 @@ def verify_entries(
     def judge(found: Entry | CacheError) -> tuple[str, str | None]:
         if isinstance(found, CacheError):
             return "damaged", str(found)
-        try:
-            found.verify()
-        except CacheError as error:
-            return "damaged", str(error)
+        if damage := why_damaged(found):
+            return "damaged", damage
         reason = (identity and why_foreign(found.identity, identity)) or (text and _why_stale(found, *text))
         if not reason and system is not None:
             reason = _why_other_prompt(found, system, text[0] if text else None)

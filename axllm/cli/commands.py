@@ -126,21 +126,32 @@ _CHAT = """Chat in the terminal. When input is piped, each line is one turn or c
 
 Without MODEL, SmolLM2-360M-Instruct is downloaded and runs on the simulator; with --image, SmolVLM-256M-Instruct."""
 
+_CACHE_CONTENT: list[click.Parameter | str] = [
+    Option(["--system"], multiple=True, help="A system prompt. Can be repeated."),
+    Option(["--system-file"], multiple=True, type=_FILE, help="A file with one. Can be repeated."),
+    Option(["--messages"], type=_FILE, help="A JSON file with example turns that follow the system prompt."),
+    Option(["--name"], help="The cache's name. A build replaces the cache that had this name."),
+    Option(["--metadata"], multiple=True, metavar="KEY=VALUE", help="Your own notes, kept in the file."),
+    _ENCODING,
+    _IMAGE,
+    *("tools", "enable_thinking", "adapter", "cache_salt"),  # those that a cache must match
+    _LOADING,
+]
 _CACHE_COMMANDS: list[click.Command] = [
     _Command(
         "build",
         "cache.build",
         "Compute system prompts and store them; without any, the model's own. Prints each file's path.",
         _MODEL,
-        Option(["--system"], multiple=True, help="A system prompt. Can be repeated."),
-        Option(["--system-file"], multiple=True, type=_FILE, help="A file with one. Can be repeated."),
-        Option(["--messages"], type=_FILE, help="A JSON file with example turns that follow the system prompt."),
-        Option(["--name"], help="A name for the cache. It replaces the cache that had this name."),
-        Option(["--metadata"], multiple=True, metavar="KEY=VALUE", help="Your own notes, kept in the file."),
-        _ENCODING,
-        _IMAGE,
-        *("tools", "enable_thinking", "adapter", "cache_salt"),  # those that a cache must match
-        _LOADING,
+        *_CACHE_CONTENT,
+    ),
+    _Command(
+        "check",
+        "cache.check",
+        "Say whether a built cache holds all of this prompt. The status is 1 if none does.\n\n"
+        "It takes the flags of build, and needs a device only for pictures.",
+        _MODEL,
+        *_CACHE_CONTENT,
     ),
     _Command("list", "cache.list_caches", "List the stored caches.", "cache_dir", _JSON),
     _Command(

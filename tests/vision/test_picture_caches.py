@@ -2,9 +2,12 @@
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
+from PIL import Image
 
 from axllm import ContextOverflowError, DeviceError, InputError
 from axllm.base.pictures import Picture
+from axllm.cli.commands import cli
 from axllm.server.models import Served
 from tests.support import tiny, user
 from tests.support.scenes import scene
@@ -105,6 +108,15 @@ def test_example_pictures_are_stored_for_their_encoder_only(chip, load, qwen):
     replace_encoder(qwen, PATCHES, size=1 << 16)
     reply, encodes = from_a_fresh_load([*examples, *about(2)])
     assert (reply.usage.cached_tokens < 8, encodes) == (True, 2)
+
+
+def test_cache_check_tells_pictures_apart(chip, qwen):
+    def run(command, colour):
+        Image.new("RGB", (32, 32), colour).save("door.png")
+        return CliRunner().invoke(cli, ["cache", command, str(qwen), "--image", "door.png"], standalone_mode=False)
+
+    run("build", "red")
+    assert [run("check", colour).return_value for colour in ("red", "blue")] == [0, 1]
 
 
 def test_a_recurrent_model_goes_on_from_the_last_picture(chip, load, tmp_path):
