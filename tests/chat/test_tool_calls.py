@@ -7,7 +7,6 @@ import jsonschema
 import numpy as np
 import pytest
 
-from axllm import InputError
 from axllm.base.messages import parse_tools
 from axllm.chat.builtin_templates import CHAT_FORMATS
 from axllm.chat.reply_formats import GEMMA, LLAMA, MINICPM, QWEN_JSON, QWEN_XML
@@ -280,10 +279,13 @@ def test_whatever_the_grammar_allows_is_a_valid_call(family, spare):
 
 
 @pytest.mark.parametrize("family", ["qwen_xml", "minicpm", "gemma"])
-def test_a_keyword_that_would_be_lost_is_refused(family):
+@pytest.mark.parametrize(("value", "delivered"), [("x", []), ("y", [("lamp", {"a": "y"})])])
+def test_a_keyword_that_cannot_be_enforced_is_checked_afterwards(scripted, tmp_path, family, value, delivered):
     schema = {"properties": {"a": {"type": "string", "not": {"const": "x"}}}}
-    with pytest.raises(InputError, match=r"'not'.*'lamp'"):
-        constraint(family, [{"name": "lamp", "parameters": schema}])
+    call = written(TEMPLATES[family], [("lamp", {"a": value})])
+    llm = open_model(scripted, tmp_path, TEMPLATES[family], call, family)
+    reply = llm.chat(user("Hello"), tools=[{"name": "lamp", "parameters": schema}])
+    assert [(call.name, call.arguments) for call in reply.tool_calls] == delivered
 
 
 def open_model(scripted, tmp_path, source, reply, family=None):
