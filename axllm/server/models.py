@@ -188,9 +188,7 @@ class Models:
         self.take_speech = any(served.kind == "speech" for served in self.served)
         names = [name for x in self.served for name in (x.name, *(x.settings.get("adapters") or ()))]
         if twice := next((name for name in names if names.count(name) > 1), None):
-            raise InputError(
-                f"Two models are named '{twice}'. Give each model or adapter its own name, in --models FILE."
-            )
+            raise InputError(f"Two models are named '{twice}'. Name each model and adapter in --models FILE.")
         self._loaded: list[Loadable[Any]] = []  # least recently used first
         self._requests: list[_Request] = []  # waiting or running, oldest first
         self._admit_until = math.inf  # a time, while a model waits for room

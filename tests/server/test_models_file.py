@@ -145,14 +145,14 @@ def test_a_bad_request_for_labels_is_told_why(product, body, status, cause):
         ("[a]\nMODEL\nlora = ['polite']", "NAME=FOLDER"),
         ("[a]\nMODEL\nlora = 'b=polite'\n[b]\nMODEL", "Two models are named 'b'"),
         ("[a]\nMODEL\nmax-context = 16\nsystem = 'You sell ferry tickets.'", "a: "),
-        ("[a]\nmodel = 'Embedding'\nsystem = 'Hi'", "does not apply to an embedding model"),
+        ("[a]\nmodel = 'Qwen3-Embedding'\nsystem = 'Hi'", "does not apply to an embedding model"),
     ],
 )
 def test_a_bad_file_is_refused_with_the_cause(checkpoint, tmp_path, capsys, monkeypatch, text, cause):
     monkeypatch.setattr("axllm.server.run.serve_forever", lambda *arguments: None)
     monkeypatch.setattr("axllm.cli.flags.Flags.log", lambda self: nullcontext())  # the log is process-wide
     if "Embedding" in text:
-        compile_model(checkpoint, tmp_path / "Embedding", norm_output="output_norm")
+        compile_model(checkpoint, tmp_path / "Qwen3-Embedding", norm_output="output_norm")
     (tmp_path / "models.toml").write_text(text.replace("MODEL", f"model = '{checkpoint}'"))
     assert run(["serve", "--models", str(tmp_path / "models.toml"), "--port", "0"]) == 1
     assert cause in capsys.readouterr().err
