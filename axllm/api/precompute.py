@@ -199,6 +199,12 @@ def store_opening(
         return None
 
 
+def read_opening(engine: Engine, messages: list[Message], options: Options, progress: Progress | None) -> None:
+    """Bring onto the device all that comes before the last message's text, from a stored cache if there is one."""
+    if reading := engine.prepare_ahead(messages, options):
+        engine.run(reading, progress)
+
+
 def store_tokens(engine: Engine, ids: list[int], options: Options) -> Path:
     """Store tokens that are no conversation's, for a benchmark."""
     adapter = engine.requests.adapter(options.adapter)

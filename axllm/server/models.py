@@ -19,7 +19,7 @@ from typing import Any, Generic, Literal, TypeVar
 from axllm.api.embedder import Embedder
 from axllm.api.engine import Engine
 from axllm.api.llm import LLM
-from axllm.api.precompute import store_opening
+from axllm.api.precompute import read_opening, store_opening
 from axllm.api.settings import EMBEDDER_SETTINGS, Settings
 from axllm.api.transcriber import TRANSCRIBER_SETTINGS, Transcriber
 from axllm.api.trimming import ANY_QUESTION
@@ -119,8 +119,7 @@ class Served:
                 store_opening(engine, with_system([], self.system), options, pinned=False, progress=progress)
             except CacheError as error:
                 log.warning("The next load of %s will compute its system prompt again. %s", self.name, error)
-        if reading := engine.prepare_ahead(self.with_prompt([ANY_QUESTION]), options):
-            engine.run(reading, progress)
+        read_opening(engine, self.with_prompt([ANY_QUESTION]), options, progress)
 
     @property
     def languages(self) -> list[str]:
