@@ -4,7 +4,6 @@ The output follows the input's order, and each line begins by repeating its row.
 resume. A hidden record beside it tells which model and flags wrote it.
 """
 
-import fcntl
 import re
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -15,25 +14,16 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any, BinaryIO
 
-import xxhash
-
 from axllm.api.engine import Engine
 from axllm.api.stream import Stream
 from axllm.base.errors import InputError, ModelError
-from axllm.base.files import (
-    atomic_write,
-    encode_json,
-    file_digest,
-    json_line,
-    naming_full_disk,
-    read_json,
-    sample_digest,
-)
+from axllm.base.files import encode_json, file_digest, json_line, naming_full_disk, sample_digest
 from axllm.base.results import Choice
 from axllm.base.stats import Totals
 from axllm.cli import terminal
 from axllm.cli.flags import Flags, Prompting
 from axllm.cli.logs import log_reply
+from axllm.cli.resuming import Record, check_record, describe_run, go_on_after, lock, read_record, record_path
 from axllm.cli.rows import OPTION_KEYS, PICTURE_KEYS, Row, RowFile
 
 _REPEATED = ("prompt", "messages", "system")
@@ -41,15 +31,12 @@ _STORED_OPTIONS = OPTION_KEYS - {"cache_salt", "continue_final_message"}
 _ANSWER_KEYS = frozenset(
     {"predict", "finish_reason", "reasoning", "tool_calls", "cumulative_logprob", "usage", "choices", "error", "line"}
 )
-_SETTINGS = ("tokenizer", "max_context", "weights", "date", "encoder", "image_size")  # those that change answers
 _TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", "tokenizer_config.json")
 _WAYS_OUT = "Name another output, pass --restart to overwrite it, or pass --resume-anyway to keep its rows."
 # Rows in flight for each that may run, so that the device has work while one long reply holds up the output.
 _ROWS_PER_PLACE = 4
 _ERROR_LINE_END = re.compile(rb'", "line": \d+}\s*$')
 _ROW_ERRORS = (InputError, ModelError)  # these fail one row; any other stops the batch
-
-Record = dict[str, Any]
 
 
 def batch(flags: Flags) -> None:
@@ -87,13 +74,13 @@ class Batch:
         self.totals = Totals()
         self._find_resume_point()
         if self.done and not resume_anyway:
-            read_record(target)
+            read_record(target, _WAYS_OUT)
 
     def _find_resume_point(self) -> None:
         self.done = self.errors = self._good_bytes = 0
         if self._restart or not self._target.is_file():
             return
-        rows, has_record = self._source.rows(), _record_path(self._target).exists()
+        rows, has_record = self._source.rows(), record_path(self._target).exists()
         with open(self._target, "rb") as file:
             for line in file:
                 row = next(rows, None)
@@ -139,18 +126,11 @@ class Batch:
         self._target.parent.mkdir(parents=True, exist_ok=True)
         with naming_full_disk(self._target), open(self._target, "ab") as file:
             if self._target.is_file():
-                try:
-                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError as error:
-                    raise InputError(f"Another batch is writing {self._target}. Name another output.") from error
+                lock(file, "batch")
                 self._find_resume_point()  # again: another batch may have ended while the model loaded
                 if self.done and not self._resume_anyway:
-                    check_record(self._target, record)
-                # The output is cut only if the record can be written, and the record counts only once it is cut.
-                with atomic_write(_record_path(self._target), private=True) as record_file:
-                    record_file.write(encode_json(record, indent=1))
-                    record_file.flush()
-                    file.truncate(self._good_bytes)
+                    check_record(self._target, record, _WAYS_OUT)
+                go_on_after(file, self._good_bytes, record)
             yield file
 
     def _answer(self, row: Row, stream: Stream | str) -> dict[str, Any]:
@@ -228,51 +208,14 @@ def _origin(place: int, fields: dict[str, Any], options: dict[str, Any], keys: t
 
 
 def _describe_run(engine: Engine, prompting: Prompting, settings: Mapping[str, Any]) -> Record:
-    """All that changes answers. A model counts by its content, so it may move between two runs."""
     model, adapter = engine.model, engine.requests.adapter(prompting.options.get("adapter"))
     templates = [model.tokenizer / name for name in _TEMPLATE_FILES]
     record = {**engine.defaults, **prompting.options, "speculate": None, "timeout": None}  # both are about time
     record |= {
-        "model": [sample_digest(path) for path in (*model.compiled, *model.weights, model.embeddings) if path],
         "template": [file_digest(path).hex() for path in templates if path.is_file()],
         "adapter": adapter and [sample_digest(path) for path in adapter.files],
         "system": model.system_prompt if prompting.system is None else prompting.system,
         "raw": prompting.raw or None,
         "image": [picture.digest.hex() for picture in prompting.pictures] or None,
     }
-    record |= {name: str(settings[name]) for name in _SETTINGS if name in settings}
-    return {name: _short(value) for name, value in record.items() if value is not None}
-
-
-def _short(value: Any) -> Any:
-    return value if isinstance(value, int | float) else xxhash.xxh3_64_hexdigest(encode_json(value))
-
-
-def _record_path(output: Path) -> Path:
-    output = output.resolve()
-    return output.with_name(f".{output.name}.axllm")
-
-
-def read_record(output: Path) -> Record:
-    try:
-        return dict(read_json(_record_path(output)))
-    except (InputError, TypeError, ValueError) as error:
-        raise InputError(
-            f"Nothing tells which model and flags began {output}: its record {_record_path(output).name} "
-            f"is missing or damaged. {_WAYS_OUT}"
-        ) from error
-
-
-def check_record(output: Path, record: Record) -> None:
-    """Raises unless the output's rows were answered in the same way."""
-    earlier = {"template": record["template"]} | read_record(output)  # older records have none
-    names = sorted(name for name in earlier.keys() | record.keys() if earlier.get(name) != record.get(name))
-    if names:
-        changes = ", ".join(_change(name, earlier.get(name)) for name in names)
-        raise InputError(f"{output} was begun with another {changes}. {_WAYS_OUT}")
-
-
-def _change(name: str, earlier: Any) -> str:
-    words = {"model": "model", "system": "system prompt", "template": "chat template"}
-    flag = words.get(name, f"--{name.replace('_', '-')}")
-    return f"{flag} ({earlier})" if isinstance(earlier, int | float) else flag
+    return describe_run(model, settings, record)

@@ -233,6 +233,7 @@ _COMMANDS = [
         _MODEL,
         _SOURCE,
         Option(["-o", "--output"], required=True, type=_FILE, help="The vectors, as a .jsonl or .npy file."),
+        Option(["--restart"], is_flag=True, help="Begin again instead of resuming an interrupted run."),
         Option(["--instruction"], help="The task that the texts are queries for. Leave it out for documents."),
         Option(["--dimensions"], type=_COUNT, metavar="N", help="Keep the first N numbers of each vector."),
         Option(["--truncate"], is_flag=True, help="Cut a text that is too long, instead of refusing it."),

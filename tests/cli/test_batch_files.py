@@ -336,3 +336,16 @@ def test_a_piped_batch_in_which_no_row_succeeds(checkpoint):
     done = subprocess.run(command, input="prompt;top_p\n谢谢;7\n".encode("gbk"), capture_output=True)
     assert (done.returncode, b"No row succeeded. Line 2: top_p" in done.stderr) == (1, True)
     assert json.loads(Path("out.jsonl").read_bytes())["prompt"] == "谢谢"
+
+
+def test_a_timeout_is_no_part_of_what_a_batch_resumes_by(checkpoint):
+    rows = [{"prompt": "a", "timeout": "the data's own"}, {"prompt": "b", "options": {"timeout": 600}}]
+    command = ["batch", checkpoint, "in.jsonl", "-o", "out.jsonl", "--max-tokens", 2, "--ignore-eos"]
+    Path("in.jsonl").write_text(json.dumps(rows[0]))
+    axllm(*command)
+    record = Path(".out.jsonl.axllm").read_bytes()
+    Path("in.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    assert "Resuming after 1 of 2" in axllm(*command, "--timeout", 600).stderr
+    first, second = map(json.loads, Path("out.jsonl").read_text().splitlines())
+    assert (first["timeout"], first["finish_reason"], second["finish_reason"]) == ("the data's own", "length", "length")
+    assert Path(".out.jsonl.axllm").read_bytes() == record

@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import pty
+import shutil
 import subprocess
 import sys
 from contextlib import suppress
@@ -130,7 +131,63 @@ def test_a_failure_half_way_keeps_the_old_output(embedder, failure, monkeypatch)
     Path("out.npy").write_text("old")
     with pytest.raises(type(failure)):
         run(EmbedJob(write("in.txt", TEXTS), Path("out.npy")), embedder, fail_late)
-    assert [path.read_text() for path in Path().glob("*out.npy*")] == ["old"]
+    assert Path("out.npy").read_text() == "old"
+
+
+@pytest.fixture
+def interrupted(embedder, monkeypatch):
+    """A run over TEXTS that has finished two blocks of two."""
+
+    def interrupt(done, total):
+        if done > 4:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(embed, "_BLOCK", 2)
+    with pytest.raises(KeyboardInterrupt):
+        run(EmbedJob(write("in.txt", TEXTS), Path("out.npy")), embedder, interrupt)
+    return Path("out.npy.partial")
+
+
+@pytest.mark.parametrize(
+    ("texts", "damage", "kept"),
+    [
+        (TEXTS, bytes, 4),
+        (TEXTS, lambda data: data[:-1], 2),
+        (TEXTS, lambda data: data[:-40] + bytes(40), 2),
+        ([*TEXTS[:3], "Changed", "More", "And more"], bytes, 2),
+        (TEXTS[::-1], bytes, 0),
+        (TEXTS[:3], bytes, 2),
+    ],
+)
+def test_a_run_resumes_with_the_blocks_that_still_hold(embedder, interrupted, monkeypatch, texts, damage, kept):
+    interrupted.write_bytes(damage(interrupted.read_bytes()))
+    encoded, encode = [], embedder.encode
+    monkeypatch.setattr(embedder, "encode", lambda inputs, **rest: encoded.extend(inputs) or encode(inputs, **rest))
+    run(EmbedJob(write("in.txt", texts), Path("out.npy")), embedder)
+    assert encoded == texts[kept:]
+    assert_vectors(np.load("out.npy"), embedder, texts)
+    assert list(Path().glob("*out.npy*")) == [Path("out.npy")]
+
+
+def test_other_flags_or_another_model_do_not_resume(checkpoint, embedder, interrupted, monkeypatch):
+    before, job = interrupted.read_bytes(), EmbedJob(Path("in.txt"), Path("out.npy"))
+    for cause, task, dimensions, settings in [
+        ("--instruction", "Find it", None, {}),
+        ("--dimensions", None, 16, {}),
+        ("--no-final-norm", None, None, {"final_norm": False}),
+        ("--weights", None, None, {"weights": "s8"}),
+    ]:
+        with pytest.raises(InputError, match=f"begun with another {cause}.*--restart"):
+            job.run(embedder, task, dimensions, False, None, settings)
+    other = shutil.copytree(checkpoint, "other")
+    with open(Path(other, "model.safetensors"), "r+b") as weights:
+        weights.seek(-60_000, os.SEEK_END)
+        weights.write(bytes(20_000))
+    with Embedder(other) as another, pytest.raises(InputError, match="begun with another model"):
+        run(job, another)
+    assert interrupted.read_bytes() == before
+    axllm("embed", checkpoint, "in.txt", "-o", "out.npy", "--dimensions", 16, "--restart")
+    assert_vectors(np.load("out.npy"), embedder, TEXTS, dimensions=16)
 
 
 def test_the_next_run_removes_what_a_killed_one_left(embedder):
@@ -151,9 +208,9 @@ def test_a_full_disk_names_the_output(embedder, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(os, "fsync", no_room)
-    with pytest.raises(OSError, match=r"No space.*/out\.npy"):
+    with pytest.raises(OSError, match=r"No space.*out\.npy"):
         run(EmbedJob(write("in.txt", TEXTS[:1]), Path("out.npy")), embedder)
-    assert not list(Path().glob("*out.npy*"))
+    assert not Path("out.npy").exists()
 
 
 def test_an_input_that_shrinks_gives_no_array_with_a_false_header(embedder):

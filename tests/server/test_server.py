@@ -205,6 +205,14 @@ def test_a_loop_ends_with_a_reason_that_clients_know(server):
     assert (answer["done_reason"], answer["stop_reason"]) == ("length", "runaway")
 
 
+def test_a_timeout_ends_with_a_reason_that_clients_know(server):
+    slow = {"ignore_eos": True, "timeout": 0.001}
+    whole = server.chat(max_tokens=None, extra_body=slow)
+    *_, last = server.chat(max_tokens=None, stream=True, extra_body=slow)
+    for choice in (whole.choices[0], last.choices[0]):
+        assert (choice.finish_reason, choice.stop_reason) == ("length", "timeout")
+
+
 @pytest.mark.parametrize(
     ("path", "fields", "named"),
     [
