@@ -64,10 +64,10 @@ def test_what_a_request_can_need_is_installed_once_beforehand(run, checkpoint):
     assert installed() == [COMMON]
 
 
-def test_python_uses_the_models_and_caches_of_the_clone_from_elsewhere(run, checkpoint):
+def test_python_uses_the_clones_models_and_the_users_caches_from_elsewhere(run, checkpoint):
     shutil.copytree(checkpoint, "my clone/models/tiny")
     done = run("python", "-c", "from axllm import LLM; print(LLM('tiny').precompute('You sell ferry tickets.'))")
-    assert Path(done.stdout.strip()).parent == Path("my clone/kvcache").absolute(), done.stderr
+    assert Path(done.stdout.strip()).parent == Path("user-cache/axllm/kvcache").absolute(), done.stderr
     assert installed() == [COMMON]
 
 
