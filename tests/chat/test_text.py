@@ -205,9 +205,10 @@ def test_the_parts_do_not_depend_on_where_tokens_split(raw, opened, expected):
 def test_reasoning_opened_by_the_template_and_tool_calls(scripted, tmp_path):
     template = tiny.TEMPLATE + "{% if enable_thinking is not false %}<think>\n{% endif %}"
     folder = tiny.write_tokenizer(tiny.write_checkpoint(tmp_path / "model"), template)
-    llm = scripted({"<think>\n": f"why</think>{CALL}", "assistant\n": "red"}, folder, "128:2559:0,512")
+    call = CALL.replace(" </tool_call>", "")  # the grammar allows no control token inside a string
+    llm = scripted({"<think>\n": f"why</think>{call}", "assistant\n": "red"}, folder, "128:2559:0,512")
     light = {"name": "light", "parameters": {"properties": {"room": {"type": "string"}}}}
     reply = streamed(llm, tools=[light])[1]
     assert (reply.reasoning, reply.text, reply.finish_reason) == ("why", "", "tool_calls")
-    assert (reply.tool_calls[0].name, reply.tool_calls[0].arguments) == PARSED
+    assert (reply.tool_calls[0].name, reply.tool_calls[0].arguments) == ("light", {"room": "客厅"})
     assert streamed(llm, enable_thinking=False)[1].text == "red"
