@@ -52,6 +52,7 @@ for _ in range(1000):
 signal.setitimer(signal.ITIMER_REAL, 0)
 for call in calls:
     call()
+talk.send("Hello")  # on a busy machine, every turn so far may have been interrupted
 roles = [message["role"] for message in talk.messages]  # a question stays alone if its reply never began
 assert roles[0] == "user" and ("assistant", "assistant") not in itertools.pairwise(roles)
 llm.close()

@@ -139,4 +139,7 @@ def test_stats_cover_the_whole_turn(llm, monkeypatch):
     assert stats.cached_in_context + stats.cached_in_memory + stats.cached_on_disk == reply.usage.cached_tokens
     assert stats.tokens_per_second == pytest.approx(reply.usage.completion_tokens / stats.total_time)
     decode_time = sum(x.total_time - x.time_to_first_token for x in (first, second))
-    assert stats.decode_tokens_per_second == pytest.approx((reply.usage.completion_tokens - 2) / decode_time)
+    # The tokens that a call's grammar forces come with a round's first, so they are not decoded.
+    decoded = sum((x.total_time - x.time_to_first_token) / x.time_per_output_token for x in (first, second))
+    assert 0 < decoded < reply.usage.completion_tokens - 1
+    assert stats.decode_tokens_per_second == pytest.approx(decoded / decode_time)
