@@ -48,6 +48,7 @@ def traces(drivers, compiled, tmp_path_factory):
             patch.setenv(name, str(folder))
         with serving(compiled, before=TRACER) as server:
             calls_of_a_chat(server, "Hello", stream=True)  # the first also imports, and learns about the template
+            calls_of_a_chat(server, "green", stream=False)  # a group binds its buffers when it is first used
             return [calls_of_a_chat(server, "red", stream=False), calls_of_a_chat(server, "blue", stream=True)]
 
 
