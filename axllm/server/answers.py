@@ -13,7 +13,7 @@ from typing import Any
 
 from starlette.datastructures import Headers
 from starlette.responses import Response
-from starlette.routing import Route
+from starlette.routing import Match, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from axllm.api.stream import Stream
@@ -99,6 +99,13 @@ def with_protocol(app: ASGIApp, protocols: list[Protocol]) -> ASGIApp:
 def protocol_of(scope: Scope) -> Protocol:
     protocol: Protocol = scope["protocol"]
     return protocol
+
+
+class HeaderRoute(Route):
+    """For a path that two protocols share. It takes only the requests of the one that is known by its header."""
+
+    def matches(self, scope: Scope) -> tuple[Match, Scope]:
+        return super().matches(scope) if protocol_of(scope).header else (Match.NONE, {})
 
 
 def error_response(scope: Scope, error: ApiError) -> Response:

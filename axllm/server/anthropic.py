@@ -8,8 +8,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import BeforeValidator, Field
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Match, Route
-from starlette.types import Scope
+from starlette.routing import Route
 
 from axllm.base.messages import ToolCall
 from axllm.base.results import Chunk, Reply
@@ -323,17 +322,14 @@ def error_body(error: ApiError) -> Json:
     return {"type": "error", "error": {"type": kind, "message": preface + error.message}}
 
 
-class _ModelsRoute(Route):
-    """OpenAI's API has the same path, and gets it unless the client is Anthropic's."""
-
-    def matches(self, scope: Scope) -> tuple[Match, Scope]:
-        return super().matches(scope) if answers.protocol_of(scope) is MODELS else (Match.NONE, {})
-
-
 _ROUTES = [
     reply_route("/v1/messages", MessagesBody, _Writer),
     Route("/v1/messages/count_tokens", _count_tokens, methods=["POST"]),
 ]
-_MODELS_ROUTES: list[Route] = [_ModelsRoute("/v1/models", _models), _ModelsRoute("/v1/models/{name:path}", _models)]
+# OpenAI's API has the same paths, and gets them unless the client is Anthropic's.
+_MODELS_ROUTES: list[Route] = [
+    answers.HeaderRoute("/v1/models", _models),
+    answers.HeaderRoute("/v1/models/{name:path}", _models),
+]
 PROTOCOL = Protocol("/v1/messages", _ROUTES, error_body)
 MODELS = Protocol("/v1/models", _MODELS_ROUTES, error_body, header="anthropic-version")
