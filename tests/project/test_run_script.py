@@ -35,6 +35,7 @@ axllm.cli.main()
 def run(tmp_path, monkeypatch):
     clone = tmp_path / "my clone"
     (clone / ".venv/bin").mkdir(parents=True)
+    (clone / "kvcache").mkdir()
     for name in ("run", "pyproject.toml"):
         shutil.copy(ROOT / name, clone)
     launcher = f'#!/bin/sh\nexec {shlex.join([sys.executable, "-c", AXLLM])} "$@"\n'
@@ -42,7 +43,8 @@ def run(tmp_path, monkeypatch):
     for name, text in (("pip", PIP), ("axllm", launcher), ("python", python)):
         (clone / ".venv/bin" / name).write_text(text)
         (clone / ".venv/bin" / name).chmod(0o755)
-    monkeypatch.delenv("AXLLM_VENV", raising=False)
+    for name in ("AXLLM_VENV", "AXLLM_CACHE_DIR"):
+        monkeypatch.delenv(name, raising=False)
     return lambda *words: subprocess.run([clone / "run", *words], input="Hi", capture_output=True, text=True)
 
 
@@ -62,10 +64,10 @@ def test_what_a_request_can_need_is_installed_once_beforehand(run, checkpoint):
     assert installed() == [COMMON]
 
 
-def test_python_finds_the_models_of_the_clone_from_elsewhere(run, checkpoint):
+def test_python_uses_the_clones_models_and_the_users_caches_from_elsewhere(run, checkpoint):
     shutil.copytree(checkpoint, "my clone/models/tiny")
-    done = run("python", "-c", "from axllm import LLM; print(LLM('tiny').backend)")
-    assert done.stdout == "sim\n", done.stderr
+    done = run("python", "-c", "from axllm import LLM; print(LLM('tiny').precompute('You sell ferry tickets.'))")
+    assert Path(done.stdout.strip()).parent == Path("user-cache/axllm/kvcache").absolute(), done.stderr
     assert installed() == [COMMON]
 
 
