@@ -240,7 +240,7 @@ class RequestBuilder:
         text = self._text(messages, options, reader.marks if reader else {})
         text, tiles = reader.expand(text, parts) if reader else (text, [])
         if not any_length:
-            self._refuse_oversized(text)
+            self._refuse_oversized(text, has_pictures=bool(tiles))
         ids = self._known(self._tokenizer.encode(text))
         if not reader:
             return Rendered(text, ids)
@@ -340,9 +340,12 @@ class RequestBuilder:
             raise InputError(self._reader)
         return self._reader
 
-    def _refuse_oversized(self, text: str) -> None:
+    def _refuse_oversized(self, text: str, *, has_pictures: bool = False) -> None:
         if len(enough_of(self._tokenizer, text, self.limit)) < len(text):
-            raise ContextOverflowError(self.limit + 1, self.limit, exact=False)
+            # Its tokens were not counted to the end, and "at least one too many" would mislead.
+            size = "text and pictures" if has_pictures else f"{len(text):,} characters"
+            problem = f"The prompt's {size} do not fit in the context, which holds {self.limit} tokens."
+            raise ContextOverflowError(self.limit + 1, self.limit, exact=False, problem=problem)
 
     def _known(self, ids: list[int]) -> list[int]:
         rows = len(self._runner.embeddings)

@@ -191,7 +191,7 @@ def _too_large(what: str, limit: int) -> ApiError:
 
 async def body_parts(request: Request, limit: int) -> AsyncGenerator[bytes, None]:
     if int(request.headers.get("content-length", 0)) > limit:
-        raise _too_large("The body", limit)
+        raise _too_large("The request", limit)
     size, parts = 0, request.stream()
     began = monotonic()
 
@@ -203,7 +203,7 @@ async def body_parts(request: Request, limit: int) -> AsyncGenerator[bytes, None
         while part := await asyncio.wait_for(anext(parts), patience()):  # the last part is empty
             size += len(part)
             if size > limit:
-                raise _too_large("The body", limit)
+                raise _too_large("The request", limit)
             yield part
     except asyncio.TimeoutError as error:
         raise ApiError(408, "The body stopped arriving, or came too slowly.", "request_timeout") from error
@@ -213,7 +213,7 @@ def _parse(data: bytearray) -> Any:
     if len(data) > MAX_TEXT:
         in_pictures = sum(match.end() - match.start() for match in _BASE64.finditer(data))
         if len(data) - in_pictures > MAX_TEXT:
-            raise _too_large("Apart from its pictures, the body", MAX_TEXT)
+            raise _too_large("The request's text", MAX_TEXT)
     try:
         return parse_json(data.decode("utf-8-sig"))
     except ValueError as error:

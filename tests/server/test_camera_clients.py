@@ -147,7 +147,7 @@ def test_only_pictures_may_make_a_body_large(server):
     assert len(frame) > 3 << 20
     assert server.chat([image(frame)] * 3 + [text("Who?")]).choices
     response, answer = server.fetch({"messages": user("x"), "padding": [{}] * (1 << 20)})
-    assert (response.status, "Apart from its pictures" in answer) == (413, True)
+    assert (response.status, "The request's text" in answer) == (413, True)
     response, answer = server.fetch({"messages": user([image(frame)] * 9)})
     assert (response.status, "32 MiB" in answer) == (413, True)
 

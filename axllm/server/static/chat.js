@@ -2,18 +2,18 @@
 
 import { convertPicture, listModels, streamChat, transcribe } from "./api.js";
 import * as composer from "./composer.js";
-import { element } from "./dom.js";
 import * as microphone from "./microphone.js";
-import { Remembered } from "./storage.js";
-import { addEvent, newTurn, questionMessage, replyMessage, TurnView } from "./turn.js";
+import * as models from "./models.js";
+import { loadChat, saveChat, Setting } from "./storage.js";
+import { addEvent, isUnanswered, newTurn, questionMessage, replyMessage, TurnView } from "./turn.js";
 
 const NEAR_THE_END = 60; // pixels; a reader who has scrolled up further is left there
+const PICTURE_LENGTH = 1000; // a picture takes about as much of the context as so many characters
 
 const byId = (id) => document.getElementById(id);
-const key = new Remembered("localStorage", "key", "");
-const lastModel = new Remembered("localStorage", "model", "");
-const turns = new Remembered("sessionStorage", "turns", []);
-let models = [];
+const key = new Setting("key");
+const saved = loadChat();
+let { turns, cleared } = saved; // `cleared` is the chat that New chat put away
 let running = null; // the AbortController of the reply that is running
 
 function showProblem(text) {
@@ -21,32 +21,54 @@ function showProblem(text) {
 }
 
 function showError(error) {
-  const advice = error.code === "context_length_exceeded" ? " Shorten the message, or start a new chat." : "";
-  if (error.status !== 401) return showProblem(error.message + advice);
+  if (error.status !== 401) return showProblem(error.message);
   showProblem("This server needs its API key. Choose Key to enter it.");
-  askForKey(key.value ? "The server did not accept this key." : "");
+  askForKey(key.value ? "The server did not accept this key." : "", "");
 }
 
-function askForKey(problem) {
+function askForKey(problem, filledIn) {
   byId("key-problem").textContent = problem;
-  byId("key").value = key.value;
-  if (!byId("key-dialog").open) byId("key-dialog").showModal();
+  if (byId("key-dialog").open) return;
+  byId("key").value = filledIn;
+  byId("key-dialog").showModal();
+  byId("key").select();
+}
+
+function save() {
+  try {
+    saveChat({ turns, cleared, draft: composer.draft() });
+  } catch {
+    showProblem("The browser cannot store all of this chat, so a reload would lose some of it.");
+  }
 }
 
 async function loadModels() {
   const served = await listModels(key.value);
-  models = served.filter(({ type }) => type === "chat");
   microphone.offer(served.some(({ type }) => type === "speech"));
-  const select = byId("model");
-  select.replaceChildren(...models.map(({ id }) => element("option", { value: id }, [id])));
-  select.hidden = !models.length;
-  if (!models.length) throw new Error("This server has no model that can chat.");
-  if (models.some(({ id }) => id === lastModel.value)) select.value = lastModel.value;
-  offerPictures();
+  models.offer(served.filter(({ type }) => type === "chat"));
+  composer.allowPictures(models.chosenTakesPictures());
 }
 
-function offerPictures() {
-  composer.allowPictures(models[byId("model").selectedIndex].input_modalities.includes("image"));
+// Why the chosen model cannot go on with this chat, if it cannot.
+function pictureProblem() {
+  if (models.chosenTakesPictures()) return "";
+  const inChat = turns.some(({ pictures }) => pictures.length);
+  if (!inChat && !composer.draft().pictures.length) return "";
+  const cause = `${models.chosen()} does not take pictures, and this ${inChat ? "chat" : "message"} has one.`;
+  const cure = inChat ? "Start a new chat" : "Remove it";
+  const [other] = models.withVision();
+  return `${cause} ${cure}${other ? `, or choose ${other}` : ""}.`;
+}
+
+// The server's first sentence is the cause. Its advice is for programs, and it cannot tell what the user just wrote.
+function tooLong(error, turn, earlier) {
+  const [cause] = error.message.match(/.*?\.(?= |$)|.*/);
+  const length = ({ question, answer, pictures }) => question.length + answer.length + pictures.length * PICTURE_LENGTH;
+  if (length(turn) < earlier.reduce((sum, past) => sum + length(past), 0)) {
+    return new Error(`This chat is full. ${cause} Choose New chat, and send your message there.`);
+  }
+  const cure = turn.pictures.length ? "Send fewer pictures or less text" : "Shorten it";
+  return new Error(`This message is too long. ${cause} ${cure}${earlier.length ? ", or try it in a new chat" : ""}.`);
 }
 
 function scrollToEnd() {
@@ -68,14 +90,21 @@ function showTurn(turn, isRunning) {
   return view;
 }
 
+function showChat() {
+  byId("turns").replaceChildren();
+  for (const turn of turns) showTurn(turn, false);
+  byId("undo").hidden = !cleared.length;
+  composer.focus();
+}
+
 async function send() {
   if (running) return;
   running = new AbortController();
   composer.showRunning(true);
   showProblem("");
   try {
-    if (!models.length) await loadModels();
-    await ask(composer.take(), running.signal);
+    await checkModel();
+    if (!composer.isEmpty()) await ask(composer.take(), running.signal);
   } catch (error) {
     if (!running.signal.aborted) followingTheEnd(() => showError(error));
   } finally {
@@ -84,9 +113,32 @@ async function send() {
   }
 }
 
+// The server may have been started again with other models, and one with a single model answers to any name.
+async function checkModel() {
+  const wanted = models.chosen();
+  await loadModels();
+  if (wanted && wanted !== models.chosen()) {
+    throw new Error(`The server no longer has ${wanted}. Send again to ask ${models.chosen()}.`);
+  }
+  const problem = pictureProblem();
+  if (problem) throw new Error(problem);
+}
+
+// Moves a chat's last question back into the box if nothing of its reply has come.
+function takeBackUnanswered(chat) {
+  if (!chat.length || !isUnanswered(chat.at(-1))) return false;
+  const { question, pictures } = chat.pop();
+  composer.giveBack({ text: question, pictures });
+  return true;
+}
+
 async function ask(draft, signal) {
-  const turn = newTurn(draft.text, draft.pictures, byId("model").value);
-  const earlier = turns.value.flatMap((past) => [questionMessage(past), replyMessage(past)]);
+  const turn = newTurn(draft.text, draft.pictures, models.chosen());
+  const chat = turns; // New chat may put it away meanwhile
+  const earlier = [...chat];
+  const messages = [...earlier.flatMap((past) => [questionMessage(past), replyMessage(past)]), questionMessage(turn)];
+  chat.push(turn);
+  save();
   const view = showTurn(turn, true);
   let frame = null;
   const drawSoon = () => {
@@ -96,22 +148,21 @@ async function ask(draft, signal) {
     });
   };
   try {
-    for await (const event of streamChat(key.value, turn.model, [...earlier, questionMessage(turn)], signal)) {
+    for await (const event of streamChat(key.value, turn.model, messages, signal)) {
       addEvent(turn, event);
+      save();
       drawSoon();
     }
   } catch (error) {
     turn.ending = signal.aborted ? "stopped" : "failed";
-    if (view.root.isConnected && !turn.answer && !turn.reasoning) {
-      view.root.remove();
-      composer.giveBack(draft);
-    }
-    throw error;
+    if (takeBackUnanswered(chat)) view.root.remove();
+    throw error.code === "context_length_exceeded" || error.status === 413 ? tooLong(error, turn, earlier) : error;
   } finally {
     cancelAnimationFrame(frame);
     followingTheEnd(() => view.draw(false));
-    // A turn that was given back, or cleared by a new chat, is no longer on the page.
-    if (view.root.isConnected) turns.set([...turns.value, turn]);
+    if (turns.length) cleared = [];
+    byId("undo").hidden = !cleared.length;
+    save();
   }
 }
 
@@ -124,25 +175,33 @@ async function dictate(recording) {
 composer.listen({
   onSend: send,
   onStop: () => running?.abort(),
+  onChange: save,
   onProblem: showProblem,
   convert: (file) => convertPicture(key.value, file),
 });
 microphone.listen({ onRecording: dictate, onError: showError });
 
-byId("new-chat").addEventListener("click", () => {
+models.listen(() => {
+  composer.allowPictures(models.chosenTakesPictures());
+  showProblem(pictureProblem());
+});
+
+function swapChats() {
   running?.abort();
-  turns.set([]);
-  byId("turns").replaceChildren();
+  [turns, cleared] = [cleared, turns];
   showProblem("");
-  composer.focus();
-});
+  showChat();
+  save();
+}
 
-byId("model").addEventListener("change", () => {
-  lastModel.set(byId("model").value);
-  offerPictures();
+byId("new-chat").addEventListener("click", () => {
+  if (!turns.length) return composer.focus(); // a second tap must not cost the way back
+  cleared = [];
+  swapChats();
 });
+byId("undo").addEventListener("click", swapChats);
 
-byId("open-key").addEventListener("click", () => askForKey(""));
+byId("open-key").addEventListener("click", () => askForKey("", key.value));
 byId("cancel-key").addEventListener("click", () => byId("key-dialog").close());
 byId("key-form").addEventListener("submit", () => {
   key.set(byId("key").value.trim());
@@ -150,6 +209,8 @@ byId("key-form").addEventListener("submit", () => {
   loadModels().catch(showError);
 });
 
-for (const turn of turns.value) showTurn(turn, false);
-composer.focus(); // autofocus would wait for the first drawing, and be lost if the key's dialog opens before that
+composer.giveBack(saved.draft);
+takeBackUnanswered(turns);
+showChat(); // its focus, unlike autofocus, is not lost if the key's dialog opens before the first drawing
+if (saved.lostPictures) showProblem("The browser did not keep this chat's pictures. Attach again those that you need.");
 loadModels().catch(showError);

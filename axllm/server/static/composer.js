@@ -3,20 +3,29 @@
 import { element } from "./dom.js";
 import { readPicture } from "./pictures.js";
 
+const DOUBLE_TAP = 500; // milliseconds
+
 const form = document.getElementById("composer");
 const { message, attach, files, send, stop } = form.elements;
 const attachments = document.getElementById("attachments");
 const touchScreen = matchMedia("(pointer: coarse)");
+const pictureOf = new WeakMap(); // by its button; reading `src` would copy it at every key press
 let reading = Promise.resolve(); // of the pictures that were chosen last
+let changed; // called when the user has changed the draft
+let tapTimer;
 
-export function listen({ onSend, onStop, onProblem, convert }) {
+export function listen({ onSend, onStop, onChange, onProblem, convert }) {
+  changed = onChange;
   form.addEventListener("submit", async (event) => {
     event.preventDefault();
     await reading;
-    if (message.value.trim() || attachments.children.length) onSend();
+    if (!isEmpty()) onSend();
   });
-  stop.addEventListener("click", onStop);
+  stop.addEventListener("click", ({ detail }) => {
+    if (detail !== 2) onStop(); // a double click on Send may be slower than DOUBLE_TAP
+  });
   message.addEventListener("input", fitHeight);
+  message.addEventListener("input", onChange);
   message.addEventListener("keydown", (event) => {
     // An input method takes Enter to confirm its text. Safari shows that only by the key code.
     const composing = event.isComposing || event.keyCode === 229;
@@ -28,7 +37,10 @@ export function listen({ onSend, onStop, onProblem, convert }) {
   const addFiles = (chosen) => {
     onProblem(attach.hidden ? "This model does not take pictures." : "");
     for (const file of attach.hidden ? [] : chosen) {
-      reading = reading.then(() => readPicture(file, convert)).then(addPicture, (error) => onProblem(error.message));
+      reading = reading
+        .then(() => readPicture(file, convert))
+        .then(addPicture)
+        .then(onChange, (error) => onProblem(error.message));
     }
   };
   attach.addEventListener("click", () => files.click());
@@ -48,12 +60,20 @@ export function listen({ onSend, onStop, onProblem, convert }) {
   });
 }
 
+export function draft() {
+  return { text: message.value, pictures: [...attachments.children].map((button) => pictureOf.get(button)) };
+}
+
+export function isEmpty() {
+  return !message.value.trim() && !attachments.children.length;
+}
+
 export function take() {
-  const draft = { text: message.value, pictures: [...attachments.querySelectorAll("img")].map((img) => img.src) };
+  const taken = draft();
   message.value = "";
   attachments.replaceChildren();
   fitHeight();
-  return draft;
+  return taken;
 }
 
 // Puts a message that got no reply in front of whatever was written since.
@@ -67,6 +87,7 @@ export function giveBack({ text, pictures }) {
 export function addText(text) {
   message.value = [message.value.trimEnd(), text].filter(Boolean).join(" ");
   fitHeight();
+  changed();
   focus();
 }
 
@@ -78,6 +99,10 @@ export function showRunning(running) {
   if ([send, stop].includes(document.activeElement)) focus();
   send.hidden = running;
   stop.hidden = !running;
+  // The two buttons share a place, so the second half of a double tap would undo the first.
+  send.disabled = stop.disabled = true;
+  clearTimeout(tapTimer);
+  tapTimer = setTimeout(() => (send.disabled = stop.disabled = false), DOUBLE_TAP);
 }
 
 export function focus() {
@@ -88,8 +113,10 @@ function addPicture(src) {
   const button = element("button", { type: "button", title: "Remove" }, [element("img", { src, alt: "Remove this picture" })]);
   button.addEventListener("click", () => {
     button.remove();
+    changed();
     focus();
   });
+  pictureOf.set(button, src);
   attachments.append(button);
 }
 

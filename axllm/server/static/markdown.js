@@ -6,22 +6,31 @@ const MAX_DEPTH = 8; // of lists and quotes within each other
 const FENCE = /^( *)(`{3,}|~{3,})([^`]*)$/;
 const HEADING = /^(#{1,6}) +(.*)/;
 const RULE = /^ {0,3}(-{3,}|\*{3,}|_{3,}) *$/;
-const QUOTE = /^ {0,3}> ?/;
-const ITEM = /^( *)(?:[-*+]|(\d{1,9})[.)]) +/;
+const QUOTE = /^ {0,3}>(?: |$)/;
+const ITEM = /^( *)(?:[-*]|(\d{1,9})[.)]) +/;
 const TABLE_RULE = /^(?=.*\|)(?=.*-)[ |:-]+$/;
+const MATH_OPENING = /^ *(\$\$|\\\[) *$/;
+const MATH_CLOSING = /\$\$|\\\]/;
+const WORD = /\p{L}{2}|\p{Script=Han}/u;
 
-// Underscores mark nothing, and neither does a star within a word, so that __init__ and 2*3*4 survive.
+// Formatting must never change a formula or a path, so what is in doubt stays text. Underscores mark nothing.
+// Stars open only before a word and close only after one: x**2, COUNT(*), src/*/*.js and 长*宽*高 keep theirs.
+const BEFORE_STARS = /(?<before>^|[\s，。：；！？、“（])/.source;
+const AFTER_STARS = /(?=$|\s|[.,:;!?)"']+(?:$|\s)|[^\0-\x7f])/.source;
+const EMPHASES = [
+  /\*\*\*(?<both>[^\s*/.][^*\n]*[^\s*/(])\*\*\*/,
+  /\*\*(?<strong>[^\s*/.,)](?:.*?[^\s/(])??)\*\*/,
+  /\*(?<em>[\p{L}"“](?:[^*\n=+/^]*[^\s*/(^_])?)\*(?![\p{L}\p{N}])/u,
+];
 const SPAN = new RegExp(
   [
     /(?<ticks>`{1,3})(?<code>[^`\n].*?)\k<ticks>/,
-    /\B\*\*\*(?<both>[^\s*][^*\n]*)\*\*\*/,
-    /\B\*\*(?<strong>[^\s*](?:.*?\S)??)\*\*/,
-    /\B\*(?<em>[^\s*](?:[^*\n]*[^\s*])?)\*\B/,
+    new RegExp(`${BEFORE_STARS}(?:${EMPHASES.map(({ source }) => source).join("|")})${AFTER_STARS}`, "u"),
     /(?<picture>!?)\[(?<label>[^[\]\n]+)\]\((?<url>https?:\/\/(?:[^\s()]|\([^\s()]*\))+)\)/,
   ]
     .map((pattern) => pattern.source)
     .join("|"),
-  "g",
+  "gu",
 );
 
 export function markdown(text) {
@@ -41,10 +50,12 @@ function blocks(lines, depth) {
 
 function readerFor([line, next = ""]) {
   if (FENCE.test(line)) return codeBlock;
+  if (MATH_OPENING.test(line)) return mathBlock;
   if (HEADING.test(line)) return heading;
   if (RULE.test(line)) return rule;
-  if (QUOTE.test(line)) return quote;
-  if (ITEM.test(line)) return list;
+  // Without a word, "> 0" and "- 3x" may be lines of a formula. A numbered item keeps its number either way.
+  if (QUOTE.test(line) && WORD.test(line)) return quote;
+  if (ITEM.test(line) && (WORD.test(line) || line.match(ITEM)[2])) return list;
   if (line.includes("|") && TABLE_RULE.test(next)) return table;
   return paragraph;
 }
@@ -90,6 +101,12 @@ function codeBlock(lines) {
   ]);
 }
 
+function mathBlock(lines) {
+  const opening = lines.shift();
+  const body = takeWhile(lines, (line) => !MATH_CLOSING.test(line));
+  return element("p", {}, [[opening, ...body, ...lines.splice(0, 1)].join("\n")]);
+}
+
 function list(lines, depth) {
   const numberOf = (line) => line.match(ITEM)[2];
   const numbered = Boolean(numberOf(lines[0]));
@@ -104,13 +121,20 @@ function list(lines, depth) {
   return element(numbered ? "ol" : "ul", {}, items);
 }
 
+function cellsOf(line) {
+  const cells = line.trim().replace(/^\||\|$/g, "").match(/(?:\\\||[^|])*\|?/g).slice(0, -1);
+  return cells.map((cell) => cell.replace(/\|$/, "").replaceAll("\\|", "|").trim());
+}
+
 function table(lines) {
+  const [head, ruler, ...body] = takeWhile(lines, (line) => line.includes("|"));
+  const columns = cellsOf(ruler).length;
   const row = (line, tag) => {
-    const cells = line.trim().replace(/^\||\|$/g, "").match(/(?:\\\||[^|])*\|?/g).slice(0, -1);
-    const texts = cells.map((cell) => cell.replace(/\|$/, "").replaceAll("\\|", "|").trim());
-    return element("tr", {}, texts.map((text) => element(tag, {}, spans(text))));
+    const cells = cellsOf(line);
+    // Some of its bars belong to a formula, such as |x| or P(A|B), and nothing says which.
+    if (cells.length > columns) return element("tr", {}, [element(tag, { colspan: columns }, [line])]);
+    return element("tr", {}, cells.map((text) => element(tag, {}, spans(text))));
   };
-  const [head, , ...body] = takeWhile(lines, (line) => line.includes("|"));
   const rows = [row(head, "th"), ...body.map((line) => row(line, "td"))];
   return element("div", { class: "table", tabindex: 0 }, [element("table", {}, rows)]);
 }
@@ -119,7 +143,7 @@ function spans(text) {
   const made = [];
   let end = 0;
   for (const match of text.matchAll(SPAN)) {
-    made.push(text.slice(end, match.index), span(match));
+    made.push(text.slice(end, match.index), match.groups.before ?? "", span(match));
     end = match.index + match[0].length;
   }
   return [...made, text.slice(end)];

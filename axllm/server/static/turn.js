@@ -10,8 +10,13 @@ const ENDINGS = {
   runaway: "Cut off because it kept repeating itself",
 };
 
+// It counts as failed until the server says how it ended, which is what a reload in between must find.
 export function newTurn(question, pictures, model) {
-  return { question, pictures, model, answer: "", reasoning: "", ending: null, speed: [] };
+  return { question, pictures, model, answer: "", reasoning: "", ending: "failed", speed: [] };
+}
+
+export function isUnanswered({ answer, reasoning, ending }) {
+  return !answer && !reasoning && ["failed", "stopped"].includes(ending);
 }
 
 export function addEvent(turn, event) {
