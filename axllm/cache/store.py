@@ -90,25 +90,29 @@ class Store:
         """New files go into `directory`. Those in `also` are found too."""
         self.directory = directory
         self._directories = [directory, also] if also else [directory]
-        self._known: dict[Path, tuple[Stamp, Entry | CacheError]] = {}
-        self._warned: set[tuple[Path, Stamp]] = set()  # damaged files
+        self._known: dict[str, tuple[Stamp, Entry | CacheError]] = {}
+        self._warned: set[tuple[str, Stamp]] = set()  # damaged files
 
     def scan(self) -> dict[Path, Entry | CacheError]:
-        """Every file's entry, or what is wrong with it. Only new and changed files are opened."""
+        """Every file's entry, or what is wrong with it."""
+        return {Path(path): found for path, found in self._scan().items()}
+
+    def _scan(self) -> dict[str, Entry | CacheError]:
+        """Only new and changed files are opened. Paths stay text, which is quicker to make and to hash."""
         known = {}
         for path, stamp in self._files():
             before = self._known.get(path)
-            known[path] = before if before and before[0] == stamp else (stamp, _open(path))
+            known[path] = before if before and before[0] == stamp else (stamp, _open(Path(path)))
         self._known = known
         return {path: found for path, (_, found) in known.items()}
 
-    def _files(self) -> Iterator[tuple[Path, Stamp]]:
+    def _files(self) -> Iterator[tuple[str, Stamp]]:
         for directory in self._directories:
             with suppress(OSError), os.scandir(directory) as files:
                 for file in files:
                     with suppress(OSError):  # another process removed it
                         if file.name.endswith(SUFFIX) and file.is_file() and (stamp := file_stamp(file)):
-                            yield directory / file.name, stamp
+                            yield file.path, stamp
 
     def problem(self) -> str | None:
         """Why `scan` sees nothing of the directory."""
@@ -119,7 +123,7 @@ class Store:
         return None
 
     def entries(self) -> list[Entry]:
-        return [found for found in self.scan().values() if isinstance(found, Entry)]
+        return [found for found in self._scan().values() if isinstance(found, Entry)]
 
     def cache_files(self) -> list[Path]:
         """Also the damaged ones. Any other file in the directory may be somebody's weights."""
@@ -144,9 +148,10 @@ class Store:
 
     def reject(self, entry: Entry, error: CacheError) -> None:
         """Do not offer this file again until it changes. The caller has reported the error."""
-        if known := self._known.get(entry.path):
-            self._warned.add((entry.path, known[0]))
-            self._known = self._known | {entry.path: (known[0], error)}
+        path = os.path.join(entry.path.parent, entry.path.name)  # as scandir spells it
+        if known := self._known.get(path):
+            self._warned.add((path, known[0]))
+            self._known = self._known | {path: (known[0], error)}
 
     def mark_used(self, entry: Entry) -> None:
         """Eviction goes by modification time, which is set from the other files' here: a board's clock may go back."""
