@@ -95,7 +95,7 @@ class Voice:
         from piper import PiperVoice
 
         self.piper = PiperVoice.load(model)
-        self.rate = self.piper.config.sample_rate
+        self.rate: int = self.piper.config.sample_rate
         self.file = cleanup.enter_context(wave.open(out, "wb")) if out else None  # noqa: SIM115
         if self.file:
             self.file.setparams((1, 2, self.rate, 0, "NONE", ""))

@@ -16,7 +16,7 @@ import pytest
 from axllm import LLM
 from axllm.model.locate import locate
 from axllm.runtime.costs import Costs
-from tests.support import SMOL, tiny
+from tests.support import SMOL, slow, tiny
 from tests.support.emulator import Driver, compile_axllm
 from tests.support.emulator.models import SMALL, compile_model, scripted_model
 
@@ -180,7 +180,8 @@ def load(use_driver):
         llm.close()
 
 
-@pytest.fixture(params=["sim", "chip", "card", "axengine"])
+# axengine shares the simulator's stack, and the `device` fixture always tries what is its own.
+@pytest.fixture(params=["sim", "chip", "card", pytest.param("axengine", marks=slow)])
 def backend(request, use_driver, load, checkpoint, shared_build, monkeypatch):
     """Opens a checkpoint on each backend in turn, compiling it where that is needed."""
     if request.param == "axengine":

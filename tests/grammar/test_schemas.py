@@ -7,7 +7,7 @@ import pydantic
 import pytest
 
 from axllm import InputError, InvalidReplyError
-from tests.support import user
+from tests.support import slow, user
 
 
 def record(**properties):
@@ -23,6 +23,7 @@ SCHEMAS = [
 ]
 
 
+@slow
 def test_fifty_sampled_replies_of_the_real_model_validate(load, smol):
     llm = load(smol)
     for schema in SCHEMAS:

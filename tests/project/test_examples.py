@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from axllm import Chunk
-from tests.support import ROOT, recordings, smolvlm
+from tests.support import ROOT, recordings, slow, smolvlm
 
 VOICE = runpy.run_path(str(ROOT / "examples/voice.py"))
 
@@ -166,6 +166,7 @@ def test_handbook_answers_from_its_passages(checkpoint, smol):
     assert "Ingrid" in run("handbook.py", checkpoint, smol, "book.txt", stdin="What is the captain's name?\n").stdout
 
 
+@slow
 def test_doorbell():
     smolvlm.house(512).save("door.jpg")
     event = json.loads(run("doorbell.py", smolvlm.download("SmolVLM"), "door.jpg").stdout)

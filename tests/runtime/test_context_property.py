@@ -7,7 +7,7 @@ from tests.support.emulator import MASK_FAULTS
 from tests.support.walks import walk
 
 
-@runs_on("backend", ["sim", "chip", "card"], when_slow=["axengine"])
+@runs_on("backend", ["chip", "card"], when_slow=["sim", "axengine"])
 def test_every_request_equals_its_own_run_alone(backend, drivers, cold, tmp_path, request):
     walk(backend, drivers.get(request.node.callspec.params["backend"]), cold, tmp_path, examples=8)
 

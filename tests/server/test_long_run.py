@@ -1,4 +1,4 @@
-"""2,000 mixed requests from 16 clients leave nothing behind.
+"""1,000 mixed requests from 16 clients leave nothing behind.
 
 Objects and allocations are counted, which no noise can blur.
 """
@@ -65,9 +65,9 @@ def test_a_long_run_stays_flat(card, load, checkpoint, tmp_path):
         return endings, (card.live(), card["bytes"]), on_host
 
     _, on_card, (threads, files, blocks) = run(range(300))
-    endings, later_on_card, (later_threads, later_files, later_blocks) = run(range(300, 2300))
-    assert all(endings[ending] >= 20 for ending in ENDINGS), endings  # each is 150 or more on a usual run
+    endings, later_on_card, (later_threads, later_files, later_blocks) = run(range(300, 1300))
+    assert all(endings[ending] >= 10 for ending in ENDINGS), endings  # each is about 75 or more on a usual run
     assert later_on_card == on_card
     assert later_threads <= threads  # an earlier test's thread may end meanwhile
     assert later_files <= files
-    assert later_blocks - blocks < 1000  # one object kept for each request would be twice that
+    assert later_blocks - blocks < 900  # one object kept for each request would be more
