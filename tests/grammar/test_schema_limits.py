@@ -146,7 +146,7 @@ def test_an_oversized_text_is_tokenised_only_until_that_is_certain(sim, monkeypa
     monkeypatch.setattr(Tokenizer, "encode", lambda self, x, **how: lengths.append(len(x)) or encode(self, x, **how))
     chinese, chat = "渡" * 300_000, [*user("渡" * 100), {"role": "assistant", "content": "好"}] * 3000
     for ask in (lambda: sim.chat(user(chinese)), lambda: sim.generate(chinese), lambda: sim.chat(chat)):
-        with pytest.raises(ContextOverflowError, match="at least"):
+        with pytest.raises(ContextOverflowError, match=r"characters do not fit|at least 6000 tokens"):
             ask()
     assert sim.chat([*chat, *user("Hi")], trim=True, max_tokens=1).dropped_messages > 5000
     assert sum(lengths) < 20_000

@@ -162,7 +162,7 @@ def test_the_context_limit(sim):
     reply = sim.generate(IDS[:250], max_tokens=40960, ignore_eos=True)
     assert (reply.finish_reason, reply.usage.completion_tokens) == ("length", 5)
     assert sim.generate(IDS).usage.completion_tokens == 1
-    with pytest.raises(ContextOverflowError, match="at least"):
+    with pytest.raises(ContextOverflowError, match="characters do not fit"):
         sim.chat(user("x" * 5_000_000))
 
 

@@ -4,6 +4,7 @@ import asyncio
 import json
 import socket
 import subprocess
+import time
 
 import numpy as np
 import openai
@@ -40,10 +41,14 @@ def transcribe(server, **given):
     return server.client.audio.transcriptions.create(**given)
 
 
-def last_logged(server, folder):
-    server.wait_for(0)
-    lines = map(json.loads, (folder / "log").read_text().splitlines())
-    return [line for line in lines if line["message"] == "Request"][-1]
+def logged(folder, **wanted):
+    """The last request's line that has these fields. It is written a moment after the request has ended."""
+    for _ in range(600):
+        lines = map(json.loads, (folder / "log").read_text().splitlines())
+        if found := [line for line in lines if line["message"] == "Request" and wanted.items() <= line.items()]:
+            return found[-1]
+        time.sleep(0.05)
+    raise AssertionError(f"no request was logged with {wanted}")
 
 
 def test_a_transcription_is_logged_and_counted_without_its_text(server, folder):
@@ -51,7 +56,8 @@ def test_a_transcription_is_logged_and_counted_without_its_text(server, folder):
     assert transcribe(server, file=("voice.webm", recordings.webm()), prompt="kitchen").text == LIGHT
     seconds = pytest.approx(len(recordings.samples()) / 16000, abs=0.1)
     assert server.metric("audio_seconds_total") - before == seconds
-    line = last_logged(server, folder)
+    server.wait_for(0)
+    line = logged(folder, method="POST", status=200)
     assert (line["model"], line["status"], line["audio_seconds"]) == ("ears", 200, seconds)
     assert "kitchen" not in (folder / "log").read_text()
 
@@ -216,7 +222,8 @@ def test_a_client_that_leaves_stops_the_work(server, folder):
     body += recordings.encode(np.tile(recordings.samples("story"), 10)) + b"\r\n--boundary--\r\n"
     with post(server, len(body), body):
         server.wait_for(1)
-    assert last_logged(server, folder)["status"] == 499
+    logged(folder, method="POST", status=499)
+    server.wait_for(0)
 
     async def speak_and_leave():
         async with AsyncTcpClient("127.0.0.1", server.wyoming_port) as client:
@@ -224,8 +231,8 @@ def test_a_client_that_leaves_stops_the_work(server, folder):
             server.wait_for(1)
 
     asyncio.run(speak_and_leave())
-    line = last_logged(server, folder)
-    assert (line["method"], line["status"]) == ("WYOMING", 499)
+    logged(folder, method="WYOMING", status=499)
+    server.wait_for(0)
     assert server.metric("transcriptions_total") == before
 
 
